@@ -1,0 +1,39 @@
+"""The exceptions whose message is written for the user, and needs no traceback."""
+
+from collections.abc import Sequence
+
+
+class HaltodeError(Exception):
+    """The base of haltode's own exceptions."""
+
+
+class SolveError(HaltodeError, RuntimeError):
+    """Some samples could not be solved. `rows` holds their indices in the batch."""
+
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(rows)
+
+
+class EngineError(HaltodeError, ValueError):
+    """The engine that was asked for cannot do this work."""
+
+
+class ConfigError(HaltodeError, ValueError):
+    """An invalid config. `problems` pairs each dotted field name with what is wrong with it."""
+
+    def __init__(self, problems: Sequence[tuple[str, str]]) -> None:
+        self.problems = list(problems)
+        super().__init__("\n".join(f"{name}: {text}" if name else text for name, text in problems))
+
+
+class DataError(HaltodeError):
+    """A dataset is missing or damaged."""
+
+
+class TrainingError(HaltodeError):
+    """A run cannot start or go on."""
+
+
+class ServiceError(HaltodeError):
+    """The server cannot start, cannot be reached, or refused a request."""

@@ -1,0 +1,1 @@
+"""The halting block, and the networks that experiments build around it."""

@@ -1,0 +1,214 @@
+"""The halting block: a neural ODE that learns, for each sample, how long to integrate."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor, nn
+
+from haltode.choices import Adjoint, Engine, Method, Readout, check_choice
+from haltode.errors import EngineError
+from haltode.sensitivity.fused import solve_fused
+from haltode.solvers.fused import native
+from haltode.solvers.fused.recognise import recognise
+from haltode.solvers.results import Stats, Status
+from haltode.solvers.settings import Settings, check_number
+from haltode.solving import check_states, solve_with
+
+_NOT_BUILT = (
+    "haltode's native kernel was not built. Install a C++ compiler (g++ or clang++), then "
+    "reinstall haltode with `pip install --no-cache-dir --force-reinstall --no-deps`"
+)
+
+
+@dataclass(frozen=True)
+class HaltingOutput:
+    readout: Float[Tensor, "batch ..."]
+    state: Float[Tensor, "batch ..."]  # x at the stop
+    time: Float[Tensor, " batch"]
+    halted: Bool[Tensor, " batch"]  # false where the sample ran to `t_max`, or failed
+    status: Int64[Tensor, " batch"]
+    stats: Stats
+
+
+class HaltingODE(nn.Module):
+    """Integrates each sample until it has accumulated enough halting mass.
+
+    From [x, A, x̄] = [x₀, 0, 0], with rate = halting(x) + h_min:
+
+        dx/dt = field(x)      dA/dt = rate      dx̄/dt = rate · x
+
+    until A = 1 − eps, or until `t_max`. The stop time is differentiable, so adding its mean to the
+    loss teaches the block to stop sooner.
+
+    Args:
+        field: Maps x, (B, ...), to dx/dt of the same shape.
+        halting: Maps x to a non-negative rate, (B,) or (B, 1).
+        readout: "mean_field" is x̄ + (1 − A) · x at the stop; "endpoint" is x.
+        time_dependent: Call both as `f(t, x)`, with `t` of shape (B,).
+        detach_time: Treat each stop time as a constant, in `time` and in the readout.
+        engine: "auto" takes "fused" wherever it can run, and "batched" otherwise.
+
+    The other arguments are those of `haltode.solve`.
+    """
+
+    def __init__(
+        self,
+        field: nn.Module,
+        halting: nn.Module,
+        *,
+        t_max: float = 2.5,
+        eps: float = 1e-4,
+        h_min: float = 0.0,
+        readout: Readout = "mean_field",
+        time_dependent: bool = False,
+        detach_time: bool = False,
+        method: Method = "tsit5",
+        adjoint: Adjoint = "gauss",
+        engine: Engine = "auto",
+        rtol: float = 1e-4,
+        atol: float = 1e-6,
+        dt: float | None = None,
+        dt_max: float | None = None,
+        max_steps: int = 10_000,
+        throw: bool = True,
+    ) -> None:
+        super().__init__()
+        self.field, self.halting = field, halting
+        self.t_max, self.eps, self.h_min, self.readout = t_max, eps, h_min, readout
+        self.time_dependent, self.detach_time = time_dependent, detach_time
+        self.method, self.adjoint, self.engine = method, adjoint, engine
+        self.rtol, self.atol, self.dt, self.dt_max = rtol, atol, dt, dt_max
+        self.max_steps, self.throw = max_steps, throw
+        self._settings()
+
+    def extra_repr(self) -> str:
+        return f"t_max={self.t_max}, method={self.method!r}, engine={self.engine!r}"
+
+    def forward(self, x: Float[Tensor, "batch ..."]) -> HaltingOutput:
+        check_states("x", x)
+        settings = self._settings()
+        if block := self._fused_block(x, settings):
+            (state, mass, mean, time), status, stats = solve_fused(block, x)
+        else:
+            (state, mass, mean, time), status, stats = self._solve_in_torch(x, settings)
+
+        readout = state
+        if self.readout == "mean_field":
+            readout = torch.addcmul(mean, (1 - mass).view(-1, *[1] * (x.ndim - 1)), state)
+        time = time.detach() if self.detach_time else time
+        return HaltingOutput(readout, state, time, status == Status.EVENT, status, stats)
+
+    def _settings(self) -> Settings:
+        """Checked at every call, because the attributes may be changed between calls."""
+        for name in ("field", "halting"):
+            if not callable(getattr(self, name)):
+                raise TypeError(f"`{name}` must be an nn.Module, not {getattr(self, name)!r}.")
+        for name in ("t_max", "eps", "atol"):
+            check_number(name, getattr(self, name))
+        check_number("h_min", self.h_min, zero=True)
+        check_choice("readout", self.readout, Readout)
+        if self.eps >= 1:
+            raise ValueError(f"`eps` must be below 1, since A stops at 1 − eps; it is {self.eps}.")
+        return Settings(
+            *(self.method, self.adjoint, self.engine, self.rtol, self.atol),
+            *(self.dt, self.dt_max, self.max_steps, self.throw),
+        )
+
+    def _fused_block(self, x: Tensor, settings: Settings) -> native.Block | None:
+        """This block as the kernel takes it, or None if another engine is to run."""
+        if settings.engine not in ("auto", "fused"):
+            return None
+        try:
+            if not x.is_cpu or x.dtype != torch.float32 or x.ndim != 2:
+                raise EngineError(
+                    "it takes float32 of shape (batch, features) on the CPU, and x is "
+                    f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
+                )
+            if settings.adjoint != "gauss":
+                raise EngineError(f"it has the gauss adjoint, not {settings.adjoint}")
+            dim = x.shape[1]
+            field = recognise("field", self.field, dim, dim, self.time_dependent)
+            halting = recognise("halting", self.halting, dim, 1, self.time_dependent)
+            if native.kernel() is None:
+                if settings.engine == "auto":
+                    _warn_once_that_the_kernel_is_missing()
+                raise EngineError(_NOT_BUILT)
+        except EngineError as reason:
+            if settings.engine == "auto":
+                return None
+            raise EngineError(
+                f"The fused engine cannot run this block: {reason}. Pass engine='auto' or "
+                "'batched', which take any module."
+            ) from None
+        return native.Block(
+            field, halting, self.t_max, 1 - self.eps, self.h_min, self.detach_time, settings
+        )
+
+    def _solve_in_torch(
+        self, x: Tensor, settings: Settings
+    ) -> tuple[tuple[Tensor, ...], Tensor, Stats]:
+        size, threshold = x.shape[1:].numel(), 1 - self.eps
+        flat = x.reshape(len(x), size)
+        sol = solve_with(
+            settings,
+            _Dynamics(self.field, self.halting, x.shape[1:], self.h_min, self.time_dependent),
+            torch.cat([flat, flat.new_zeros(len(x), size + 1)], dim=1),
+            0.0,
+            self.t_max,
+            lambda t, z: z[:, size] - threshold,
+            detach_time=self.detach_time,
+        )
+        state, mass, mean = sol.y.split([size, 1, size], dim=1)
+        stops = state.reshape(x.shape), mass[:, 0], mean.reshape(x.shape), sol.t
+        return stops, sol.status, sol.stats
+
+
+class _Dynamics(nn.Module):
+    """The field of the flat state z = [x, A, x̄]."""
+
+    def __init__(
+        self,
+        field: Callable[..., Tensor],
+        halting: Callable[..., Tensor],
+        shape: torch.Size,
+        h_min: float,
+        time_dependent: bool,
+    ) -> None:
+        super().__init__()
+        self.field, self.halting = field, halting
+        self.shape, self.h_min, self.time_dependent = shape, h_min, time_dependent
+
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
+        rows = z.shape[0]
+        # A copy, so that a module can `view` it, and so that both nets read it in order.
+        flat = z[:, : self.shape.numel()].contiguous()
+        x = flat if len(self.shape) == 1 else flat.view(rows, *self.shape)
+        inputs = (t, x) if self.time_dependent else (x,)
+        velocity, rate = self.field(*inputs), self.halting(*inputs)
+        if velocity.shape != x.shape:
+            raise ValueError(
+                f"`field` returned shape {tuple(velocity.shape)} for x of shape {tuple(x.shape)}; "
+                "they must be equal."
+            )
+        if rate.shape != (rows, 1):
+            # A bare `squeeze()` leaves no axis at all once a single row remains.
+            if rate.ndim > 1 or rate.numel() != rows:
+                raise ValueError(
+                    f"`halting` returned shape {tuple(rate.shape)} for {rows} rows. It must give "
+                    f"one rate for each: ({rows},) or ({rows}, 1)."
+                )
+            rate = rate.reshape(rows, 1)
+        if self.h_min:
+            rate = rate + self.h_min
+        if len(self.shape) != 1:
+            velocity = velocity.reshape(flat.shape)
+        return torch.cat([velocity, rate, rate * flat], dim=1)
+
+
+@cache
+def _warn_once_that_the_kernel_is_missing() -> None:
+    warnings.warn(f"{_NOT_BUILT}. Until then the slower batched engine runs.", stacklevel=2)

@@ -1,0 +1,1 @@
+"""The backward pass: the adjoints, the event correction and the quadrature rules."""

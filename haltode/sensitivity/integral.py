@@ -1,0 +1,157 @@
+"""The parameter gradient ∫ aᵀ ∂F/∂θ dt, by quadrature over the dense output of a and z.
+
+All the nodes of many panels go through one vector–Jacobian product, which sums over the rows and
+so cannot say which panel is inaccurate. For that we watch the scalar s = aᵀ (∂F/∂θ) v, with a
+fixed random v: a panel that integrates s badly is halved. Controlling the error of a is no
+substitute, because a can be constant while the integrand oscillates.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+from haltode.sensitivity.rules import Rule
+from haltode.sensitivity.sweep import AdjointSteps
+from haltode.sensitivity.vjp import Gradients, add, dot, vjp
+from haltode.solvers.dense import Steps, Tape
+from haltode.solvers.eager import run_eagerly
+from haltode.solvers.results import Status, raise_for_failures
+from haltode.solvers.settings import Settings
+from haltode.solvers.system import Rows, System, Times
+
+# State entries in one product: enough to hide the cost of a call, few enough to stay in cache.
+_ENTRIES_AT_ONCE = 2**19
+_MOST_NODES_AT_ONCE = 2**13
+
+
+class Panels(NamedTuple):
+    """Stretches of time, each within one row's backward steps `first` to `last`."""
+
+    first: Rows
+    last: Rows
+    start: Times
+    end: Times
+
+    def halves(self, which: Tensor) -> "Panels":
+        first, last, start, end = (part[which] for part in self)
+        middle = (start + end) / 2
+        return Panels(
+            first.repeat(2), last.repeat(2), torch.cat([start, middle]), torch.cat([middle, end])
+        )
+
+
+class ParameterIntegral:
+    """Accumulates the integral in `gradients`, one entry for each of the `leaves`."""
+
+    def __init__(
+        self, system: System, leaves: Sequence[Tensor], tape: Tape, rule: Rule, settings: Settings
+    ) -> None:
+        self.system, self.leaves, self.forward = system, leaves, tape.steps
+        self.gradients: Gradients = [None] * len(leaves)
+        like = tape.steps.coefficients
+        nodes = min(_ENTRIES_AT_ONCE // like.shape[-1], _MOST_NODES_AT_ONCE)
+        self.panels_at_once = max(1, max(nodes, len(tape.count)) // len(rule.nodes))
+
+        self._nodes = tape.steps.start.new_tensor(rule.nodes)
+        self._weights = like.new_tensor(rule.weights)
+        self._checks = None if rule.checks is None else like.new_tensor(rule.checks.T.copy())
+        self._tolerance = settings.integral_tolerance(torch.finfo(like.dtype).eps)
+        self._max_steps = settings.max_steps
+        self._size = like.new_zeros(len(tape.count))  # ∫ |s| dt so far, for each row
+        self._splits = torch.zeros_like(tape.count)
+        self._direction = None if rule.checks is None else _random_direction(leaves)
+
+    def add(self, path: AdjointSteps, first: Rows, last: Rows) -> None:
+        """Integrate over panels, each made of a row's consecutive steps `first` to `last`."""
+        pending = [Panels(first, last, path.steps.start[first], path.steps.end[last])]
+        while pending:
+            panels = Panels(*map(torch.cat, zip(*pending, strict=True)))
+            pending = []
+            for chunk in zip(*(part.split(self.panels_at_once) for part in panels), strict=True):
+                if len(chunk[0]) and (halves := self._add_panels(path, Panels(*chunk))):
+                    pending.append(halves)
+
+    def _add_panels(self, path: AdjointSteps, panels: Panels) -> Panels | None:
+        """Add the panels that are accurate enough, and return the halves of the others."""
+        rows = path.rows[panels.first]
+        t = torch.lerp(panels.start[:, None], panels.end[:, None], self._nodes)
+        step = _find_steps(path.steps, panels, t)
+        a = path.steps.take(step).at(t)
+        z = self.forward.take(path.source[step]).at(t)
+        # Backward steps run against the direction of the integral.
+        width = (panels.start - panels.end).to(a.dtype)
+        weighted = a * (width[:, None] * self._weights)[..., None]
+
+        with torch.enable_grad(), run_eagerly():
+            system = self.system.take(rows.repeat_interleave(len(self._nodes)))
+            velocity = system.velocity(t.flatten(), z.flatten(0, 1)).reshape(a.shape)
+        if self._checks is None:
+            self.gradients = add(self.gradients, vjp(velocity, self.leaves, weighted))
+            return None
+
+        terms, change = self._product_and_change(velocity, weighted)
+        s = dot(a, change)
+        size, error = width.abs() * s.abs().mean(1), width.abs() * (s @ self._checks).abs().amax(1)
+        coarse = error > self._tolerance * self._size.index_add(0, rows, size)[rows]
+        self._size.index_add_(0, rows, size.masked_fill(coarse, 0))
+        if not coarse.any():
+            self.gradients = add(self.gradients, terms)
+            return None
+
+        fine = weighted.detach().masked_fill(coarse[:, None, None], 0)
+        self.gradients = add(self.gradients, vjp(velocity, self.leaves, fine))
+        self._splits.index_add_(0, rows, coarse.long())
+        status = (self._splits > self._max_steps) * Status.MAX_STEPS
+        raise_for_failures(status, None, self._max_steps)
+        return panels.halves(coarse)
+
+    def _product_and_change(self, velocity: Tensor, weighted: Tensor) -> tuple[Gradients, Tensor]:
+        """uᵀ ∂F/∂θ for u = `weighted`, and (∂F/∂θ) v at every node.
+
+        The first is linear in u, so differentiating its product with v in u gives the second.
+        Unlike forward mode, this works for tensors that the field merely closes over.
+        """
+        if self._direction is not None:
+            try:
+                with torch.enable_grad():
+                    terms = vjp(velocity, self.leaves, weighted.requires_grad_(), create_graph=True)
+                    pairs = zip(terms, self._direction, strict=True)
+                    along = [(term * v).sum() for term, v in pairs if term is not None]
+                    if not along:
+                        return terms, torch.zeros_like(velocity)
+                    return terms, torch.autograd.grad(along, weighted, retain_graph=True)[0]
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._direction = None
+                warnings.warn(
+                    f"The field cannot be differentiated twice ({error}), so the error of its "
+                    "parameter gradient is judged from the field's values. If the gradient varies "
+                    "faster than they do, set `dt_max`.",
+                    stacklevel=2,
+                )
+        return vjp(velocity, self.leaves, weighted.detach()), velocity.detach()
+
+
+def _random_direction(leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Entries of random sign and of size 0.5 to 1.5: none vanishes, and no two cancel."""
+    generator = torch.Generator().manual_seed(0)
+    draws = [torch.rand(leaf.shape, generator=generator, device="cpu") * 2 - 1 for leaf in leaves]
+    return [(v + v.sign() / 2).to(leaf) for v, leaf in zip(draws, leaves, strict=True)]
+
+
+def _find_steps(
+    steps: Steps, panels: Panels, t: Float[Tensor, "panels nodes"]
+) -> Int64[Tensor, "panels #nodes"]:
+    """The step that holds each time, by bisection among its panel's steps."""
+    low, high = panels.first[:, None], panels.last[:, None]
+    direction = (steps.end[high] - steps.start[low]).sign()
+    for _ in range(int((high - low).max()).bit_length()):
+        middle = (low + high) // 2
+        beyond = ((t - steps.end[middle]) * direction > 0) & (middle < high)
+        low, high = torch.where(beyond, middle + 1, low), torch.where(beyond, high, middle)
+    return low

@@ -1,0 +1,66 @@
+"""Quadrature rules on [0, 1], with the weights that estimate their error."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import legendre
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """∫ s ≈ weights · s(nodes), with an error of about max |checks · s(nodes)|.
+
+    A checked rule has both ends among its nodes, at zero weight. Without them, a jump between an
+    end and the nearest node would go unseen.
+    """
+
+    nodes: Array
+    weights: Array
+    checks: Array | None = None
+
+
+def _gauss_legendre(count: int) -> tuple[Array, Array]:
+    nodes, weights = legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
+
+
+def _spread(nodes: Array, some: Array, weights: Array) -> Array:
+    """`weights`, which belong to `some` of the nodes, with zeros for the others."""
+    return np.isclose(nodes[:, None], some).astype(np.float64) @ weights
+
+
+@cache
+def gauss(order: int, checked: bool) -> Rule:
+    """The Gauss–Legendre rule for a method of this order, checked against Simpson's rule."""
+    inner, weights = _gauss_legendre((order + 1) // 2)
+    if not checked:
+        return Rule(inner, weights)
+    simpson = np.array([0, 0.5, 1])
+    nodes = np.union1d(inner, simpson)
+    weights = _spread(nodes, inner, weights)
+    return Rule(nodes, weights, (weights - _spread(nodes, simpson, np.array([1, 4, 1]) / 6))[None])
+
+
+@cache
+def gauss_kronrod() -> Rule:
+    """Kronrod's 15-point extension of the 7-point Gauss rule (nodes: Piessens et al., QUADPACK)."""
+    added = np.array(
+        [0.2077849550078985, 0.5860872354676911, 0.8648644233597691, 0.9914553711208126]
+    )
+    gauss_nodes, gauss_weights = _gauss_legendre(7)
+    inner = np.sort([*gauss_nodes, *(1 + added) / 2, *(1 - added) / 2])
+    nodes = np.array([0, *inner, 1])
+
+    # Maps the values at the inner nodes to the Legendre coefficients of their interpolant, of
+    # which the first is its integral.
+    fit = np.linalg.inv(legendre.legvander(2 * inner - 1, 14))
+    weights = _spread(nodes, inner, fit[0])
+    # What the interpolant misses at an end can spoil at most the gap up to the first node.
+    at_ends = np.pad(legendre.legvander(np.array([-1, 1]), 14) @ fit, ((0, 0), (1, 1)))
+    misses = inner[0] * (np.eye(len(nodes))[[0, -1]] - at_ends)
+    against_gauss = weights - _spread(nodes, gauss_nodes, gauss_weights)
+    return Rule(nodes, weights, np.vstack([against_gauss, misses]))

@@ -1,0 +1,60 @@
+"""Dense output: each step as a polynomial, and the tape that holds every row's steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Steps from `start` to `end`, on which y = Σⱼ θʲ coefficients[j] for θ from 0 to 1."""
+
+    start: Float[Tensor, "*steps"]
+    end: Float[Tensor, "*steps"]
+    coefficients: Float[Tensor, "powers *steps state"]
+
+    @staticmethod
+    def join(parts: Sequence["Steps"]) -> "Steps":
+        return Steps(
+            torch.cat([part.start for part in parts]),
+            torch.cat([part.end for part in parts]),
+            torch.cat([part.coefficients for part in parts], dim=1),
+        )
+
+    def take(self, index: Int64[Tensor, "..."]) -> "Steps":
+        coefficients = self.coefficients.index_select(1, index.flatten()).unflatten(1, index.shape)
+        return Steps(self.start[index], self.end[index], coefficients)
+
+    def time(self, theta: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps"]:
+        return torch.lerp(self.start, self.end, theta)
+
+    def state(self, theta: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps state"]:
+        """Evaluate each step at its own fraction θ, without calling the field."""
+        theta = theta.to(self.coefficients.dtype)[..., None]
+        *lower, y = self.coefficients.unbind()
+        for coefficient in reversed(lower):
+            y = torch.addcmul(coefficient, y, theta)
+        return y
+
+    def at(self, t: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps state"]:
+        return self.state((t - self.start) / (self.end - self.start))
+
+
+@dataclass(frozen=True)
+class Tape:
+    """The accepted steps of a batch. Row r took `order[first[r] : first[r] + count[r]]`."""
+
+    steps: Steps
+    order: Int64[Tensor, " accepted"]
+    first: Int64[Tensor, " batch"]
+    count: Int64[Tensor, " batch"]
+
+    @staticmethod
+    def sort(steps: Steps, rows: Tensor, accepted: Tensor, batch: int) -> "Tape":
+        """Index attempts that are in the order they were made. The polynomials are not moved."""
+        kept = accepted.nonzero()[:, 0]
+        count = torch.bincount(rows[kept], minlength=batch)
+        return Tape(steps, kept[rows[kept].argsort(stable=True)], count.cumsum(0) - count, count)

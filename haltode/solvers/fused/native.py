@@ -1,0 +1,174 @@
+"""Loading the kernel that suits this CPU, and calling it. The structs mirror `csrc/api.h`."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_double, c_int, c_int32, c_int64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from haltode.solvers.fused.recognise import Net
+from haltode.solvers.settings import Settings
+from haltode.solvers.tableaus import Tableau
+
+_ACTIVATIONS = ("identity", "tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid")
+# By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
+_BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
+_MOST_STAGES, _MOST_DEGREE, _MOST_NODES = 8, 4, 3
+
+
+def _struct(name: str, *groups: tuple[type, str]) -> type[ctypes.Structure]:
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+_Layer = _struct("LayerSpec", (c_void_p, "weight bias"), (c_int32, "inputs outputs activation"))
+_Net = _struct("NetSpec", (POINTER(_Layer), "layers"), (c_int32, "depth time_column"))
+_Method = _struct(
+    "MethodSpec",
+    (POINTER(c_double), "c a error dense nodes weights check"),
+    (c_int32, "order stages degree node_count"),
+)
+_Options = _struct(
+    "Options",
+    (c_double, "t_max threshold h_min rtol atol adjoint_floor integral_tolerance dt dt_max"),
+    (c_int64, "max_steps"),
+    (c_int32, "detach_time"),
+)
+_Stops = _struct("Stops", (c_void_p, "x mass mean time"))
+
+
+def usable_builds() -> dict[str, str]:
+    """The built kernels that this CPU can run, best first, with their paths."""
+    names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("portable",))
+    specs = {name: find_spec(f"{__package__}._{name}") for name in names}
+    return {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
+
+
+def open_kernel(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    pointer = c_void_p
+    library.haltode_forward.argtypes = [*[pointer] * 5, c_int64, pointer, pointer, c_int, pointer]
+    library.haltode_backward.argtypes = [*[pointer] * 5, c_int]
+    library.haltode_free.argtypes, library.haltode_free.restype = [pointer], None
+    return library
+
+
+@cache
+def kernel() -> ctypes.CDLL | None:
+    """The best kernel that loads, or None if the install could not build one."""
+    for path in usable_builds().values():
+        try:
+            return open_kernel(path)
+        except OSError:
+            continue
+    return None
+
+
+def describe_method(
+    tableau: Tableau,
+    nodes: NDArray[np.float64],
+    weights: NDArray[np.float64],
+    check: NDArray[np.float64] | None,
+) -> ctypes.Structure:
+    """A method and its quadrature rule, as the kernel takes them."""
+    degree = len(tableau.dense)
+    assert tableau.stages <= _MOST_STAGES and degree <= _MOST_DEGREE and len(nodes) <= _MOST_NODES
+    arrays = (tableau.nodes, tableau.matrix, tableau.error, tableau.dense, nodes, weights, check)
+    copies = [None if x is None else (c_double * np.size(x))(*np.ravel(x)) for x in arrays]
+    return _Method(*copies, tableau.order, tableau.stages, degree, len(nodes))
+
+
+@dataclass(frozen=True)
+class Block:
+    """A halting block that the kernel can run. It stops where A reaches `threshold`."""
+
+    field: Net
+    halting: Net
+    t_max: float
+    threshold: float
+    h_min: float
+    detach_time: bool
+    settings: Settings
+
+
+class Tape:
+    """The kernel's copy of the weights, and its record of every step."""
+
+    def __init__(self, library: ctypes.CDLL, handle: c_void_p, weight_count: int) -> None:
+        self._library, self._handle, self._weight_count = library, handle, weight_count
+        weakref.finalize(self, library.haltode_free, handle)
+
+    def backward(self, *upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From the gradients in x, A, the mean and T: those in x0 and the weights, and a status."""
+        upstream = tuple(gradient.contiguous() for gradient in upstream)
+        x = upstream[0]
+        grad_x0, grad_weights = torch.zeros_like(x), x.new_zeros(self._weight_count)
+        status = x.new_zeros(len(x), dtype=torch.int64)
+        outputs = (out.data_ptr() for out in (grad_x0, grad_weights, status))
+        threads = torch.get_num_threads()
+        _check(self._library.haltode_backward(self._handle, _stops(upstream), *outputs, threads))
+        return grad_x0, grad_weights, status
+
+
+def forward(
+    block: Block, method: ctypes.Structure, x0: Tensor, record: bool
+) -> tuple[tuple[Tensor, ...], Tensor, Tape | None]:
+    """Returns x, A, the mean and T at each stop; status, steps, rejected, evaluations; the tape."""
+    library, settings = kernel(), block.settings
+    assert library is not None
+    resolution = torch.finfo(torch.float32).eps
+    options = _Options(
+        *(block.t_max, block.threshold, block.h_min, settings.rtol, settings.least_atol),
+        *(settings.adjoint_floor(resolution), settings.integral_tolerance(resolution)),
+        *(settings.dt or 0.0, settings.longest_step, min(settings.max_steps, 2**62)),
+        block.detach_time,
+    )
+    x0 = x0.contiguous()
+    batch, dim = x0.shape
+    held: list[Tensor] = []
+    nets = [byref(_describe_net(net, dim, held)) for net in (block.field, block.halting)]
+    stops = tuple(x0.new_empty(shape) for shape in ((batch, dim), (batch,)) * 2)
+    counts = x0.new_empty(4, batch, dtype=torch.int64)
+    handle = c_void_p()
+    _check(
+        library.haltode_forward(
+            *(*nets, byref(method), byref(options), x0.data_ptr(), batch, _stops(stops)),
+            *(counts.data_ptr(), torch.get_num_threads(), byref(handle) if record else None),
+        )
+    )
+    layers = block.field.layers + block.halting.layers
+    weight_count = sum(layer.weight.numel() + len(layer.weight) for layer in layers)
+    return stops, counts, Tape(library, handle, weight_count) if record else None
+
+
+def _describe_net(net: Net, dim: int, held: list[Tensor]) -> ctypes.Structure:
+    """`held` keeps alive the tensors that the description points into."""
+
+    def address(tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        held.append(tensor.contiguous())
+        return held[-1].data_ptr()
+
+    layers = (_Layer * len(net.layers))()
+    for i, layer in enumerate(net.layers):
+        outputs, inputs = layer.weight.shape
+        activation = _ACTIVATIONS.index(layer.activation)
+        layers[i] = _Layer(address(layer.weight), address(layer.bias), inputs, outputs, activation)
+    return _Net(layers, len(layers), net.inputs.index("t") * dim if "t" in net.inputs else -1)
+
+
+def _stops(tensors: Sequence[Tensor]) -> object:
+    return byref(_Stops(*(tensor.data_ptr() for tensor in tensors)))
+
+
+def _check(code: int) -> None:
+    if code:
+        raise MemoryError("The fused engine ran out of memory. Use a smaller batch or fewer steps.")

@@ -1,0 +1,109 @@
+"""What an engine provides: a stepper that moves a shrinking set of rows towards their limits."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from haltode.solvers.dense import Steps
+from haltode.solvers.results import Status
+from haltode.solvers.settings import Settings
+from haltode.solvers.system import Rhs, Rows, States, Times
+
+Length = TypeVar("Length", float, Tensor)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a step, for each row that is still going."""
+
+    start: Times
+    end: Times
+    y: States  # at the start
+    slopes: Float[Tensor, "stages rows state"]
+    scale: Float[Tensor, "#rows 1"]  # turns a slope into an increment
+    accepted: Bool[Tensor, " rows"]
+    landed: Bool[Tensor, " rows"]  # accepted, and at its limit
+    stuck: Bool[Tensor, " rows"]  # no shorter step is possible
+    error: Float[Tensor, " rows"]  # in tolerances; not finite if the step was not
+
+    def failure(self) -> Tensor:
+        """The status of each row, supposing that it has to give up after this attempt."""
+        stuck = torch.where(self.error.isfinite(), Status.STEP_TOO_SMALL, Status.NONFINITE)
+        return torch.where(self.stuck, stuck, Status.MAX_STEPS)
+
+
+class Stepper(ABC):
+    """Holds each row's time `t`, state `y` and slope `f`, and the steps it has `spent`.
+
+    A row that lands on its limit tries to reach its next limit in one step. The backward pass
+    uses this to follow the forward steps one for one, wherever that is accurate enough.
+    """
+
+    def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
+        self.tableau, self.rtol = settings.tableau, settings.rtol
+        self.longest_step = settings.longest_step
+        self.t, self.y, self.f = t, y, f
+        self.spent = torch.zeros_like(t)
+        self._dense = y.new_tensor(self.tableau.dense)
+
+    @abstractmethod
+    def begin(self, h: Times, limit: Times) -> None:
+        """Set the length of each row's first step."""
+
+    @abstractmethod
+    def step(self, rhs: Rhs, limit: Times, atol: float | Tensor) -> Attempt:
+        """Try one step towards `limit`, never past it, and move the rows that accept it."""
+
+    def keep(self, rows: Rows) -> None:
+        self.t, self.spent = self.t[rows], self.spent[rows]
+        self.y, self.f = self.y.index_select(0, rows), self.f.index_select(0, rows)
+
+    def dense(self, attempt: Attempt) -> Steps:
+        powers = torch.tensordot(self._dense, attempt.slopes, dims=1).mul_(attempt.scale)
+        return Steps(attempt.start, attempt.end, torch.cat([attempt.y[None], powers]))
+
+    def _reaches(self, remaining: Length, h: Length) -> Length:
+        """Whether to stretch a step of `h` to the limit, rather than leave a sliver behind it."""
+        rounding = 1 + 1e-9
+        stretch = 1.05 if self.tableau.adaptive else rounding
+        return (remaining <= stretch * h) & (remaining <= rounding * self.longest_step)  # type: ignore[return-value]
+
+    def _move(self, accepted: Tensor, t: Times, y: States, f: States) -> None:
+        self.t = torch.where(accepted, t, self.t)
+        self.y = torch.where(accepted[:, None], y, self.y)
+        self.f = torch.where(accepted[:, None], f, self.f)
+
+
+def rms(x: States) -> Float[Tensor, " rows"]:
+    return torch.linalg.vector_norm(x, dim=1) / math.sqrt(x.shape[1])
+
+
+def nan_unless_finite(x: States) -> Float[Tensor, " rows"]:
+    """Zero for each finite row. Several times cheaper than `isfinite().all()`."""
+    return (x * 0).sum(1)
+
+
+def shortest_step(t: Times) -> Times:
+    """Below this, a step no longer moves the clock reliably."""
+    return (4 * torch.finfo(t.dtype).eps * t.abs()).clamp_(min=1e-30)
+
+
+def first_step(
+    rhs: Rhs, t: Times, y: States, f: States, limit: Times, settings: Settings
+) -> Times:
+    """Each row's first step, by Hairer, Nørsett and Wanner, Solving ODEs I, section II.4."""
+    scale = settings.atol + settings.rtol * y.abs()
+    size, speed = rms(y / scale).to(t.dtype), rms(f / scale).to(t.dtype)
+    trial = torch.where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed)
+    trial = torch.minimum(trial, (limit - t).abs())
+    signed = trial.copysign(limit - t)
+    ahead = rhs(t + signed, torch.addcmul(y, f, signed.to(y.dtype)[:, None]))
+    change = torch.maximum(speed, rms((ahead - f) / scale) / trial)
+    h = torch.minimum(100 * trial, (0.01 / change) ** (1 / settings.tableau.order))
+    # Where a norm overflowed or the trial left the field's domain, the controller finds the step.
+    return torch.where(h > 0, h, 1e-6).maximum(100 * shortest_step(t))

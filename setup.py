@@ -1,0 +1,51 @@
+"""Builds the fused CPU kernel. Everything else about the package is in pyproject.toml.
+
+The kernel is a plain C library that ctypes loads, so the build needs no torch. It is compiled once
+for each instruction set, and chosen at run time. If it cannot be compiled, the install still
+succeeds and the PyTorch engines are used.
+"""
+
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path("haltode/solvers/fused/csrc")
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+BUILDS = {"portable": ["-DHALTODE_LANES=4"]}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    BUILDS["avx2"] = ["-DHALTODE_LANES=8", "-mavx2", "-mfma"]
+    BUILDS["avx512"] = ["-DHALTODE_LANES=16", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
+
+
+class BuildKernel(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None  # The builds share one source, and so one object file.
+        # Only GCC's OpenMP runtime is the one that torch has loaded already. A second would clash.
+        command = getattr(self.compiler, "compiler_so_cxx", None) or ["clang"]
+        shares_openmp = sys.platform == "linux" and "clang" not in " ".join(command)
+        for extension in self.extensions:
+            threads = "-fopenmp" if shares_openmp else "-pthread"
+            extension.extra_compile_args.append(threads)
+            extension.extra_link_args.append(threads)
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[
+        Extension(
+            f"haltode.solvers.fused._{name}",
+            sources=[str(SOURCE / "api.cpp")],
+            depends=sorted(map(str, SOURCE.glob("*.h"))),
+            extra_compile_args=FLAGS + flags,
+            language="c++",
+            optional=True,
+            py_limited_api=True,
+        )
+        for name, flags in BUILDS.items()
+    ],
+    cmdclass={"build_ext": BuildKernel},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
