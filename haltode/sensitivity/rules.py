@@ -42,7 +42,11 @@ def gauss(order: int, checked: bool) -> Rule:
     simpson = np.array([0, 0.5, 1])
     nodes = np.union1d(inner, simpson)
     weights = _spread(nodes, inner, weights)
-    return Rule(nodes, weights, (weights - _spread(nodes, simpson, np.array([1, 4, 1]) / 6))[None])
+    difference = weights - _spread(nodes, simpson, np.array([1, 4, 1]) / 6)
+    # The difference is Simpson's error, far above Gauss's, and as it stands it triples the steps.
+    # A tenth of it is still stricter than dopri5 (0.03) or tsit5 (0.07) would be with the integral
+    # in their state.
+    return Rule(nodes, weights, difference[None] / 10)
 
 
 @cache

@@ -25,7 +25,7 @@ class Attempt:
     end: Times
     y: States  # at the start
     slopes: Float[Tensor, "stages rows state"]
-    scale: Float[Tensor, "#rows 1"]  # turns a slope into an increment
+    h: Float[Tensor, "rows 1"]  # end − start, in the state's type
     accepted: Bool[Tensor, " rows"]
     landed: Bool[Tensor, " rows"]  # accepted, and at its limit
     stuck: Bool[Tensor, " rows"]  # no shorter step is possible
@@ -64,7 +64,8 @@ class Stepper(ABC):
         self.y, self.f = self.y.index_select(0, rows), self.f.index_select(0, rows)
 
     def dense(self, attempt: Attempt) -> Steps:
-        powers = torch.tensordot(self._dense, attempt.slopes, dims=1).mul_(attempt.scale)
+        powers = (self._dense @ attempt.slopes.flatten(1)).view(-1, *attempt.y.shape)
+        powers *= attempt.h
         return Steps(attempt.start, attempt.end, torch.cat([attempt.y[None], powers]))
 
     def _reaches(self, remaining: Length, h: Length) -> Length:
@@ -74,6 +75,9 @@ class Stepper(ABC):
         return (remaining <= stretch * h) & (remaining <= rounding * self.longest_step)  # type: ignore[return-value]
 
     def _move(self, accepted: Tensor, t: Times, y: States, f: States) -> None:
+        if accepted.is_cpu and accepted.all():  # Elsewhere, asking would cost more than it saves.
+            self.t, self.y, self.f = t, y, f
+            return
         self.t = torch.where(accepted, t, self.t)
         self.y = torch.where(accepted[:, None], y, self.y)
         self.f = torch.where(accepted[:, None], f, self.f)

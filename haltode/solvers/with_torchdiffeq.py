@@ -17,62 +17,60 @@ from torchdiffeq._impl.misc import Perturb
 from torchdiffeq._impl.rk_common import (
     RKAdaptiveStepsizeODESolver,
     _ButcherTableau,
-    _runge_kutta_step,
     _RungeKuttaState,
+    rk4_step_func,
 )
 
 from haltode.solvers.settings import Settings
 from haltode.solvers.stepper import Attempt, Stepper, nan_unless_finite, rms, shortest_step
 from haltode.solvers.system import Rhs, States, Times
-from haltode.solvers.tableaus import RK4, TSIT5, Tableau
+from haltode.solvers.tableaus import TSIT5
 
 
-class _KeepsSlopes(RKAdaptiveStepsizeODESolver):  # type: ignore[misc]
-    """Hands back a step's slopes, from which every engine builds the same dense output."""
+class _WithoutInterpolant(RKAdaptiveStepsizeODESolver):  # type: ignore[misc]
+    """Every engine builds the same dense output from a step's slopes, so skip torchdiffeq's."""
 
     mid = torch.empty(0)
 
-    def _interp_fit(self, y0: Tensor, y1: Tensor, k: Tensor, dt: Tensor) -> Tensor:
-        return k
+    def _interp_fit(self, *_: Tensor) -> tuple[()]:
+        return ()
 
 
-def _translate(tableau: Tableau) -> Any:
-    matrix = torch.from_numpy(tableau.matrix)
-    return _ButcherTableau(
-        alpha=torch.from_numpy(tableau.nodes[1:]),
-        beta=[matrix[i, :i] for i in range(1, tableau.stages)],
-        c_sol=matrix[-1],
-        c_error=matrix.new_tensor(tableau.error or [0.0] * tableau.stages),
-    )
-
-
-class _Dopri5(_KeepsSlopes, Dopri5Solver):  # type: ignore[misc]
+class _Dopri5(_WithoutInterpolant, Dopri5Solver):  # type: ignore[misc]
     pass
 
 
-class _Tsit5(_KeepsSlopes):
-    order, tableau = TSIT5.order, _translate(TSIT5)
+class _Tsit5(_WithoutInterpolant):
+    order = TSIT5.order
+    tableau = _ButcherTableau(
+        alpha=torch.tensor(TSIT5.nodes[1:]),
+        beta=[torch.tensor(TSIT5.matrix[i, :i]) for i in range(1, TSIT5.stages)],
+        c_sol=torch.tensor(TSIT5.matrix[-1]),
+        c_error=torch.tensor(TSIT5.error, dtype=torch.float64),
+    )
 
 
-class _ClassicalRK4(_KeepsSlopes):
-    order, tableau = RK4.order, _translate(RK4)
-
-
-_SOLVERS = {"rk4": _ClassicalRK4, "dopri5": _Dopri5, "tsit5": _Tsit5}
+_ADAPTIVE = {"dopri5": _Dopri5, "tsit5": _Tsit5}
+# The classical rule, which torchdiffeq has although its method "rk4" is the 3/8 rule.
+_FIXED = {"rk4": rk4_step_func}
 
 
 class _Rescaled:
-    """The field on the shared clock, which runs from 0 to `dt` while a row goes `start` to `end`."""
+    """The field over one step of the shared clock, from 0 to `dt`. It keeps each stage's slope."""
 
-    def __init__(self, rhs: Rhs, start: Times, end: Times, dt: float, dtype: torch.dtype) -> None:
-        self.rhs, self.start, self.end = rhs, start, end
-        self.rate = (end - start) / dt
-        self.pace = self.rate.to(dtype)[:, None]
+    def __init__(self, rhs: Rhs, start: Times, end: Times, dt: float, f: States) -> None:
+        self.rhs, self.start, self.end, self.dt = rhs, start, end, dt
+        self.pace = ((end - start) / dt).to(f.dtype)[:, None]
+        self.slopes = [f]
+        # Stages at the same time get the same tensor, which lets a field notice and reuse work.
+        self._times = {dt: end}
 
-    def __call__(self, s: Tensor, y: States, perturb: Any) -> States:
-        t = self.end if perturb is Perturb.PREV else torch.addcmul(self.start, self.rate, s)
-        self.last = self.rhs(t, y)
-        return self.last * self.pace
+    def __call__(self, s: Tensor | float, y: States, perturb: Any = None) -> States:
+        s = self.dt if perturb is Perturb.PREV else float(s)
+        if s not in self._times:
+            self._times[s] = torch.lerp(self.start, self.end, s / self.dt)
+        self.slopes.append(self.rhs(self._times[s], y))
+        return self.slopes[-1] * self.pace
 
     def callback_step(self, *_: Tensor) -> None:
         """torchdiffeq requires these of a field."""
@@ -91,10 +89,11 @@ class _WorstRow:
 class TorchdiffeqStepper(Stepper):
     def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
         super().__init__(settings, t, y, f)
-        self._norm = _WorstRow()
-        self._solver = _SOLVERS[settings.method](
-            None, y, settings.rtol, 0.0, norm=self._norm, dtype=t.dtype, step_t=[], jump_t=[]
-        )
+        self._method, self._norm = settings.method, _WorstRow()
+        if self.tableau.adaptive:
+            self._solver = _ADAPTIVE[settings.method](
+                None, y, settings.rtol, 0.0, norm=self._norm, dtype=t.dtype, step_t=[], jump_t=[]
+            )
         self._zero = t.new_zeros(())
 
     def begin(self, h: Times, limit: Times) -> None:
@@ -106,36 +105,32 @@ class TorchdiffeqStepper(Stepper):
         longest = float((limit - t).abs().max())
         dt = longest if self._reaches(longest, self.h) else self.h
         end = limit if dt == longest else torch.lerp(t, limit, dt / longest)
-        field = _Rescaled(rhs, t, end, dt, y.dtype)
-        f, shared = self.f * field.pace, self._zero + dt
+        field = _Rescaled(rhs, t, end, dt, self.f)
+        f = self.f * field.pace
 
         if self.tableau.adaptive:
             self._solver.func, self._solver.atol = field, atol
-            untaken = y.new_zeros(()).expand(*y.shape, self.tableau.stages)
-            state = _RungeKuttaState(y, f, self._zero, self._zero, shared, untaken)
+            state = _RungeKuttaState(y, f, self._zero, self._zero, self._zero + dt, None)
             state = self._solver._adaptive_step(state)
-            y1, slopes, taken = state.y1, state.interp_coeff, state.interp_coeff is not untaken
+            y1, taken = state.y1, state.interp_coeff is not None
             self.h = min(math.inf if taken and end is limit else float(state.dt), self.longest_step)
-            error = self._norm.errors
-            stuck = (error == error.max()) & (self.h * field.rate.abs() < shortest_step(t))
-            self.spent += self._share_of_step(error, dt)
+            # torchdiffeq aborts the whole batch if it is handed a state that is not finite.
+            error = self._norm.errors + nan_unless_finite(y1)
+            too_short = self.h * field.pace[:, 0].abs() < shortest_step(t)
+            stuck = error.isnan() | (too_short & (error == error.max()))
+            self.spent += self._share_of_step(self._norm.errors, dt)
         else:
-            tableau = self._solver.tableau
-            y1, _, _, slopes = _runge_kutta_step(field, y, f, self._zero, shared, shared, tableau)
-            error, taken = nan_unless_finite(field.last), True
+            y1, taken = y + _FIXED[self._method](field, 0.0, dt, dt, y, f), True
+            error = nan_unless_finite(y1 + field(dt, y1))
             stuck = error.isnan()
             self.spent += 1
 
-        # torchdiffeq aborts the whole batch if it is handed a state that is not finite.
-        overflow = nan_unless_finite(y1)
-        error, stuck = error + overflow, stuck | overflow.isnan()
-        accepted = error.isfinite() & (end != t) & taken
-        self._move(accepted, end, y1, field.last)
+        # A slow row's share of a very short step can round to nothing.
+        accepted = ~error.isnan() & (end != t) & taken
+        self._move(accepted, end, y1, field.slopes[-1])
         landed = accepted & (end == limit)
-        scale = shared.to(y.dtype).view(1, 1)
-        return Attempt(
-            t, end, y, slopes.permute(2, 0, 1), scale, accepted, landed, stuck & ~landed, error
-        )
+        slopes, h = torch.stack(field.slopes), field.pace * dt
+        return Attempt(t, end, y, slopes, h, accepted, landed, stuck & ~landed, error)
 
     def _share_of_step(self, error: Tensor, dt: float) -> Tensor:
         """How much of a step of its own each row took, so that one stiff row exhausts only itself.

@@ -54,7 +54,7 @@ bool has_gradient(const Stops& upstream, int64_t row, int dim) {
 // Gives the longest path to the least loaded worker, and so on down. A fixed split, unlike a
 // shared queue, keeps the order of the gradient's sum the same from run to run.
 std::vector<std::vector<int64_t>> share_out(const Block& block, std::vector<int64_t> rows, int workers) {
-  auto steps = [&](int64_t row) { return block.paths[row].steps(); };
+  auto steps = [&](int64_t row) { return block.paths[row].steps.size(); };
   std::stable_sort(rows.begin(), rows.end(), [&](int64_t a, int64_t b) { return steps(a) > steps(b); });
   std::vector<std::vector<int64_t>> shares(workers);
   std::vector<int64_t> loads(workers);
@@ -73,12 +73,12 @@ int haltode_forward(const NetSpec* field, const NetSpec* halting, const MethodSp
                     int64_t* counts, int threads, void** tape) try {
   std::minstd_rand random;
   const int dim = field->layers[field->depth - 1].outputs;
-  std::unique_ptr<Block> block(new Block{pack(*field, random), pack(*halting, random), Method(*method),
-                                         *options, dim, padded(dim), std::vector<Path>(tape ? batch : 0)});
   const int workers = workers_for(batch, threads);
+  std::unique_ptr<Block> block(new Block{pack(*field, random), pack(*halting, random), Method(*method),
+                                         *options, dim, padded(dim), std::vector<Path>(tape ? batch : 0), std::vector<Arena>(workers)});
   const int capacity = std::clamp<int64_t>((batch + workers - 1) / workers, 1, kTile);
   std::atomic<int64_t> next{0};
-  in_parallel(workers, [&](int) { ForwardTile(*block, x0, batch, *stops, counts).run(next, capacity); });
+  in_parallel(workers, [&](int worker) { ForwardTile(*block, block->arenas[worker], x0, batch, *stops, counts).run(next, capacity); });
   if (tape) *tape = block.release();
   return 0;
 } catch (const std::bad_alloc&) {

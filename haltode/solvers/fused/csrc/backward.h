@@ -51,10 +51,10 @@ class BackwardTile {
 
   // Reads a row's x at time t from the tape, into a point at which the nets will be evaluated.
   void place(int point, const Row& row, double t) {
-    const double* times = &row.path->times[row.step];
-    const float theta = (t - times[0]) / (times[1] - times[0]);
+    const Path::Step& step = row.path->steps[row.step];
+    const float theta = (t - step.start) / (step.end - step.start);
     const int degree = method_.degree, n = width_;
-    const float* powers = &row.path->coefficients[row.step * (degree + 1) * n];
+    const float* powers = step.powers;
     float* out = x_[point];
     for (int i = 0; i < n; i += kLanes) {
       Vec x = load(powers + degree * n + i);
@@ -99,7 +99,7 @@ class BackwardTile {
     for (int point = 0; point < count; ++point, ++count_) {
       const int64_t index = indices[point];
       const Path& path = block_.paths[index];
-      rows_[count_] = {&path, index, path.steps() - 1, 0, path.stop, INFINITY, 0, upstream_.mass[index], 0, 0, 0, 0};
+      rows_[count_] = {&path, index, int64_t(path.steps.size()) - 1, 0, path.stop, INFINITY, 0, upstream_.mass[index], 0, 0, 0, 0};
       std::fill(std::copy_n(upstream_.x + index * dim, dim, a_[count_]), a_[count_] + width_, 0.0f);
       std::copy_n(upstream_.mean + index * dim, dim, a_mean_[count_]);
       place(point, rows_[count_], path.stop);
@@ -125,7 +125,7 @@ class BackwardTile {
   void step() {
     for (int r = 0; r < count_; ++r) {
       Row& row = rows_[r];
-      row.end = step_end(method_, row.t, row.h, row.path->times[row.step], INFINITY);
+      row.end = step_end(method_, row.t, row.h, row.path->steps[row.step].start, INFINITY);
     }
     for (int stage = 1; stage < method_.stages; ++stage) {
       // x depends on t alone, so stages at the same time share one evaluation of the nets.
@@ -196,7 +196,7 @@ class BackwardTile {
 
   void advance(int r, float error) {
     Row& row = rows_[r];
-    const bool landed = error <= 1 && row.end == row.path->times[row.step];
+    const bool landed = error <= 1 && row.end == row.path->steps[row.step].start;
     // After landing, try the whole of the next forward step.
     row.h = landed ? INFINITY : next_step(method_, row.t - row.end, error);
     if (error <= 1) {
@@ -207,7 +207,7 @@ class BackwardTile {
     if (landed && --row.step < 0) return retire(r, kReachedEnd);
     if (!landed && (!method_.adaptive || row.h < shortest_step(row.t))) return retire(r, why_stuck(error));
     // A forward step that has to be split costs a rejection and two steps.
-    if (++row.attempts - 3 * row.path->steps() > options_.max_steps) retire(r, kMaxSteps);
+    if (++row.attempts - 3 * int64_t(row.path->steps.size()) > options_.max_steps) retire(r, kMaxSteps);
   }
 
   void retire(int r, Status status) {

@@ -8,9 +8,9 @@
 
 class ForwardTile {
  public:
-  ForwardTile(Block& block, const float* x0, int64_t batch, const Stops& stops, int64_t* counts)
-      : block_(block), method_(block.method), options_(block.options), x0_(x0), batch_(batch),
-        stops_(stops), counts_(counts), width_(block.width), mass_(2 * width_),
+  ForwardTile(Block& block, Arena& arena, const float* x0, int64_t batch, const Stops& stops, int64_t* counts)
+      : block_(block), arena_(arena), method_(block.method), options_(block.options), x0_(x0),
+        batch_(batch), stops_(stops), counts_(counts), width_(block.width), mass_(2 * width_),
         columns_(mass_ + kLanes), y_(kTile, columns_), y1_(kTile, columns_), spare_(1, columns_),
         k_(method_.stages, columns_), field_(block.field, kTile, false),
         halting_(block.halting, kTile, false) {}
@@ -131,12 +131,9 @@ class ForwardTile {
 
   void record(int r) {
     const Row& row = rows_[r];
-    Path& path = block_.paths[row.index];
-    if (path.times.empty()) path.times.push_back(row.t);
-    path.times.push_back(row.end);
-    const size_t used = path.coefficients.size();
-    path.coefficients.resize(used + (method_.degree + 1) * width_);
-    float* out = std::copy_n(y_[r], width_, path.coefficients.data() + used);
+    float* out = arena_.take((method_.degree + 1) * width_);
+    block_.paths[row.index].steps.push_back({row.t, row.end, out});
+    out = std::copy_n(y_[r], width_, out);
     for (int j = 0; j < method_.degree; ++j, out += width_) {
       k_.combine(out, nullptr, row.end - row.t, method_.dense[j], method_.stages, r, width_);
     }
@@ -185,6 +182,7 @@ class ForwardTile {
   }
 
   Block& block_;
+  Arena& arena_;
   const Method& method_;
   const Options& options_;
   const float* x0_;

@@ -18,12 +18,10 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 // Every row of every buffer is padded to whole vectors, so no loop has a remainder.
 constexpr int padded(int n) { return (n + kLanes - 1) / kLanes * kLanes; }
 
-HALTODE_INLINE Vec load(const float* p) {
-  Vec v;
-  std::memcpy(&v, p, sizeof v);
-  return v;
-}
-HALTODE_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+// Unlike memcpy, a store through this type is known to leave pointers and strides alone.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+HALTODE_INLINE Vec load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
+HALTODE_INLINE void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v; }
 HALTODE_INLINE Vec splat(float x) { return x - Vec{}; }
 HALTODE_INLINE Vec vabs(Vec v) { return (Vec)((Bits)v & 0x7fffffffu); }
 

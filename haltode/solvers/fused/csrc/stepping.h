@@ -1,4 +1,4 @@
-// What both passes share: the block, the tape, Runge-Kutta arithmetic and step control.
+// What both passes share: the block, Runge-Kutta arithmetic and step control.
 // The control follows batched.py, its plain PyTorch twin.
 #pragma once
 
@@ -7,6 +7,7 @@
 
 #include "api.h"
 #include "net.h"
+#include "tape.h"
 
 // Rows that a thread steps together: several register tiles, yet their buffers stay in cache.
 constexpr int kTile = 24;
@@ -44,22 +45,13 @@ struct Method {
   }
 };
 
-// One row's accepted steps. Only x is kept, because no derivative depends on A or on the mean.
-struct Path {
-  std::vector<double> times;        // of the step boundaries, from 0
-  std::vector<float> coefficients;  // (steps, degree + 1, padded dim), in powers of theta
-  double stop = 0;
-  Status status = kReachedEnd;
-
-  int64_t steps() const { return times.empty() ? 0 : times.size() - 1; }
-};
-
 struct Block {
   Net field, halting;
   Method method;
   Options options;
-  int dim, width;           // width is dim, padded
-  std::vector<Path> paths;  // the tape: empty unless a backward pass may follow
+  int dim, width;             // width is dim, padded
+  std::vector<Path> paths;    // for each row, if a backward pass may follow
+  std::vector<Arena> arenas;  // for each thread
 };
 
 // The slopes of a tile's rows at each stage.

@@ -1,0 +1,30 @@
+"""A workload in haltode: the call that a user makes, from `HaltingODE` to the gradients."""
+
+from collections.abc import Callable
+
+from with_torchdiffeq import differentiate, modules
+from workloads import EPS, Workload
+
+import haltode
+
+
+def build(w: Workload, engine: str) -> Callable[[], dict]:
+    field, halting, x0 = modules(w)
+    block = haltode.HaltingODE(
+        field,
+        halting,
+        t_max=w.t_max,
+        eps=EPS,
+        h_min=w.h_min,
+        time_dependent=w.time_input,
+        method=w.method,
+        adjoint="gauss",
+        engine=engine,
+        **({"dt": w.dt} if w.dt else {"rtol": w.tol, "atol": w.tol}),
+    )
+
+    def run() -> dict:
+        out = block(x0)
+        return differentiate(out.readout, out.time, field, halting, x0)
+
+    return run
