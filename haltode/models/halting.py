@@ -92,15 +92,12 @@ class HaltingODE(nn.Module):
         check_states("x", x)
         settings = self._settings()
         if block := self._fused_block(x, settings):
-            (state, mass, mean, time), status, stats = solve_fused(block, x)
+            state, mean_field, time, status, stats = solve_fused(block, x)
         else:
-            (state, mass, mean, time), status, stats = self._solve_in_torch(x, settings)
-
-        readout = state
-        if self.readout == "mean_field":
-            readout = torch.addcmul(mean, (1 - mass).view(-1, *[1] * (x.ndim - 1)), state)
+            state, mean_field, time, status, stats = self._solve_in_torch(x, settings)
+        readout = mean_field if self.readout == "mean_field" else state
         time = time.detach() if self.detach_time else time
-        return HaltingOutput(readout, state, time, status == Status.EVENT, status, stats)
+        return HaltingOutput(readout, state, time, status == Status.EVENT.value, status, stats)
 
     def _settings(self) -> Settings:
         """Checked at every call, because the attributes may be changed between calls."""
@@ -150,7 +147,7 @@ class HaltingODE(nn.Module):
 
     def _solve_in_torch(
         self, x: Tensor, settings: Settings
-    ) -> tuple[tuple[Tensor, ...], Tensor, Stats]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Stats]:
         size, threshold = x.shape[1:].numel(), 1 - self.eps
         flat = x.reshape(len(x), size)
         sol = solve_with(
@@ -163,8 +160,8 @@ class HaltingODE(nn.Module):
             detach_time=self.detach_time,
         )
         state, mass, mean = sol.y.split([size, 1, size], dim=1)
-        stops = state.reshape(x.shape), mass[:, 0], mean.reshape(x.shape), sol.t
-        return stops, sol.status, sol.stats
+        mean_field = torch.addcmul(mean, 1 - mass, state)
+        return state.reshape(x.shape), mean_field.reshape(x.shape), sol.t, sol.status, sol.stats
 
 
 class _Dynamics(nn.Module):

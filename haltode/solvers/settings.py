@@ -12,7 +12,7 @@ from haltode.solvers.tableaus import TABLEAUS, Tableau
 
 def check_number(name: str, value: object, *, zero: bool = False) -> None:
     """Raise unless `value` is a finite number above zero, or zero itself if that is allowed."""
-    if not isinstance(value, Real) or isinstance(value, bool):
+    if not isinstance(value, (float, Real)) or isinstance(value, bool):
         raise TypeError(f"`{name}` must be a number, not {type(value).__name__}.")
     if not (0 < float(value) < math.inf or (zero and value == 0)):
         bound = "zero or more" if zero else "above zero"

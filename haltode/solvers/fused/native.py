@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltode.solvers.fused.recognise import Net
+from haltode.solvers.results import raise_for_failures
 from haltode.solvers.settings import Settings
 from haltode.solvers.tableaus import Tableau
 
@@ -41,7 +42,7 @@ _Options = _struct(
     (c_int64, "max_steps"),
     (c_int32, "detach_time"),
 )
-_Stops = _struct("Stops", (c_void_p, "x mass mean time"))
+_Stops = _struct("Stops", (c_void_p, "x mean_field time"))
 
 
 def usable_builds() -> dict[str, str]:
@@ -101,26 +102,30 @@ class Block:
 class Tape:
     """The kernel's copy of the weights, and its record of every step."""
 
-    def __init__(self, library: ctypes.CDLL, handle: c_void_p, weight_count: int) -> None:
-        self._library, self._handle, self._weight_count = library, handle, weight_count
+    def __init__(self, library: ctypes.CDLL, handle: c_void_p, block: Block) -> None:
+        self._library, self._handle, self._max_steps = library, handle, block.settings.max_steps
+        weights = [layer.weight for layer in block.field.layers + block.halting.layers]
+        self._shapes = [shape for w in weights for shape in (w.shape, w.shape[:1])]
         weakref.finalize(self, library.haltode_free, handle)
 
-    def backward(self, *upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From the gradients in x, A, the mean and T: those in x0 and the weights, and a status."""
+    def backward(self, *upstream: Tensor) -> list[Tensor | None]:
+        """From the gradients in x, the readout and T, those in x0 and in each weight and bias."""
         upstream = tuple(gradient.contiguous() for gradient in upstream)
-        x = upstream[0]
-        grad_x0, grad_weights = torch.zeros_like(x), x.new_zeros(self._weight_count)
-        status = x.new_zeros(len(x), dtype=torch.int64)
-        outputs = (out.data_ptr() for out in (grad_x0, grad_weights, status))
+        x, sizes = upstream[0], [shape.numel() for shape in self._shapes]
+        grad_x0, flat = x.new_zeros(x.shape), x.new_zeros(sum(sizes))
+        status = x.new_zeros(x.shape[0], dtype=torch.int64)
+        outputs = (out.data_ptr() for out in (grad_x0, flat, status))
         threads = torch.get_num_threads()
-        _check(self._library.haltode_backward(self._handle, _stops(upstream), *outputs, threads))
-        return grad_x0, grad_weights, status
+        if _failed(self._library.haltode_backward(self._handle, _stops(upstream), *outputs, threads)):
+            raise_for_failures(status, None, self._max_steps)
+        parts = zip(flat.split_with_sizes(sizes), self._shapes, strict=True)
+        return [grad_x0, *(part if len(shape) == 1 else part.view(shape) for part, shape in parts)]
 
 
 def forward(
     block: Block, method: ctypes.Structure, x0: Tensor, record: bool
-) -> tuple[tuple[Tensor, ...], Tensor, Tape | None]:
-    """Returns x, A, the mean and T at each stop; status, steps, rejected, evaluations; the tape."""
+) -> tuple[tuple[Tensor, ...], Tape | None]:
+    """Each row's x, mean-field readout, T, and (status, steps, rejected, evaluations); the tape."""
     library, settings = kernel(), block.settings
     assert library is not None
     resolution = torch.finfo(torch.float32).eps
@@ -134,18 +139,19 @@ def forward(
     batch, dim = x0.shape
     held: list[Tensor] = []
     nets = [byref(_describe_net(net, dim, held)) for net in (block.field, block.halting)]
-    stops = tuple(x0.new_empty(shape) for shape in ((batch, dim), (batch,)) * 2)
+    stops = x0.new_empty(batch, dim), x0.new_empty(batch, dim), x0.new_empty(batch)
     counts = x0.new_empty(4, batch, dtype=torch.int64)
     handle = c_void_p()
-    _check(
+    failed = _failed(
         library.haltode_forward(
             *(*nets, byref(method), byref(options), x0.data_ptr(), batch, _stops(stops)),
             *(counts.data_ptr(), torch.get_num_threads(), byref(handle) if record else None),
         )
     )
-    layers = block.field.layers + block.halting.layers
-    weight_count = sum(layer.weight.numel() + len(layer.weight) for layer in layers)
-    return stops, counts, Tape(library, handle, weight_count) if record else None
+    tape = Tape(library, handle, block) if record else None
+    if failed and settings.throw:
+        raise_for_failures(counts[0], stops[2], settings.max_steps)
+    return (*stops, counts), tape
 
 
 def _describe_net(net: Net, dim: int, held: list[Tensor]) -> ctypes.Structure:
@@ -169,6 +175,7 @@ def _stops(tensors: Sequence[Tensor]) -> object:
     return byref(_Stops(*(tensor.data_ptr() for tensor in tensors)))
 
 
-def _check(code: int) -> None:
-    if code:
+def _failed(code: int) -> bool:
+    if code < 0:
         raise MemoryError("The fused engine ran out of memory. Use a smaller batch or fewer steps.")
+    return code > 0

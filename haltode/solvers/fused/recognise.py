@@ -7,8 +7,8 @@ flag or a weight is replaced.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +20,13 @@ from haltode.errors import EngineError
 from haltode.solvers.eager import run_eagerly
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     activation: str = "identity"
 
 
-@dataclass(frozen=True)
-class Net:
+class Net(NamedTuple):
     """Layers applied to `inputs`, which names the parts of the first layer's input in order."""
 
     inputs: tuple[str, ...]
@@ -56,6 +54,7 @@ _QUESTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_of = attrgetter(*_HOOKS)
 _ROWS = 3
 
 
@@ -77,7 +76,7 @@ def _trace(module: object, dim: int, outputs: int, timed: bool, flat_is_fine: bo
     if any(getattr(torch_module, "_global" + hooks) for hooks in _HOOKS):
         raise _Unknown("would miss the global module hooks that are installed")
     for part in module.modules():
-        if any(getattr(part, hooks) for hooks in _HOOKS):
+        if any(_hooks_of(part)):
             raise _Unknown(f"has a hook on a {type(part).__name__}")
         if isinstance(part, torch.jit.ScriptModule):
             raise _Unknown("contains TorchScript")
@@ -157,7 +156,7 @@ class _Tracer(TorchFunctionMode):
             raise _Unknown(f"uses {name} with settings other than the defaults")
         if not net.layers or net.layers[-1].activation != "identity":
             raise _Unknown(f"applies {name} to something other than a linear layer's output")
-        after = Net(net.inputs, (*net.layers[:-1], replace(net.layers[-1], activation=name)))
+        after = Net(net.inputs, (*net.layers[:-1], net.layers[-1]._replace(activation=name)))
         if in_place:
             # This changes x and every view of it, so none of them may be used again.
             self._meanings = {i: other for i, other in self._meanings.items() if other is not net}

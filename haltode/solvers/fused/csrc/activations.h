@@ -31,8 +31,13 @@ struct Exponential {
 template <Activation kind>
 HALTODE_INLINE Vec activate(Vec x, Vec& slope) {
   if constexpr (kind == kTanh) {
-    const Vec grown = Exponential(x + x).minus_one();
-    const Vec y = grown / (grown + 2.0f);
+    // x P(x^2) / Q(x^2): a minimax fit of the relative error (2e-08) on [0, 9], beyond which
+    // tanh rounds to 1. Half the operations of a route through the exponential.
+    x = at_most(at_least(x, splat(-9.0f)), splat(9.0f));
+    const Vec u = x * x;
+    const Vec p = (((u * 1.341982710e-08f + 2.066126634e-05f) * u + 3.498996307e-03f) * u + 1.338398047e-01f) * u + 1.0f;
+    const Vec q = (((u * 7.804731504e-07f + 3.291038749e-04f) * u + 2.589020725e-02f) * u + 4.671730195e-01f) * u + 1.0f;
+    const Vec y = x * p / q;
     slope = 1.0f - y * y;
     return y;
   } else if constexpr (kind == kSigmoid || kind == kSilu) {

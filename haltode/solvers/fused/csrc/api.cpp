@@ -47,8 +47,11 @@ int workers_for(int64_t rows, int threads) { return std::clamp<int64_t>(rows / 4
 
 bool has_gradient(const Stops& upstream, int64_t row, int dim) {
   auto any = [&](const float* v) { return std::any_of(v, v + dim, [](float x) { return x != 0; }); };
-  return upstream.time[row] != 0 || upstream.mass[row] != 0 || any(upstream.x + row * dim) ||
-         any(upstream.mean + row * dim);
+  return upstream.time[row] != 0 || any(upstream.x + row * dim) || any(upstream.mean_field + row * dim);
+}
+
+bool any_failed(const int64_t* status, int64_t batch) {
+  return std::any_of(status, status + batch, [](int64_t s) { return s > kEvent; });
 }
 
 // Gives the longest path to the least loaded worker, and so on down. A fixed split, unlike a
@@ -80,9 +83,9 @@ int haltode_forward(const NetSpec* field, const NetSpec* halting, const MethodSp
   std::atomic<int64_t> next{0};
   in_parallel(workers, [&](int worker) { ForwardTile(*block, block->arenas[worker], x0, batch, *stops, counts).run(next, capacity); });
   if (tape) *tape = block.release();
-  return 0;
+  return any_failed(counts, batch);
 } catch (const std::bad_alloc&) {
-  return 1;
+  return -1;
 }
 
 int haltode_backward(const void* tape, const Stops* upstream, float* grad_x0, float* grad_weights,
@@ -101,9 +104,9 @@ int haltode_backward(const void* tape, const Stops* upstream, float* grad_x0, fl
   for (const auto& tile : tiles) {
     tile->halting_gradient.add_to(block.halting, tile->field_gradient.add_to(block.field, grad_weights));
   }
-  return 0;
+  return any_failed(status, block.paths.size());
 } catch (const std::bad_alloc&) {
-  return 1;
+  return -1;
 }
 
 void haltode_free(void* tape) { delete static_cast<Block*>(tape); }

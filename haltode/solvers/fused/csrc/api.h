@@ -42,17 +42,16 @@ struct Options {
   int32_t detach_time;
 };
 
-// The state z = [x, A, mean] and the time at each row's stop, or the gradients of the loss in them.
+// What a row has at its stop, or the gradients of the loss in those.
 struct Stops {
-  float* x;     // (batch, dim)
-  float* mass;  // (batch)
-  float* mean;  // (batch, dim)
-  float* time;  // (batch)
+  float* x;           // (batch, dim)
+  float* mean_field;  // (batch, dim): mean + (1 - A) x
+  float* time;        // (batch)
 };
 
 // Solves every row. `counts` is (4, batch): status, steps, rejected, evaluations. If `tape` is not
 // null it receives what the backward pass needs, to be released by haltode_free.
-// Both passes return 0, or 1 if memory ran out.
+// Both passes return 0, 1 if some row failed, or -1 if memory ran out.
 HALTODE_EXPORT int haltode_forward(const NetSpec* field, const NetSpec* halting,
                                    const MethodSpec* method, const Options* options,
                                    const float* x0, int64_t batch, const Stops* stops,

@@ -99,19 +99,21 @@ class BackwardTile {
     for (int point = 0; point < count; ++point, ++count_) {
       const int64_t index = indices[point];
       const Path& path = block_.paths[index];
-      rows_[count_] = {&path, index, int64_t(path.steps.size()) - 1, 0, path.stop, INFINITY, 0, upstream_.mass[index], 0, 0, 0, 0};
-      std::fill(std::copy_n(upstream_.x + index * dim, dim, a_[count_]), a_[count_] + width_, 0.0f);
-      std::copy_n(upstream_.mean + index * dim, dim, a_mean_[count_]);
+      rows_[count_] = {&path, index, int64_t(path.steps.size()) - 1, 0, path.stop, INFINITY, 0, 0, 0, 0, 0, 0};
+      // Back through the readout, mean + (1 - A) x.
+      float *a = a_[count_], *a_mean = a_mean_[count_];
+      std::copy_n(upstream_.mean_field + index * dim, dim, a_mean);
+      for (int j = 0; j < width_; ++j) a[j] = j < dim ? upstream_.x[index * dim + j] + (1 - path.mass) * a_mean[j] : 0;
       place(point, rows_[count_], path.stop);
     }
     evaluate(count);
     for (int r = begin, point = 0; r < count_; ++r, ++point) {
       Row& row = rows_[r];
+      row.a_mass = -dot(a_mean_[r], x_[point], width_);
       if (row.path->status == kEvent && !options_.detach_time) {
         // The event correction of stop.py, for g = A - threshold, whose slope is the rate:
-        //     mu = (dL/dx . f + dL/dT) / rate + dL/dA + dL/dmean . x,    a_A = dL/dA - mu.
-        const float moved = dot(a_[r], field_.output(point), width_) + upstream_.time[row.index];
-        row.a_mass = -moved / rate(point) - dot(a_mean_[r], x_[point], width_);
+        // mu = (dL/dx . f + dL/dT) / rate. The terms of A and of the mean cancel.
+        row.a_mass -= (dot(a_[r], field_.output(point), width_) + upstream_.time[row.index]) / rate(point);
       }
       row.constants = std::max(std::abs(row.a_mass), largest_magnitude(a_mean_[r], width_));
     }

@@ -166,15 +166,18 @@ class ForwardTile {
   void retire(int r, Status status) {
     const Row& row = rows_[r];
     const int64_t i = row.index, attempts = row.steps + row.rejected;
-    std::copy_n(y_[r], block_.dim, stops_.x + i * block_.dim);
-    std::copy_n(y_[r] + width_, block_.dim, stops_.mean + i * block_.dim);
-    stops_.mass[i] = y_[r][mass_];
+    const float *x = y_[r], *mean = x + width_, mass = x[mass_];
+    std::copy_n(x, block_.dim, stops_.x + i * block_.dim);
+    for (int j = 0; j < block_.dim; ++j) stops_.mean_field[i * block_.dim + j] = mean[j] + (1 - mass) * x[j];
     stops_.time[i] = row.t;
     counts_[i] = status;
     counts_[batch_ + i] = row.steps;
     counts_[2 * batch_ + i] = row.rejected;
     counts_[3 * batch_ + i] = 1 + (options_.dt == 0) + attempts * (method_.stages - 1);
-    if (!block_.paths.empty()) block_.paths[i].stop = row.t, block_.paths[i].status = status;
+    if (!block_.paths.empty()) {
+      Path& path = block_.paths[i];
+      path.stop = row.t, path.mass = mass, path.status = status;
+    }
 
     rows_[r] = rows_[--count_];
     y_.copy_row(count_, r);

@@ -53,8 +53,51 @@ void multiply_rows(const Product p, int begin, int end, int column, int columns)
   }
 }
 
-// `columns` is a multiple of kLanes.
-inline void multiply(const Product& p, int rows, int columns) {
+// With a depth of one to three, the tiles would spend their time on loading and storing sums.
+template <int kDepth>
+void multiply_shallow(const Product p, int rows, int columns) {
+  for (int r = 0; r < rows; ++r) {
+    Vec a[kDepth];
+    for (int k = 0; k < kDepth; ++k) a[k] = splat(p.a[r * p.a_row + k * p.a_depth]);
+    const float* init = p.init ? p.init + r * p.init_stride : nullptr;
+    float* c = p.c + r * p.c_stride;
+    for (int at = 0; at < columns; at += kLanes) {
+      Vec total = init ? load(init + at) : Vec{};
+      for (int k = 0; k < kDepth; ++k) total += a[k] * load(p.b + k * p.b_stride + at);
+      store(c + at, total);
+    }
+  }
+}
+
+// With one to three columns, the tiles would spend their time on padding. This takes dot products
+// with the rows of B's transpose instead. The rows of A must be contiguous and padded.
+template <int kColumns>
+void multiply_narrow(const Product p, const Matrix& transpose, int rows) {
+  const float* b = transpose[0];
+  const int n = transpose.stride;
+  for (int r = 0; r < rows; ++r) {
+    Vec sums[kColumns] = {}, out{};
+    for (int k = 0; k < n; k += kLanes) {
+      for (int j = 0; j < kColumns; ++j) sums[j] += load(p.a + r * p.a_row + k) * load(b + j * n + k);
+    }
+    for (int j = 0; j < kColumns; ++j) out[j] = sum(sums[j]);
+    store(p.c + r * p.c_stride, p.init ? out + load(p.init + r * p.init_stride) : out);
+  }
+}
+
+// `transpose` is B transposed, or null if that is not at hand.
+inline void multiply(const Product& p, const Matrix* transpose, int rows, int columns) {
+  switch (transpose && p.depth > 3 ? columns : 0) {
+    case 1: return multiply_narrow<1>(p, *transpose, rows);
+    case 2: return multiply_narrow<2>(p, *transpose, rows);
+    case 3: return multiply_narrow<3>(p, *transpose, rows);
+  }
+  columns = padded(columns);
+  switch (p.depth) {
+    case 1: return multiply_shallow<1>(p, rows, columns);
+    case 2: return multiply_shallow<2>(p, rows, columns);
+    case 3: return multiply_shallow<3>(p, rows, columns);
+  }
   // AVX-512 has 32 registers and the others 16. Fewer rows take wider tiles, to keep enough
   // independent sums in flight.
   constexpr int kWide = kLanes == 16 ? 4 : 2;

@@ -106,7 +106,7 @@ class Pass {
         }
         p.init = out[0], p.init_stride = out.stride;
       }
-      multiply(p, rows, out.stride);
+      multiply(p, &layer.by_output, rows, layer.outputs);
       activate_all(layer.activation, out[0], slopes_.empty() ? nullptr : slopes_[l][0], rows * out.stride);
     }
     // The padding must stay zero, but not every activation maps zero to zero.
@@ -139,7 +139,7 @@ class Pass {
       const float* init = l == 0 ? (*out)[0] : nullptr;
       multiply({delta, deltas_[l].stride, 1, layer.by_output[0], out->stride, init, out->stride,
                 (*out)[0], out->stride, layer.outputs},
-               rows_, out->stride);
+               &layer.by_input, rows_, layer.inputs);
     }
   }
 
@@ -174,7 +174,7 @@ class Pass {
       Matrix& total = gradient.by_output[l];
       multiply({delta[0], 1, delta.stride, input(l, 0), input_stride(l), total[0], total.stride,
                 total[0], total.stride, rows_},
-               net_[l].outputs, total.stride);
+               nullptr, net_[l].outputs, total.stride);
     }
   }
 

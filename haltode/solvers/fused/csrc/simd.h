@@ -25,9 +25,14 @@ HALTODE_INLINE void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = 
 HALTODE_INLINE Vec splat(float x) { return x - Vec{}; }
 HALTODE_INLINE Vec vabs(Vec v) { return (Vec)((Bits)v & 0x7fffffffu); }
 
-// These return `v` when it is NaN.
+// These return `v` when it is NaN. GCC makes a compare and a blend of the plain form.
+#if defined(__AVX2__) && HALTODE_LANES == 8
+HALTODE_INLINE Vec at_least(Vec v, Vec bound) { return __builtin_ia32_maxps256(bound, v); }
+HALTODE_INLINE Vec at_most(Vec v, Vec bound) { return __builtin_ia32_minps256(bound, v); }
+#else
 HALTODE_INLINE Vec at_least(Vec v, Vec bound) { return bound > v ? bound : v; }
 HALTODE_INLINE Vec at_most(Vec v, Vec bound) { return bound < v ? bound : v; }
+#endif
 
 HALTODE_INLINE float sum(Vec v) {
   typedef float Quad __attribute__((vector_size(16)));

@@ -14,6 +14,7 @@ struct Path {
   };
   std::vector<Step> steps;
   double stop = 0;
+  float mass = 0;  // A at the stop
   Status status = kReachedEnd;
 };
 
