@@ -4,14 +4,21 @@ from collections.abc import Sequence
 
 
 class HaltodeError(Exception):
-    """The base of haltode's own exceptions."""
+    """The base of haltode's own exceptions.
+
+    `summary` is the message without the advice that suits only the direct caller.
+    """
+
+    def __init__(self, message: str, summary: str | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary or message
 
 
 class SolveError(HaltodeError, RuntimeError):
     """Some samples could not be solved. `rows` holds their indices in the batch."""
 
-    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, rows: Sequence[int] = (), summary: str | None = None) -> None:
+        super().__init__(message, summary)
         self.rows = list(rows)
 
 

@@ -44,7 +44,9 @@ class _Adjoint(torch.autograd.Function):
     ) -> tuple[Any, ...]:
         out, tape = integrate(problem.system, y0, t0, t1, problem.settings, record=True)
         # Autograd frees saved tensors after the backward pass, and notices if any was modified.
-        steps = () if tape is None else (*vars(tape.steps).values(), tape.order, tape.first, tape.count)
+        steps = (
+            () if tape is None else (*vars(tape.steps).values(), tape.order, tape.first, tape.count)
+        )
         ctx.save_for_backward(y0, t0, out.y, out.t, out.event, out.status, *steps, *inputs)
         # Saved-tensor hooks may hand back copies, and the field uses the originals.
         ctx.problem, ctx.inputs = problem, inputs
@@ -175,7 +177,14 @@ def _pull_back(
         grad_t1[rows] = dloss_dt.masked_fill(fired, 0).to(t.dtype)
         if len(some := rows[fired]):
             jump, gradients = correct_for_event(
-                system, leaves, some, t[some], y[some], event[some], velocity[fired], dloss_dt[fired]
+                system,
+                leaves,
+                some,
+                t[some],
+                y[some],
+                event[some],
+                velocity[fired],
+                dloss_dt[fired],
             )
             a[some] += jump
 

@@ -146,7 +146,7 @@ def _random_direction(leaves: Sequence[Tensor]) -> list[Tensor]:
 
 def _find_steps(
     steps: Steps, panels: Panels, t: Float[Tensor, "panels nodes"]
-) -> Int64[Tensor, "panels #nodes"]:
+) -> Int64[Tensor, "panels nodes"]:
     """The step that holds each time, by bisection among its panel's steps."""
     low, high = panels.first[:, None], panels.last[:, None]
     direction = (steps.end[high] - steps.start[low]).sign()
@@ -154,4 +154,4 @@ def _find_steps(
         middle = (low + high) // 2
         beyond = ((t - steps.end[middle]) * direction > 0) & (middle < high)
         low, high = torch.where(beyond, middle + 1, low), torch.where(beyond, high, middle)
-    return low
+    return low  # One column only, if every panel is within one step.

@@ -74,5 +74,6 @@ def raise_for_failures(status: Tensor, t: Tensor | None, max_steps: int) -> None
                 where = f"(row {rows[0]} at t = {t[rows[0]].item():.6g})"
             cause = cause.format(max_steps=max_steps)
             sentences.append(f"{name_rows(rows)} {cause} {where}. {advice}")
-    sentences.append("With `throw=False` the other rows carry on.")
-    raise SolveError(" ".join(sentences), rows=failed.nonzero()[:, 0].tolist())
+    summary = " ".join(sentences)
+    message = f"{summary} With `throw=False` the other rows carry on."
+    raise SolveError(message, failed.nonzero()[:, 0].tolist(), summary)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Bool, Float
@@ -68,11 +68,11 @@ class Stepper(ABC):
         powers *= attempt.h
         return Steps(attempt.start, attempt.end, torch.cat([attempt.y[None], powers]))
 
-    def _reaches(self, remaining: Length, h: Length) -> Length:
+    def _reaches(self, remaining: Length, h: Length) -> Any:
         """Whether to stretch a step of `h` to the limit, rather than leave a sliver behind it."""
         rounding = 1 + 1e-9
         stretch = 1.05 if self.tableau.adaptive else rounding
-        return (remaining <= stretch * h) & (remaining <= rounding * self.longest_step)  # type: ignore[return-value]
+        return (remaining <= stretch * h) & (remaining <= rounding * self.longest_step)
 
     def _move(self, accepted: Tensor, t: Times, y: States, f: States) -> None:
         if accepted.is_cpu and accepted.all():  # Elsewhere, asking would cost more than it saves.
@@ -97,9 +97,7 @@ def shortest_step(t: Times) -> Times:
     return (4 * torch.finfo(t.dtype).eps * t.abs()).clamp_(min=1e-30)
 
 
-def first_step(
-    rhs: Rhs, t: Times, y: States, f: States, limit: Times, settings: Settings
-) -> Times:
+def first_step(rhs: Rhs, t: Times, y: States, f: States, limit: Times, settings: Settings) -> Times:
     """Each row's first step, by Hairer, Nørsett and Wanner, Solving ODEs I, section II.4."""
     scale = settings.atol + settings.rtol * y.abs()
     size, speed = rms(y / scale).to(t.dtype), rms(f / scale).to(t.dtype)

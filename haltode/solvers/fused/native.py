@@ -80,7 +80,9 @@ def describe_method(
 ) -> ctypes.Structure:
     """A method and its quadrature rule, as the kernel takes them."""
     degree = len(tableau.dense)
-    assert tableau.stages <= _MOST_STAGES and degree <= _MOST_DEGREE and len(nodes) <= _MOST_NODES
+    assert tableau.stages <= _MOST_STAGES
+    assert degree <= _MOST_DEGREE
+    assert len(nodes) <= _MOST_NODES
     arrays = (tableau.nodes, tableau.matrix, tableau.error, tableau.dense, nodes, weights, check)
     copies = [None if x is None else (c_double * np.size(x))(*np.ravel(x)) for x in arrays]
     return _Method(*copies, tableau.order, tableau.stages, degree, len(nodes))
@@ -116,7 +118,9 @@ class Tape:
         status = x.new_zeros(x.shape[0], dtype=torch.int64)
         outputs = (out.data_ptr() for out in (grad_x0, flat, status))
         threads = torch.get_num_threads()
-        if _failed(self._library.haltode_backward(self._handle, _stops(upstream), *outputs, threads)):
+        if _failed(
+            self._library.haltode_backward(self._handle, _stops(upstream), *outputs, threads)
+        ):
             raise_for_failures(status, None, self._max_steps)
         parts = zip(flat.split_with_sizes(sizes), self._shapes, strict=True)
         return [grad_x0, *(part if len(shape) == 1 else part.view(shape) for part, shape in parts)]

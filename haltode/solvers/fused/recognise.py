@@ -142,8 +142,14 @@ class _Tracer(TorchFunctionMode):
             if not plain or id(p) in self._placeholders or p.dtype != torch.float32 or not p.is_cpu:
                 raise _Unknown("has a weight that is not a plain float32 tensor on the CPU")
         fits = x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1] and weight.numel() > 0
-        if not fits or "x" not in net.inputs or not (bias is None or bias.shape == weight.shape[:1]):
-            raise _Unknown(f"has a layer of shape {tuple(weight.shape)} that does not fit its input")
+        if (
+            not fits
+            or "x" not in net.inputs
+            or not (bias is None or bias.shape == weight.shape[:1])
+        ):
+            raise _Unknown(
+                f"has a layer of shape {tuple(weight.shape)} that does not fit its input"
+            )
         layers = (*net.layers, Layer(weight, bias))
         return self.placeholder(Net(net.inputs, layers), _ROWS, weight.shape[0])
 

@@ -1,0 +1,30 @@
+# A ball inside a shell, in 2-D. The set-up is that of github.com/LucasGrasso/AIT.
+name: annuli_2d
+data:
+  name: annuli
+  dim: 2
+model:
+  stem: none
+  field_hidden: [64, 64]
+  halting_hidden: [64]
+  activation: tanh
+  time_dependent: true
+  h_min: 1
+  t_max: 1
+solver:
+  engine: auto
+  method: tsit5
+  rtol: 1e-3
+  atol: 1e-3
+  adjoint: gauss
+loss:
+  task: huber
+  ponder_weight: 1e-3
+optimizer:
+  name: adam
+  lr: 1e-3
+train:
+  epochs: 100
+  batch_size: 256
+  seed: 42
+  device: cpu  # Where the fused engine runs.

@@ -1,0 +1,5 @@
+import sys
+
+from haltode.cli import main
+
+sys.exit(main())

@@ -1,0 +1,132 @@
+"""One function for each command, which returns whether it succeeded.
+
+torch and the server are imported only by the commands that need them.
+"""
+
+import itertools
+import signal
+import sys
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from haltode.cli import display
+from haltode.client import Client
+from haltode.errors import HaltodeError
+from haltode.training import config_files
+from haltode.training.config import Config
+from haltode.training.files import write_atomically
+from haltode.training.records import MODEL_FILE, Record, encode
+
+_METRICS_FILE = "metrics.jsonl"
+
+
+def train(options: Namespace) -> bool:
+    config = _load(options)
+    out = _output_folder(options)
+
+    def records() -> Iterator[Record]:
+        from haltode.training.outcome import run_to_the_end
+
+        with (out / _METRICS_FILE).open("w") as log:
+            for seq, record in enumerate(run_to_the_end(config, out), 1):
+                numbered = {"seq": seq, **record}
+                print(encode(numbered), file=log, flush=True)
+                yield numbered
+
+    succeeded = display.follow(records(), options.json)
+    if succeeded:
+        display.say(f"Model: {out / MODEL_FILE}", options.json)
+    return succeeded
+
+
+def serve(options: Namespace) -> bool:
+    from haltode.service.server import serving
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    server = serving(
+        options.host, options.port, options.data_dir, options.workers, options.allow_path
+    )
+    with suppress(KeyboardInterrupt), server as url:
+        display.say(f"Serving on {url}, with jobs in {options.data_dir.resolve()}")
+        threading.Event().wait()
+    return True
+
+
+def submit(options: Namespace) -> bool:
+    job = Client(options.server).submit(_load(options).model_dump(mode="json"))
+    print(encode(job) if options.json else job["id"])
+    return True
+
+
+def watch(options: Namespace) -> bool:
+    client = Client(options.server)
+    succeeded = display.follow(client.stream(options.id), options.json)
+    if succeeded:
+        display.say(f"Model: {client.model_url(options.id)}", options.json)
+    return succeeded
+
+
+def jobs(options: Namespace) -> bool:
+    display.list_jobs(Client(options.server).jobs(options.limit), options.json)
+    return True
+
+
+def cancel(options: Namespace) -> bool:
+    job = Client(options.server).cancel(options.id)
+    if job["state"] != "cancelled":
+        raise HaltodeError(f"Job {job['id']} had already {job['state']}.")
+    display.say(f"Job {job['id']} is cancelled.")
+    return True
+
+
+def demo(options: Namespace) -> bool:
+    from haltode.service.server import serving
+
+    config = _load(options)
+    out = _output_folder(options)
+    allowed = [Path(config.data.path)] if config.data.path else []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with serving("127.0.0.1", options.port, options.data_dir or out / "server", 1, allowed) as url:
+        client = Client(url)
+        job_id = client.submit(config.model_dump(mode="json"))["id"]
+        display.say(f"Serving on {url}. Submitted {options.config} as job {job_id}.", options.json)
+        try:
+            if not display.follow(client.stream(job_id), options.json):
+                return False
+        except KeyboardInterrupt:
+            client.cancel(job_id)
+            print(f"Job {job_id} is cancelled.", file=sys.stderr)
+            raise
+        write_atomically(out / MODEL_FILE, client.model(job_id))
+    display.say(f"Model: {out / MODEL_FILE}", options.json)
+    return True
+
+
+def _load(options: Namespace) -> Config:
+    config = config_files.load(options.config, options.set)
+    if config.data.path is None:
+        return config
+    # A server has a working directory of its own.
+    path = str(Path(config.data.path).expanduser().absolute())
+    return config.model_copy(update={"data": config.data.model_copy(update={"path": path})})
+
+
+def _output_folder(options: Namespace) -> Path:
+    """Made before training, so that a folder which cannot be written wastes no run."""
+    out: Path | None = options.out
+    if out is None:
+        stem = f"{Path(options.config).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for copy in itertools.count(1):
+            out = Path("runs", stem if copy == 1 else f"{stem}-{copy}")
+            with suppress(FileExistsError):
+                out.mkdir(parents=True)
+                break
+    assert out is not None
+    if (out / MODEL_FILE).exists():
+        raise HaltodeError(f"{out} holds a model already. Choose another --out, or remove it.")
+    out.mkdir(parents=True, exist_ok=True)
+    return out.resolve()

@@ -1,0 +1,65 @@
+"""A classifier around a halting block, and the plain networks that go into one."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from haltode.models.halting import HaltingODE, HaltingOutput
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "silu": nn.SiLU,
+    "softplus": nn.Softplus,
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "elu": nn.ELU,
+    "sigmoid": nn.Sigmoid,
+}
+
+
+def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
+    """Linear layers through `sizes`, with the activation between them and none at the end."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers[:-1])
+
+
+def conv_stem(shape: Sequence[int], channels: Sequence[int], dim: int) -> nn.Sequential:
+    """From images of `shape`, (channels, height, width), to `dim` features."""
+    depth, height, width = shape
+    layers: list[nn.Module] = []
+    for following in channels:
+        layers += [nn.Conv2d(depth, following, 3, stride=2, padding=1), nn.ReLU()]
+        depth, height, width = following, (height + 1) // 2, (width + 1) // 2
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * height * width, dim), nn.SiLU())
+
+
+class WithTime(nn.Module):
+    """Gives a network the time as its last input."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, t: Tensor, x: Tensor) -> Tensor:
+        return self.net(torch.cat([x, t[:, None]], dim=1))
+
+
+class Classifier(nn.Module):
+    """Standardises raw inputs, then applies the stem, the halting block and a linear head."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, stem: nn.Module, block: HaltingODE, head: nn.Module) -> None:
+        super().__init__()
+        self.stem, self.block, self.head = stem, block, head
+        self.register_buffer("mean", torch.tensor(0.0))
+        self.register_buffer("std", torch.tensor(1.0))
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, HaltingOutput]:
+        out = self.block(self.stem((inputs - self.mean) / self.std))
+        return self.head(out.readout), out

@@ -1,0 +1,1 @@
+"""The training service: the HTTP app, the job store, the queue and the workers."""

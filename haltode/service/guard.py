@@ -1,0 +1,56 @@
+"""Who may talk to the server. One check covers REST and websockets alike."""
+
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    """Requires the token if there is one, and keeps out web pages from other sites."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        guarded = scope["type"] != "lifespan" and scope["path"] != "/healthz"
+        if not (refusal := guarded and self._refusal(Headers(scope=scope))):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})  # Before the handshake, this is a 403.
+        else:
+            status, detail = refusal
+            await JSONResponse({"detail": detail}, status)(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> tuple[int, str] | None:
+        host = headers.get("host", "")
+        if "origin" in headers and headers["origin"].partition("://")[2] != host:
+            return 403, "Requests from web pages of another origin are refused."
+        if self._token:
+            given = headers.get("authorization", "").encode("latin-1")
+            if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+                return (
+                    401,
+                    "Send `Authorization: Bearer TOKEN`. The haltode command reads HALTODE_TOKEN.",
+                )
+        # A page can point its own name at 127.0.0.1, but it cannot hide that name.
+        elif not is_loopback(_hostname(host)):
+            return 403, "Without HALTODE_TOKEN, the server answers only as localhost or 127.0.0.1."
+        return None
+
+
+def _hostname(host: str) -> str | None:
+    try:
+        return urlsplit(f"//{host}").hostname
+    except ValueError:
+        return None

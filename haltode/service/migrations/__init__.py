@@ -1,0 +1,1 @@
+"""The job database's schema history, which Alembic applies when the store opens."""

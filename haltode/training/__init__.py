@@ -1,0 +1,1 @@
+"""From an experiment config to a trained model and a stream of records. No HTTP here."""

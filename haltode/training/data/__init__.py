@@ -1,0 +1,1 @@
+"""Datasets: where they are found, and how they are read."""
