@@ -8,6 +8,10 @@ settings.load_profile("quick")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+def pytest_report_header():
+    return f"CUDA: {'found' if torch.cuda.is_available() else 'none, so its tests are skipped'}"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
     """No test, and no process that one starts, sees the user's cache, data, server or token."""

@@ -111,11 +111,12 @@ def test_the_integral_is_controlled_where_the_forward_steps_are_coarse():
     block = make_block(1, (1,), (), timed=True, engine="fused", t_max=1.0, readout="endpoint")
     for parameter in block.parameters():
         parameter.data.zero_()
+    block.rtol = 1e-6
     first, _, last = block.field.net
     first.weight.data[0, 1], first.bias.data[0] = 80, -24
     out = block(torch.ones(1, 1))
     assert out.stats.steps < 6
-    close(grads(out.readout, last.weight)[0], 0.4, rtol=1e-3)
+    close(grads(out.readout, last.weight)[0], 0.4, rtol=1e-4)
 
 
 def test_the_size_of_the_upstream_gradient_does_not_matter():

@@ -99,8 +99,8 @@ def test_a_recognised_module_computes_what_torch_does(name):
         out = block(x)
         assert out.stats.engine == expected
         (out.readout.sum() + out.time.sum()).backward()
-        used = [p.grad.flatten() for p in block.parameters() if p.grad is not None]
-        results.append(torch.cat([out.readout.flatten(), *used]))
+        found = [0 * p if p.grad is None else p.grad for p in block.parameters()]
+        results.append(torch.cat([tensor.flatten() for tensor in (out.readout, *found)]))
     assert relative_error(*results) < 1e-5
 
 

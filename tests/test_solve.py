@@ -205,7 +205,7 @@ def test_parameters_are_found_and_gradients_accumulate(how, tensor, device, wrap
     for _ in range(2):
         (haltode.solve(field, tensor([1.0]), t1=1.0, **how, **TIGHT).y.sum() / 2).backward()
     close(net.rate.grad, 2 * math.e)
-    assert net.unused.grad is None
+    assert not net.unused.grad
     assert net.frozen.grad is None
 
 

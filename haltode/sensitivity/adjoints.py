@@ -166,7 +166,7 @@ def _pull_back(
     system, settings = problem.system, problem.settings
     a = grad_y.clone(memory_format=torch.contiguous_format)
     grad_t0, grad_t1 = torch.zeros_like(t), torch.zeros_like(t)
-    gradients: Gradients = [None] * len(leaves)
+    gradients: Gradients = [torch.zeros_like(leaf) for leaf in leaves]
 
     # Rows that the loss ignores are never evaluated again. Failed rows are among them.
     rows = ((grad_y != 0).any(1) | (grad_t != 0)).nonzero()[:, 0]
@@ -176,7 +176,7 @@ def _pull_back(
         fired = event[rows] >= 0
         grad_t1[rows] = dloss_dt.masked_fill(fired, 0).to(t.dtype)
         if len(some := rows[fired]):
-            jump, gradients = correct_for_event(
+            jump, terms = correct_for_event(
                 system,
                 leaves,
                 some,
@@ -187,6 +187,7 @@ def _pull_back(
                 dloss_dt[fired],
             )
             a[some] += jump
+            gradients = add(gradients, terms)
 
     if tape is not None:
         path = sweep(system, tape, t, a, settings, dense=bool(leaves))

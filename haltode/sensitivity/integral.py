@@ -61,7 +61,7 @@ class ParameterIntegral:
         self._checks = None if rule.checks is None else like.new_tensor(rule.checks.T.copy())
         self._tolerance = settings.integral_tolerance(torch.finfo(like.dtype).eps)
         self._max_steps = settings.max_steps
-        self._size = like.new_zeros(len(tape.count))  # ∫ |s| dt so far, for each row
+        self._sums = like.new_zeros(len(tape.count), 2)  # ∫ s dt and ∫ |s| dt so far
         self._splits = torch.zeros_like(tape.count)
         self._direction = None if rule.checks is None else _random_direction(leaves)
 
@@ -95,9 +95,14 @@ class ParameterIntegral:
 
         terms, change = self._product_and_change(velocity, weighted)
         s = dot(a, change)
-        size, error = width.abs() * s.abs().mean(1), width.abs() * (s @ self._checks).abs().amax(1)
-        coarse = error > self._tolerance * self._size.index_add(0, rows, size)[rows]
-        self._size.index_add_(0, rows, size.masked_fill(coarse, 0))
+        typical, miss = s.abs().mean(1), (s @ self._checks).abs().amax(1)
+        # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
+        miss *= (100 * miss / typical).clamp_(1, 10)
+        sums = torch.stack([width * (s @ self._weights), width.abs() * typical], 1)
+        total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
+        # Relative to the row's result, which cancellation may shrink by up to ten times.
+        coarse = width.abs() * miss > self._tolerance * torch.maximum(total.abs(), size / 10)
+        self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
         if not coarse.any():
             self.gradients = add(self.gradients, terms)
             return None

@@ -10,8 +10,9 @@ from torch import Tensor
 from haltode.sensitivity.vjp import vjp
 from haltode.solvers.dense import Steps, Tape
 from haltode.solvers.forward import make_stepper
-from haltode.solvers.results import raise_for_failures
+from haltode.solvers.results import Status, raise_for_failures
 from haltode.solvers.settings import Settings
+from haltode.solvers.stepper import nan_unless_finite
 from haltode.solvers.system import Rows, States, System, Times
 
 
@@ -60,6 +61,7 @@ def sweep(
     Yields the steps on the way if `dense`. No backward step spans two forward steps: where a is
     nearly constant they would otherwise grow without limit, and skip what the field does.
     """
+    raise_for_failures(nan_unless_finite(a).isnan() * Status.NONFINITE, None, settings.max_steps)
     rows = ((tape.count > 0) & (a != 0).any(1)).nonzero()[:, 0]
     if len(rows) == 0:
         return

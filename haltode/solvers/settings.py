@@ -70,4 +70,4 @@ class Settings:
 
     def integral_tolerance(self, resolution: float) -> float:
         """The error allowed in one panel of the parameter integral, relative to the row's whole."""
-        return max(self.rtol, 10 * resolution)
+        return max(self.rtol, 30 * resolution)

@@ -46,7 +46,7 @@ class BackwardTile {
     double t, h, end;
     float a_mass, constants;  // a_A, and the largest magnitude in a_A and a_mean
     float s_start, s_end;     // the integrand along the fixed direction, at the ends of the step
-    float s_size;             // the integral of its magnitude so far
+    float s_total, s_size;    // its integral so far, and that of its magnitude
   };
 
   // Reads a row's x at time t from the tape, into a point at which the nets will be evaluated.
@@ -99,7 +99,7 @@ class BackwardTile {
     for (int point = 0; point < count; ++point, ++count_) {
       const int64_t index = indices[point];
       const Path& path = block_.paths[index];
-      rows_[count_] = {&path, index, int64_t(path.steps.size()) - 1, 0, path.stop, INFINITY, 0, 0, 0, 0, 0, 0};
+      rows_[count_] = {&path, index, int64_t(path.steps.size()) - 1, 0, path.stop, INFINITY};
       // Back through the readout, mean + (1 - A) x.
       float *a = a_[count_], *a_mean = a_mean_[count_];
       std::copy_n(upstream_.mean_field + index * dim, dim, a_mean);
@@ -170,7 +170,7 @@ class BackwardTile {
     halting_.backward(nullptr);
   }
 
-  // The step's error in tolerances, or NaN. If it passes, the step joins the row's `s_size`.
+  // The step's error in tolerances, or NaN. If it passes, the step joins the row's sums.
   float error(int r) {
     Row& row = rows_[r];
     if (!all_finite(a1_[r], width_)) return NAN;
@@ -181,18 +181,22 @@ class BackwardTile {
     k_.combine(spare_[0], nullptr, h, method_.error, method_.stages, r, width_);
     const float of_adjoint = scaled_norm(spare_[0], a_[r], a1_[r], atol, options_.rtol, width_, 2 * block_.dim + 1);
 
+    // The rule of integral.py, which gives the reasons.
     const int nodes = method_.node_count;
     float miss = method_.check[0] * row.s_start + method_.check[nodes + 1] * row.s_end;
-    float size = std::abs(row.s_start) + std::abs(row.s_end);
+    float typical = std::abs(row.s_start) + std::abs(row.s_end), total = row.s_total;
     for (int n = 0; n < nodes; ++n) {
       const float s = along_direction(r * nodes + n);
-      miss += method_.check[n + 1] * s, size += std::abs(s);
+      miss += method_.check[n + 1] * s, typical += std::abs(s), total += h * method_.weights[n] * s;
     }
-    size = row.s_size + h * size / (nodes + 2);
-    const float of_integral = h * std::abs(miss) / (float(options_.integral_tolerance) * size + FLT_MIN);
+    typical /= nodes + 2;
+    miss = std::abs(miss) * std::clamp(100 * std::abs(miss) / (typical + FLT_MIN), 1.0f, 10.0f);
+    const float size = row.s_size + h * typical;
+    const float allowed = options_.integral_tolerance * std::max(std::abs(total), size / 10);
+    const float of_integral = h * miss / (allowed + FLT_MIN);
 
     const float worst = std::isnan(of_adjoint + of_integral) ? NAN : std::max(of_adjoint, of_integral);
-    if (worst <= 1) row.s_size = size;
+    if (worst <= 1) row.s_total = total, row.s_size = size;
     return worst;
   }
 

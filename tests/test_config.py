@@ -1,0 +1,123 @@
+"""Reading and checking configs."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from haltode.errors import ConfigError
+from haltode.training.config import Config
+from haltode.training.config_files import load, parse, shipped
+
+CLEAN = "data:\n  name: mnist\nsolver:\n  method: rk4\n  dt: 1e-2\ntrain:\n  max_steps: 1e3\n"
+
+
+def read(raw):
+    return Config.check(parse(raw if isinstance(raw, bytes) else raw.encode()))
+
+
+def problems(raw):
+    with pytest.raises(ConfigError) as caught:
+        read(raw)
+    return dict(caught.value.problems)
+
+
+def test_the_twins_of_the_main_experiment_differ_only_where_they_should():
+    def without_name(config):
+        return config.model_dump(exclude={"name"})
+
+    assert {"ait_mnist", "annuli_1d", "annuli_2d"} < set(shipped())
+    fashion = ["data.name=fashion_mnist", "data.fallback=null"]
+    other = ["solver.engine=torchdiffeq", "solver.adjoint=quadrature", "train.device=auto"]
+    for name, changes in (("ait_fashion_mnist", fashion), ("ait_mnist_torchdiffeq", other)):
+        assert without_name(load(name)) == without_name(load("ait_mnist", changes))
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        ("# café\n" + CLEAN).encode("cp1252"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("  ", "\N{NO-BREAK SPACE}" * 2),
+        CLEAN.upper().replace("_", "-"),
+        "---\n" + CLEAN + "loss:\n",
+        json.dumps(yaml.safe_load(CLEAN) | {"train": {"max_steps": 1000}}, indent="\t"),
+    ],
+    ids=lambda raw: repr(raw[:16]),
+)
+def test_a_config_as_people_save_it_reads_like_a_clean_one(raw):
+    config = read(raw)
+    assert (config.solver.method, config.solver.dt, config.train.max_steps) == ("rk4", 0.01, 1000)
+    assert config == read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("extra", "field", "words"),
+    [
+        ("solvr: {}", "solvr", "Did you mean 'solver'"),
+        ("loss: {ponder_wieght: 1}", "loss.ponder_wieght", "Did you mean 'ponder_weight'"),
+        ("train: {lr: 0.1}", "train.lr", "Did you mean optimizer.lr"),
+        ("solver: {method: tsit}", "solver.method", "Did you mean 'tsit5'"),
+        ("solver: {method: rk4}", "solver.dt", "fixed steps"),
+        ("solver: {engine: fused, adjoint: quadrature}", "solver.adjoint", "gauss"),
+        ("optimizer: {lr: .nan}", "optimizer.lr", "finite"),
+        ("optimizer:\n  lr: 0,001", "optimizer.lr", "decimals with a point"),
+        ("train: {epochs: 0}", "train.epochs", "greater than or equal to 1"),
+        ("train: {epochs: yes}", "train.epochs", "should be a number"),
+        ("train: {device: gpu}", "train.device", "cuda"),
+        ("model: {field_hidden: [64, -1]}", "model.field_hidden.1", "but it is -1"),
+        ("model: 3", "model", "must be a mapping"),
+        ('name: "a\\e[2J"', "name", "printable"),
+        ("data: {name: annuli}", "", "'data' appears twice"),
+        ("Data: {name: annuli}", "", "'data' appears twice"),
+        ("train:\n\tepochs: 1", "", "line 3, column 1"),
+        ("train: !!python/object/apply:os.getcwd []", "", "could not determine a constructor"),
+        ("a: &a 1\nb: [" + "*a," * 40 + "]", "", "aliases"),
+        ("name: " + "[" * 2000, "", "nested too deeply"),
+        ("name: 2026-13-45", "", "month"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_problem_names_its_field_and_the_way_out(extra, field, words):
+    assert words in problems("data: {name: mnist}\n" + extra)[field]
+
+
+def test_every_problem_is_reported_at_once():
+    assert set(problems("solver: {rtol: -1}\nlos: {}")) == {"data", "solver.rtol", "los"}
+    assert problems("") == {"data": "This is required."}
+    assert "must start with #" in problems("My experiment\n" + CLEAN)[""]
+
+
+def test_overrides_are_typed_and_need_no_section_in_the_file(tmp_path):
+    path = tmp_path / "small.yaml"
+    path.write_text("Data: {Name: mnist}")
+    changes = ["data.name=mnist_5k", "optimizer.lr=1e-2", "model.field_hidden=[8, 8]", "name=a: #1"]
+    config = load(str(path), changes)
+    assert (config.data.name, config.optimizer.lr, config.name) == ("mnist_5k", 0.01, "a: #1")
+    assert config.model.field_hidden == [8, 8]
+    with pytest.raises(ConfigError, match="should look like"):
+        load(str(path), ["train.epochs"])
+
+
+def test_a_shipped_config_is_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load("configs/ait_mnist.yaml") == load("ait_mnist")
+    with pytest.raises(ConfigError, match="Did you mean 'ait_mnist'"):
+        load("ait_mnsit")
+
+
+keys = st.sampled_from([*Config.model_fields, "method", "dt", "fallback", "path"]) | st.text()
+values = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+)
+
+
+@given(st.binary() | values.map(lambda value: json.dumps(value).encode()))
+def test_garbage_is_a_config_error_and_nothing_else(raw):
+    assert all(problems(raw).values())

@@ -1,0 +1,106 @@
+"""The public surface, what importing costs, and the package as it is installed."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import haltode
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_public_names():
+    assert haltode.__all__ == ["HaltingODE", "SolveError", "Status", "solve"]
+    assert [getattr(haltode, name).__name__ for name in haltode.__all__] == haltode.__all__
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import haltode.cli.commands, haltode.service.server, haltode.service.worker", {"torch"}),
+        ("from haltode import *", {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq"}),
+    ],
+)
+def test_each_side_loads_only_what_it_needs(code, absent):
+    loaded = run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
+    assert "haltode" in loaded
+    assert not absent & set(loaded)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_the_python_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the project, without anything that was built in the checkout."""
+    copy = tmp_path / "source"
+    for folder in ("haltode", "configs"):
+        built = shutil.ignore_patterns("*.so", "__pycache__")
+        shutil.copytree(ROOT / folder, copy / folder, ignore=built)
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def install(requirement, tmp_path, **options):
+    """Install into a new environment, which borrows only the dependencies from this one."""
+    environment = tmp_path / "environment"
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    python = environment / "bin" / "python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        requirement,
+        **options,
+    )
+    (packages,) = environment.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return environment / "bin" / "haltode"
+
+
+def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
+    run(sys.executable, "-m", "build", source, "--outdir", tmp_path)  # By way of the sdist.
+    shutil.rmtree(source)
+    command = install(next(tmp_path.glob("haltode-*.whl")), tmp_path)
+
+    output = run(command, "demo", "--set", "data.download=false", cwd=tmp_path)
+    assert re.search(r"Data: mnist\w*, [\d,]+ training and [\d,]+ test samples", output)
+    assert "Engine: fused on cpu" in output
+    assert re.search(r"\[#+\] +\d+/\d+  loss [\d.]+  task [\d.]+  ponder [\d.]+", output)
+    accuracy, model = re.search(r"Test accuracy: ([\d.]+)%.*\nModel: (.*)\n$", output).groups()
+    assert float(accuracy) > 75
+    assert Path(model).is_file()
+
+
+def test_an_install_from_git_works_even_without_a_compiler(source, tmp_path):
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org")
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        run(*git, *arguments)
+    no_compiler = os.environ | {"CC": "false", "CXX": "false"}
+    command = install(f"git+{source.as_uri()}", tmp_path, env=no_compiler)
+
+    output = run(command, "demo", "annuli_2d", "--set", "train.max_steps=2", cwd=tmp_path)
+    assert "Engine: batched on cpu" in output
+    assert "Test accuracy" in output
