@@ -16,12 +16,14 @@ from haltode.sensitivity.parameters import (
     find_parameters,
     owners,
 )
+from haltode.solvers.eager import never_traced
 from haltode.solvers.forward import integrate
 from haltode.solvers.results import Solution, raise_for_failures
 from haltode.solvers.settings import Settings
 from haltode.solvers.system import System, clock_dtype
 
 
+@never_traced
 def solve(
     field: Callable[..., Tensor],
     y0: Tensor,

@@ -52,12 +52,14 @@ def test_a_terminal_gets_a_live_bar_with_the_three_losses(tmp_path):
 def test_submit_watch_jobs_and_cancel(tmp_path, monkeypatch):
     with Server(tmp_path) as server:
         monkeypatch.setenv("HALTODE_SERVER", server.url)
-        job_id = haltode("submit", *SHORT, "--set", "name=[red]<b>%s{}").stdout.strip()
+        job_id = haltode("submit", *SHORT, "--set", "name=[red]<b>%s{} 👩‍🔬").stdout.strip()
         watched = haltode("watch", job_id)
         assert watched.returncode == 0
         assert "Test accuracy" in watched.stdout
         assert server.http.get(watched.stdout.split()[-1]).status_code == 200
         assert re.search(rf"{job_id}  succeeded .*\[red\]<b>%s{{}}", haltode("jobs").stdout)
+        narrow = haltode("jobs", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+        assert "\\U0001f469" in narrow.stdout
         assert "had already succeeded" in haltode("cancel", job_id).stderr
         assert "There is no job 'a?b'" in haltode("watch", "a?b").stderr
 

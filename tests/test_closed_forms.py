@@ -169,6 +169,12 @@ def test_a_compiled_field_that_branches_on_time(how, tensor):
     close(grads(sol.y, theta)[0], [1, 2])
 
 
+def test_a_solve_inside_a_compiled_function(how, tensor):
+    k, c = tensor(0.7, True), tensor(1.0)
+    stop_time = torch.compile(lambda y0: decay(k, c, y0, **how, **TIGHT).t, backend="aot_eager")
+    close(grads(stop_time(tensor([4.0])), k)[0], -math.log(4) / 0.7**2)
+
+
 def test_each_row_has_its_own_span_direction_and_data(tight, tensor):
     k, y0 = tensor([0.5, 1.0, -0.3, 2.0], True), tensor([1.0, 2.0, 3.0, 4.0], True)
     t0, t1 = tensor([0.0, 1.5, -1.0, 0.7], True), tensor([1.0, 0.2, 2.0, 0.7], True)

@@ -119,6 +119,23 @@ def test_a_convolutional_block_matches_finite_differences(how, device):
     assert torch.autograd.gradcheck(lambda x: block(x).readout, x, fast_mode=True)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_block_runs_inside_a_compiled_model(engine):
+    block, x = make_block(3, engine=engine), torch.randn(4, 3)
+    assert torch.compile(block, backend="aot_eager")(x).stats.engine == engine
+    compiled = copy.deepcopy(block)
+    compiled.compile(backend="aot_eager")
+    assert all(map(torch.equal, everything(compiled, x), everything(block, x)))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_tensors_are_made_on_the_device_of_the_input(engine):
+    block, x = make_block(3, engine=engine), torch.randn(4, 3)
+    want = block(x).readout
+    with torch.device("meta"):  # A tensor made on the default device now has no values.
+        assert torch.equal(block(x).readout, want)
+
+
 def test_a_block_that_has_run_can_be_copied():
     block, x = make_block(3), torch.randn(4, 3)
     want = block(x).readout

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from haltode.choices import Adjoint, Engine, Method, Readout, check_choice
 from haltode.errors import EngineError
 from haltode.sensitivity.fused import solve_fused
+from haltode.solvers.eager import never_traced
 from haltode.solvers.fused import native
 from haltode.solvers.fused.recognise import recognise
 from haltode.solvers.results import Stats, Status
@@ -88,6 +89,7 @@ class HaltingODE(nn.Module):
     def extra_repr(self) -> str:
         return f"t_max={self.t_max}, method={self.method!r}, engine={self.engine!r}"
 
+    @never_traced
     def forward(self, x: Float[Tensor, "batch ..."]) -> HaltingOutput:
         check_states("x", x)
         settings = self._settings()

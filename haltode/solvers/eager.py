@@ -1,15 +1,35 @@
-"""Suspending `torch.compile`, for the moments when a function's own operations matter."""
+"""Keeping `torch.compile` away from where it would do harm, without loading it.
+
+Loading the compiler takes seconds, and until something has, nothing is compiled.
+"""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def run_eagerly() -> AbstractContextManager[Any]:
     """Within this, compiled functions run as written: traceable, and twice differentiable."""
-    # If the compiler was never loaded then nothing is compiled, and loading it takes seconds.
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
     return torch.compiler.set_stance("force_eager")
+
+
+def never_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """A compiled model calls this function as it is. A solve's control flow is all data."""
+    opaque: list[Callable[P, T]] = []
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not opaque and "torch._dynamo" in sys.modules:
+            opaque.append(torch.compiler.disable(function))
+        return (opaque[0] if opaque else function)(*args, **kwargs)
+
+    return call

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import unicodedata
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
@@ -32,7 +33,7 @@ def _device(value: str) -> str:
 
 
 def _printable(value: str) -> str:
-    if not value.isprintable():
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in value):
         raise ValueError("Input should be one line of printable text")
     return value
 
@@ -182,7 +183,7 @@ class Config(Section):
 
 def fold(name: object) -> str:
     """The one spelling of a key or of a choice."""
-    return str(name).strip().lower().replace("-", "_")
+    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
 
 
 def _choices(annotation: object) -> list[str]:
