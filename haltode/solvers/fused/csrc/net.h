@@ -31,7 +31,7 @@ struct Layer {
     }
     // Random signs, and sizes from 0.5 to 1.5: none vanishes, and no two cancel.
     auto draw = [&] {
-      const float v = 2.0f * random() / std::minstd_rand::modulus - 1;
+      const float v = 2.0 * random() / std::minstd_rand::modulus - 1;
       return v + (v < 0 ? -0.5f : 0.5f);
     };
     std::generate_n(left[0], outputs, draw);
