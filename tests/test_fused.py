@@ -52,8 +52,8 @@ def assert_matches_batched(block, x, tolerance, **reference_settings):
 @pytest.mark.parametrize(
     "options",
     [
-        {"method": "tsit5", "rtol": 1e-5},
-        {"method": "dopri5", "rtol": 1e-5},
+        {"method": "tsit5"},
+        {"method": "dopri5"},
         {"method": "rk4", "dt": 0.01},
     ],
     ids=lambda options: options["method"],

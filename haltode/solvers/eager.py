@@ -24,12 +24,13 @@ def run_eagerly() -> AbstractContextManager[Any]:
 
 def never_traced(function: Callable[P, T]) -> Callable[P, T]:
     """A compiled model calls this function as it is. A solve's control flow is all data."""
-    opaque: list[Callable[P, T]] = []
+    opaque: Callable[P, T] | None = None
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not opaque and "torch._dynamo" in sys.modules:
-            opaque.append(torch.compiler.disable(function))
-        return (opaque[0] if opaque else function)(*args, **kwargs)
+        nonlocal opaque
+        if opaque is None and "torch._dynamo" in sys.modules:
+            opaque = torch.compiler.disable(function)
+        return (function if opaque is None else opaque)(*args, **kwargs)
 
     return call
