@@ -209,6 +209,14 @@ def test_parameters_are_found_and_gradients_accumulate(how, tensor, device, wrap
     assert net.frozen.grad is None
 
 
+def test_a_gradient_hook_runs_once_on_the_whole_gradient(how, tensor):
+    k, seen = tensor(1.0, True), []
+    k.register_hook(lambda grad: seen.append(grad) or grad / 2)
+    haltode.solve(lambda t, y: k * y, tensor([1.0]), t1=1.0, **how, **TIGHT).y.sum().backward()
+    close(k.grad, math.e / 2)
+    assert len(seen) == 1
+
+
 def test_a_computed_tensor_gets_its_gradient_or_an_error(how, tensor):
     log_k = tensor(0.0, True)
     k = log_k.exp()

@@ -7,7 +7,7 @@ differ in how they then integrate aᵀ ∂F/∂θ. SciMLSensitivity.jl defines b
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from haltode.sensitivity.backward import guarded
 from haltode.sensitivity.integral import ParameterIntegral
 from haltode.sensitivity.stop import correct_for_event
 from haltode.sensitivity.sweep import AdjointSteps, sweep
-from haltode.sensitivity.vjp import Gradients, add, dot
+from haltode.sensitivity.vjp import Gradients, add, dot, hooks_suspended
 from haltode.solvers.dense import Steps, Tape
 from haltode.solvers.forward import integrate
 from haltode.solvers.settings import Settings
@@ -35,6 +35,17 @@ class Problem:
     detach_time: bool  # treat each stop time as a constant
 
 
+class _Ends(NamedTuple):
+    """Where each row began and stopped, and why."""
+
+    y0: States
+    t0: Times
+    y: States
+    t: Times
+    event: Rows
+    status: Rows
+
+
 class _Adjoint(torch.autograd.Function):
     """(problem, y0, t0, t1, *args, *params) → (y, t, event, status, stats)."""
 
@@ -47,7 +58,7 @@ class _Adjoint(torch.autograd.Function):
         steps = (
             () if tape is None else (*vars(tape.steps).values(), tape.order, tape.first, tape.count)
         )
-        ctx.save_for_backward(y0, t0, out.y, out.t, out.event, out.status, *steps, *inputs)
+        ctx.save_for_backward(*_Ends(y0, t0, out.y, out.t, out.event, out.status), *steps, *inputs)
         # Saved-tensor hooks may hand back copies, and the field uses the originals.
         ctx.problem, ctx.inputs = problem, inputs
         return out.y.clone(), out.t.clone(), out.event.clone(), out.status.clone(), out.stats
@@ -129,7 +140,8 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     problem: Problem = ctx.problem
     saved = [x.detach() for x in ctx.saved_tensors]
-    y0, t0, y, t, event, status, *steps = saved[: len(saved) - len(ctx.inputs)]
+    ends = _Ends(*saved[: len(_Ends._fields)])
+    steps = saved[len(ends) : len(saved) - len(ctx.inputs)]
     tape = Tape(Steps(*steps[:3]), *steps[3:]) if steps else None
 
     # Detached, `args` are leaves like the parameters, and get their gradients the same way.
@@ -139,13 +151,10 @@ def _backward(
     leaves = [x for x, need in zip((*args, *ctx.inputs[count:]), needed, strict=True) if need]
     problem = replace(problem, system=replace(problem.system, args=args))
 
-    run = partial(
-        _pull_back, problem, integrator, leaves, tape, y0, t0, ctx.needs_input_grad[2], y, t, event
-    )
-    with torch.autocast(y.device.type, enabled=False):
-        gradients = iter(guarded(run, (grad_y, grad_t), status, problem.settings.throw))
-    ends = [next(gradients) for _ in range(3)]
-    return None, *ends, *(next(gradients) if need else None for need in needed)
+    run = partial(_pull_back, problem, integrator, leaves, tape, ends, ctx.needs_input_grad[2])
+    with torch.autocast(grad_y.device.type, enabled=False), hooks_suspended(leaves):
+        gradients = iter(guarded(run, (grad_y, grad_t), ends.status, problem.settings.throw))
+    return None, *(next(gradients) if need else None for need in (True, True, True, *needed))
 
 
 def _pull_back(
@@ -153,17 +162,14 @@ def _pull_back(
     integrator: Integrator,
     leaves: Sequence[Tensor],
     tape: Tape | None,
-    y0: States,
-    t0: Times,
+    ends: _Ends,
     t0_needs_grad: bool,
-    y: States,
-    t: Times,
-    event: Rows,
     grad_y: States,
     grad_t: Times,
 ) -> Gradients:
     """The gradients of y0, t0, t1 and the leaves."""
     system, settings = problem.system, problem.settings
+    y0, t0, y, t, event, _ = ends
     a = grad_y.clone(memory_format=torch.contiguous_format)
     grad_t0, grad_t1 = torch.zeros_like(t), torch.zeros_like(t)
     gradients: Gradients = [torch.zeros_like(leaf) for leaf in leaves]

@@ -1,6 +1,7 @@
 """Vector–Jacobian products that accept functions which ignore some or all of their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -19,6 +20,19 @@ def vjp(
             output, inputs, cotangent, True, create_graph=create_graph, allow_unused=True
         )
     )
+
+
+@contextmanager
+def hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A user's gradient hook belongs to the finished gradient, not to each of its terms."""
+    hooks = [(x._backward_hooks, dict(x._backward_hooks)) for x in tensors if x._backward_hooks]
+    for live, _ in hooks:
+        live.clear()
+    try:
+        yield
+    finally:
+        for live, saved in hooks:
+            live.update(saved)
 
 
 def add(totals: Gradients, terms: Gradients) -> Gradients:
