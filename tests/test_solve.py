@@ -256,6 +256,14 @@ def test_a_weight_changed_before_the_backward_pass_is_an_error(how, tensor, devi
         sol.y.sum().backward()
 
 
+def test_a_closure_that_changes_before_the_backward_pass_is_an_error(how, tensor):
+    y0, total = tensor([1.0], True), 0
+    for k in (1.0, 2.0):
+        total = total + haltode.solve(lambda t, y: k * y, y0, t1=1.0, **how).y  # noqa: B023
+    with pytest.raises(RuntimeError, match="loop variable"):
+        total.sum().backward()
+
+
 def test_a_field_that_is_differentiable_only_once_works_with_a_warning(how, tensor):
     class Square(torch.autograd.Function):
         @staticmethod

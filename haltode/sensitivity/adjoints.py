@@ -16,7 +16,7 @@ from haltode.sensitivity import rules
 from haltode.sensitivity.backward import guarded
 from haltode.sensitivity.integral import ParameterIntegral
 from haltode.sensitivity.stop import correct_for_event
-from haltode.sensitivity.sweep import AdjointSteps, sweep
+from haltode.sensitivity.sweep import AdjointSteps, check_field_is_unchanged, sweep
 from haltode.sensitivity.vjp import Gradients, add, dot, hooks_suspended
 from haltode.solvers.dense import Steps, Tape
 from haltode.solvers.forward import integrate
@@ -196,6 +196,7 @@ def _pull_back(
             gradients = add(gradients, terms)
 
     if tape is not None:
+        check_field_is_unchanged(system, tape)
         path = sweep(system, tape, t, a, settings, dense=bool(leaves))
         gradients = add(gradients, integrator(system, leaves, tape, settings, path))
 

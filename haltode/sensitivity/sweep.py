@@ -53,6 +53,24 @@ class _AdjointField:
         return torch.zeros_like(a) if slope is None else slope
 
 
+def check_field_is_unchanged(system: System, tape: Tape) -> None:
+    """Raise if the field no longer gives the slopes with which the forward pass began."""
+    rows = tape.count.nonzero()[:, 0]
+    if len(rows) == 0:
+        return
+    first = tape.steps.take(tape.order[tape.first[rows]])
+    y0, then = first.coefficients[:2]
+    h = (first.end - first.start).to(y0.dtype)[:, None]
+    now = system.take(rows).velocity(first.start, y0.clone()) * h
+    # Wide enough for reduced-precision products that round differently by batch size.
+    if (now - then).norm() > 1e-2 * then.norm() + torch.finfo(y0.dtype).eps * y0.norm():
+        raise RuntimeError(
+            "The field gives other values in the backward pass than it did in the forward pass, so "
+            "its gradient would be wrong. It must be deterministic, and what it closes over (a "
+            "loop variable, borrowed weights, a mode) must stay as it is until `backward` has run."
+        )
+
+
 def sweep(
     system: System, tape: Tape, t: Times, a: States, settings: Settings, dense: bool
 ) -> Iterator[AdjointSteps]:
