@@ -14,6 +14,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("haltode/solvers/fused/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS += ["-fno-wrapv"]  # Python's own -fwrapv costs the loops about 4%.
 BUILDS = {"portable": ["-DHALTODE_LANES=4"]}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-DHALTODE_LANES=8", "-mavx2", "-mfma"]
