@@ -13,11 +13,11 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
 from haltode.errors import ConfigError, ServiceError
+from haltode.hosts import is_loopback
 
 Json = dict[str, Any]
 
 _RECONNECT_SECONDS = 60
-_LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 class Client:
@@ -27,26 +27,26 @@ class Client:
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
             # A proxy from the environment could not reach this machine's own loopback.
-            self._use_proxy = httpx.URL(self.url).host not in _LOCAL_HOSTS
+            self._use_proxy = not is_loopback(httpx.URL(self.url).host)
         except httpx.InvalidURL as error:
             raise ServiceError(f"--server {url} is not a URL ({error}).") from None
 
     def submit(self, config: Json) -> Json:
         headers = {"Idempotency-Key": uuid.uuid4().hex}
         try:
-            return dict(self._request("POST", "", headers, json=config).json())
+            return self._request("POST", "", headers, json=config).json()
         except _Unreachable:
             # The job may have been accepted and the reply lost. The key makes asking again safe.
-            return dict(self._request("POST", "", headers, json=config).json())
+            return self._request("POST", "", headers, json=config).json()
 
     def job(self, job_id: str) -> Json:
-        return dict(self._request("GET", _path(job_id)).json())
+        return self._request("GET", _path(job_id)).json()
 
     def jobs(self, limit: int) -> list[Json]:
-        return list(self._request("GET", "", params={"limit": limit}).json())
+        return self._request("GET", "", params={"limit": limit}).json()
 
     def cancel(self, job_id: str) -> Json:
-        return dict(self._request("POST", _path(job_id, "cancel")).json())
+        return self._request("POST", _path(job_id, "cancel")).json()
 
     def model(self, job_id: str) -> bytes:
         return self._request("GET", _path(job_id, "model")).content

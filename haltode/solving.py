@@ -131,8 +131,7 @@ def solve_with(
 
     if settings.throw:
         raise_for_failures(out.status, out.t, settings.max_steps)
-    t = out.t.detach() if detach_time else out.t
-    return replace(out, y=out.y.reshape(y0.shape), t=t.to(y0.dtype))
+    return replace(out, y=out.y.reshape(y0.shape), t=out.t.to(y0.dtype))
 
 
 def check_states(name: str, y: object) -> None:

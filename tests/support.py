@@ -75,4 +75,3 @@ def check_reference_block(name, dtype, device, tolerance, **options):
     want += [a for net in ("field", "halting") for layer in expected[f"grad_{net}"] for a in layer]
     errors = [relative_error(*pair) for pair in zip(got, want, strict=True)]
     assert all(error < tolerance for error in errors), errors
-    return max(errors)

@@ -3,9 +3,7 @@
 torch and the server are imported only by the commands that need them.
 """
 
-import itertools
 import signal
-import sys
 import threading
 import time
 from argparse import Namespace
@@ -99,7 +97,7 @@ def demo(options: Namespace) -> bool:
                 return False
         except KeyboardInterrupt:
             client.cancel(job_id)
-            print(f"Job {job_id} is cancelled.", file=sys.stderr)
+            display.say(f"Job {job_id} is cancelled.", aside=True)
             raise
         write_atomically(out / MODEL_FILE, client.model(job_id))
     display.say(f"Model: {out / MODEL_FILE}", options.json)
@@ -117,16 +115,21 @@ def _load(options: Namespace) -> Config:
 
 def _output_folder(options: Namespace) -> Path:
     """Made before training, so that a folder which cannot be written wastes no run."""
-    out: Path | None = options.out
-    if out is None:
-        stem = f"{Path(options.config).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-        for copy in itertools.count(1):
-            out = Path("runs", stem if copy == 1 else f"{stem}-{copy}")
-            with suppress(FileExistsError):
-                out.mkdir(parents=True)
-                break
-    assert out is not None
+    out: Path = options.out or _new_run_folder(Path(options.config).stem)
     if (out / MODEL_FILE).exists():
         raise HaltodeError(f"{out} holds a model already. Choose another --out, or remove it.")
     out.mkdir(parents=True, exist_ok=True)
     return out.resolve()
+
+
+def _new_run_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    out, copy = Path("runs", stem), 1
+    while True:
+        try:
+            out.mkdir(parents=True)
+        except FileExistsError:
+            copy += 1
+            out = Path("runs", f"{stem}-{copy}")
+        else:
+            return out

@@ -13,10 +13,10 @@ from pathlib import Path
 import uvicorn
 
 from haltode.errors import ServiceError
+from haltode.hosts import is_loopback
 from haltode.service.app import create_app
 from haltode.service.children import spawn
 from haltode.service.dispatch import Dispatcher
-from haltode.service.guard import is_loopback
 from haltode.service.store import Store
 
 _ROUND_SECONDS, _GRACE_SECONDS = 1.0, 10
