@@ -5,12 +5,63 @@ import reprlib
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-Method = Literal["rk4", "dopri5", "tsit5"]
-Adjoint = Literal["gauss", "quadrature"]
+Method = Literal["euler", "heun", "rk4", "bosh3", "dopri5", "tsit5", "radau5", "milstein"]
+AdjointName = Literal["gauss", "quadrature", "backsolve", "backprop"]
 Engine = Literal["auto", "torchdiffeq", "batched", "fused"]
 Readout = Literal["mean_field", "endpoint"]
 
-FIXED_STEP_METHODS = ("rk4",)
+FIXED_STEP_METHODS = ("euler", "heun", "rk4", "milstein")
+SDE_METHODS = ("euler", "milstein")
+
+
+class Default(str):
+    """A name that the user did not choose, so that an SDE may take another in its place."""
+
+
+def conflicts(
+    method: str, adjoint: str, engine: str, *, has_dt: bool, noisy: bool, checkpointed: bool
+) -> list[tuple[str, str]]:
+    """The settings that do not go with the others, each with the reason and the way out."""
+    stiff = method == "radau5"
+    rules = [
+        (
+            noisy and method not in SDE_METHODS,
+            "method",
+            f"Method {method!r} is for ODEs. An SDE takes 'euler' or 'milstein'.",
+        ),
+        (
+            not noisy and method == "milstein",
+            "method",
+            "Method 'milstein' is for SDEs. Without noise it is 'euler', so choose that.",
+        ),
+        (
+            method in FIXED_STEP_METHODS and not has_dt,
+            "dt",
+            f"Method {method!r} takes fixed steps. Pass their size as `dt`, such as 0.01"
+            + ("." if noisy else ", or choose an adaptive method such as 'tsit5'."),
+        ),
+        (
+            noisy and adjoint != "backprop",
+            "adjoint",
+            f"The {adjoint} adjoint is for ODEs. An SDE takes 'backprop'.",
+        ),
+        (
+            stiff and adjoint in ("backsolve", "backprop"),
+            "adjoint",
+            f"Method 'radau5' takes the 'gauss' or the 'quadrature' adjoint, not {adjoint!r}.",
+        ),
+        (
+            checkpointed and adjoint not in ("gauss", "quadrature"),
+            "checkpoint_every",
+            f"The {adjoint} adjoint has no checkpoints. Choose 'gauss', or do without them.",
+        ),
+        (
+            (stiff or noisy) and engine in ("torchdiffeq", "fused"),
+            "engine",
+            f"The {engine} engine has explicit methods for ODEs only. Choose the engine 'auto'.",
+        ),
+    ]
+    return [(name, text) for broken, name, text in rules if broken]
 
 
 def suggest(given: object, valid: Sequence[str]) -> str:

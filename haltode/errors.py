@@ -26,6 +26,10 @@ class EngineError(HaltodeError, ValueError):
     """The engine that was asked for cannot do this work."""
 
 
+class UnsuitableLayerError(HaltodeError, ValueError):
+    """A field has dropout or batch statistics, so it is not one function of each row."""
+
+
 class ConfigError(HaltodeError, ValueError):
     """An invalid config. `problems` pairs each dotted field name with what is wrong with it."""
 

@@ -1,6 +1,11 @@
+from dataclasses import dataclass
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import settings
+
+import haltode
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -29,23 +34,79 @@ def seed():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
+    """For tests of what only one engine or adjoint does. The others take `setup`."""
     return torch.device(request.param)
 
 
-@pytest.fixture(
-    params=[(e, a) for e in ("batched", "torchdiffeq") for a in ("gauss", "quadrature")],
-    ids="-".join,
-)
-def how(request):
-    """Each PyTorch engine with each adjoint, as keyword arguments."""
-    return dict(zip(("engine", "adjoint"), request.param, strict=True))
+@dataclass(frozen=True)
+class Setup:
+    engine: str
+    adjoint: str
+    dtype: torch.dtype
+    device: str
+
+    @property
+    def double(self):
+        return self.dtype == torch.float64
+
+    @property
+    def loose(self):
+        """Keyword arguments for a solve at the default tolerances."""
+        checkpointed = haltode.Adjoint("gauss", checkpoint_every=7)
+        adjoint = checkpointed if self.adjoint == "checkpointed" else self.adjoint
+        return {"engine": self.engine, "adjoint": adjoint}
+
+    @property
+    def tight(self):
+        """The same, with tolerances at which `support.close` holds in this type."""
+        rtol, atol = (1e-10, 1e-12) if self.double else (1e-6, 1e-7)
+        return self.loose | {"rtol": rtol, "atol": atol}
+
+    def solve(self, *args, **options):
+        return haltode.solve(*args, **self.tight | options)
+
+    def tensor(self, values, grad=False):
+        return torch.tensor(values, dtype=self.dtype, device=self.device, requires_grad=grad)
+
+    def put(self, module_or_tensor):
+        return module_or_tensor.to(self.device, self.dtype)
+
+
+def pytest_generate_tests(metafunc):
+    """`setup` runs a test on every engine, adjoint, type and device.
+
+    The mark `fused` adds that engine, which has halting blocks only. `only(adjoint=[...])` and
+    `never(adjoint=[...])` narrow the rows, for what does not apply to all.
+    """
+    if "setup" not in metafunc.fixturenames:
+        return
+    adjoints = ("gauss", "checkpointed", "quadrature", "backsolve", "backprop")
+    dtypes = (torch.float64, torch.float32)
+    rows = list(product(("batched", "torchdiffeq"), adjoints, dtypes, ("cpu", "cuda")))
+    if metafunc.definition.get_closest_marker("fused"):
+        rows.append(("fused", "gauss", torch.float32, "cpu"))
+    setups = [Setup(*row) for row in rows]
+    for name, wanted in (("only", True), ("never", False)):
+        for mark in metafunc.definition.iter_markers(name):
+            for key, values in mark.kwargs.items():
+                setups = [s for s in setups if (getattr(s, key) in values) == wanted]
+    assert setups
+    params = [
+        pytest.param(
+            s,
+            id=f"{s.engine}-{s.adjoint}-{str(s.dtype).removeprefix('torch.')}-{s.device}",
+            marks=[needs_cuda] if s.device == "cuda" else [],
+        )
+        for s in setups
+    ]
+    metafunc.parametrize("setup", params)
 
 
 @pytest.fixture
-def tensor(device):
-    """Makes float64 tensors on the device under test."""
+def solve(setup):
+    return setup.solve
 
-    def make(values, grad=False):
-        return torch.tensor(values, dtype=torch.float64, device=device, requires_grad=grad)
 
-    return make
+@pytest.fixture
+def tensor(setup):
+    return setup.tensor

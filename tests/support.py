@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -12,13 +13,40 @@ from haltode.models.classifier import WithTime, mlp
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
 # Made by reference/generate.py, with SciPy and finite differences.
 BLOCKS = json.loads((Path(__file__).parent / "reference" / "halting.json").read_text())
+float64_only = pytest.mark.only(dtype=[torch.float64])
 
 
-def close(got, want, rtol=1e-6, atol=0.0):
-    """Each entry to `rtol`. An entry that should be zero is held to 1e-9."""
+def close(got, want, rtol=None, atol=0.0):
+    """Each entry to `rtol`: by default 1e-6 in float64 and 2e-4 in float32.
+
+    An entry that should be zero is held to 1e-9 or 2e-5.
+    """
+    default, zero = (1e-6, 1e-9) if got.dtype == torch.float64 else (2e-4, 2e-5)
     want = torch.as_tensor(want, dtype=got.dtype, device=got.device).detach().expand_as(got)
-    bound = torch.where(want == 0, max(atol, 1e-9), atol + rtol * want.abs())
+    rtol = default if rtol is None else rtol
+    bound = torch.where(want == 0, max(atol, zero), atol + rtol * want.abs())
     assert ((got - want).abs() <= bound).all(), f"got {got}, want {want}"
+
+
+def same_gradients(got, exact, *inputs, rtol=None):
+    """Values, and gradients under unequal weights, against a formula that autograd can follow.
+
+    An entry that is small by cancellation is held to 1e-8 or 2e-5 of its tensor's largest.
+    """
+    weights = torch.linspace(1, 2, got.numel()).to(got).view_as(got)
+    wanted = torch.autograd.grad(exact, inputs, weights, True, materialize_grads=True)
+    for ours, theirs in zip((got, *grads(got * weights, *inputs)), (exact, *wanted), strict=True):
+        largest = theirs.abs().max().item() if theirs.numel() else 0
+        close(ours, theirs, rtol, (1e-8 if got.dtype == torch.float64 else 2e-5) * largest)
+
+
+def rising(t, y):
+    return torch.ones_like(y)
+
+
+def falling(gravity):
+    """The field of (height, speed)."""
+    return lambda t, y: torch.stack([y[:, 1], torch.zeros_like(t) - gravity], 1)
 
 
 def relative_error(got, want):

@@ -20,6 +20,7 @@ from support import (
 from torch import nn
 
 import haltode
+from haltode.choices import FIXED_STEP_METHODS
 from haltode.models import halting
 from haltode.models.classifier import ACTIVATIONS
 from haltode.solvers.fused import native
@@ -54,7 +55,9 @@ def assert_matches_batched(block, x, tolerance, **reference_settings):
     [
         {"method": "tsit5"},
         {"method": "dopri5"},
+        {"method": "bosh3", "rtol": 1e-5},
         {"method": "rk4", "dt": 0.01},
+        {"method": "heun", "dt": 0.002},
     ],
     ids=lambda options: options["method"],
 )
@@ -76,13 +79,14 @@ widths = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70])
     timed=st.booleans(),
     detach_time=st.booleans(),
     readout=st.sampled_from(["mean_field", "endpoint"]),
-    method=st.sampled_from(["rk4", "tsit5", "dopri5"]),
+    method=st.sampled_from(["euler", "heun", "rk4", "bosh3", "tsit5", "dopri5"]),
 )
 def test_any_shape_matches_the_batched_engine(batch, method, **shape):
     torch.manual_seed(0)
-    options = {"dt": 0.1} if method == "rk4" else {"rtol": 1e-6, "atol": 1e-7}
+    options = {"dt": 0.1} if method in FIXED_STEP_METHODS else {"rtol": 1e-6, "atol": 1e-7}
     block = make_block(**shape, engine="fused", method=method, t_max=1.45, h_min=0.1, **options)
-    assert_matches_batched(block, torch.randn(batch, shape["dim"]), 2e-4, rtol=1e-8, atol=1e-9)
+    exact = {"rtol": 1e-8, "atol": 1e-9} | ({"method": "tsit5"} if method == "bosh3" else {})
+    assert_matches_batched(block, torch.randn(batch, shape["dim"]), 2e-4, **exact)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

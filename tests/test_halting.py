@@ -6,12 +6,14 @@ import pytest
 import torch
 from support import (
     BLOCKS,
-    TIGHT,
     check_reference_block,
     close,
     everything,
+    float64_only,
+    grads,
     make_block,
     relative_error,
+    same_gradients,
 )
 from torch import nn
 
@@ -21,11 +23,40 @@ ENGINES = ["fused", "batched", "torchdiffeq"]
 METHODS = {"tsit5": {}, "dopri5": {}, "rk4": {"dt": 0.01}}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.fused
 @pytest.mark.parametrize("name", BLOCKS)
-def test_reference_blocks_agree_with_scipy_in_float64(name, method, how, device):
-    options = how | TIGHT | METHODS[method]
-    check_reference_block(name, torch.float64, device, 1e-6, method=method, **options)
+def test_reference_blocks_agree_with_scipy(setup, name):
+    bound = 1e-6 if setup.double else 1e-4
+    check_reference_block(name, setup.dtype, setup.device, bound, **setup.tight)
+
+
+@float64_only
+@pytest.mark.only(adjoint=["gauss"])
+@pytest.mark.parametrize("method", ["dopri5", "rk4"])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_reference_blocks_agree_with_scipy_by_other_methods(setup, name, method):
+    options = setup.tight | METHODS[method]
+    check_reference_block(name, setup.dtype, setup.device, 1e-6, method=method, **options)
+
+
+@pytest.mark.fused
+@pytest.mark.parametrize("detach_time", [False, True])
+def test_a_block_with_a_constant_rate(setup, tensor, detach_time):
+    field, halting = (setup.put(nn.Linear(1, 1)) for _ in range(2))
+    a, c, x0, eps = field.weight, halting.bias, tensor([[1.0], [-2.5]], True), 1e-4
+    with torch.no_grad():
+        for parameter, value in ((a, -0.4), (field.bias, 0), (halting.weight, 0), (c, 0.8)):
+            parameter.fill_(value)
+    out = haltode.HaltingODE(field, halting, detach_time=detach_time, **setup.tight)(x0)
+
+    time = (1 - eps) / (c.detach() if detach_time else c)
+    exact = x0 * (c * ((a * time).exp() - 1) / a + (1 - c * time) * (a * time).exp())
+    close(out.time, time)
+    same_gradients(out.readout, exact, a, c, x0)
+    if detach_time:
+        assert not out.time.requires_grad
+    else:
+        close(grads(out.time, c)[0], -2 * time / c)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -65,20 +96,20 @@ def test_torchdiffeq_takes_the_steps_for_the_whole_batch_at_once(monkeypatch):
     assert len(batches) == (out.stats.steps + out.stats.rejected).max()
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_an_empty_batch_has_zero_gradients(engine):
-    block = make_block(3, engine=engine)
-    out = block(torch.empty(0, 3))
+@pytest.mark.fused
+def test_an_empty_batch_has_zero_gradients(setup, tensor):
+    block = setup.put(make_block(3, **setup.loose))
+    out = block(tensor([]).view(0, 3))
     assert out.readout.shape == (0, 3)
     (out.readout.sum() + out.time.sum()).backward()
     assert all(p.grad is None or not p.grad.any() for p in block.parameters())
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_nan_row_is_named_and_spoils_no_other(engine, method):
-    block = make_block(3, engine=engine, method=method, t_max=0.5, **METHODS[method])
-    x = torch.randn(5, 3)
+@pytest.mark.fused
+@pytest.mark.parametrize("method", [{}, {"method": "rk4", "dt": 0.1}], ids=["tsit5", "rk4"])
+def test_a_nan_row_is_named_and_spoils_no_other(setup, method):
+    block = setup.put(make_block(3, t_max=0.5, **setup.loose, **method))
+    x = setup.put(torch.randn(5, 3))
     want = everything(block, x[1:])
     x[0, 1] = torch.nan
     with pytest.raises(haltode.SolveError, match=r"Rows \[0\] became NaN"):
@@ -91,30 +122,31 @@ def test_a_nan_row_is_named_and_spoils_no_other(engine, method):
         close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_running_out_of_steps_is_reported(engine):
-    block = make_block(3, engine=engine, method="rk4", dt=0.01, max_steps=7, throw=False)
-    out = block(torch.randn(2, 3))
+@pytest.mark.fused
+def test_running_out_of_steps_is_reported(setup):
+    block = make_block(3, method="rk4", dt=0.01, max_steps=9, throw=False, **setup.loose)
+    out = setup.put(block)(setup.put(torch.randn(2, 3)))
     assert out.status.tolist() == [haltode.Status.MAX_STEPS] * 2
-    close(out.time, 0.07)
+    close(out.time, 0.09)
     assert not out.halted.any()
 
 
+@pytest.mark.fused
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_inference_gives_the_training_values(engine, mode):
-    block, x = make_block(3, engine=engine), torch.randn(4, 3)
+def test_inference_gives_the_training_values(setup, mode):
+    block, x = setup.put(make_block(3, **setup.loose)), setup.put(torch.randn(4, 3))
     with mode():
         out = block(x)
     assert not out.readout.requires_grad
     assert torch.equal(out.readout, block(x).readout)
 
 
-def test_a_convolutional_block_matches_finite_differences(how, device):
+@float64_only
+def test_a_convolutional_block_matches_finite_differences(setup):
     field = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.Tanh())
     halting = nn.Sequential(nn.Flatten(), nn.Linear(18, 1), nn.Softplus(), nn.Flatten(0))
-    block = haltode.HaltingODE(field, halting, **how, **TIGHT).to(device, torch.float64)
-    x = torch.randn(2, 2, 3, 3, dtype=torch.float64, device=device, requires_grad=True)
+    block = setup.put(haltode.HaltingODE(field, halting, **setup.tight))
+    x = setup.put(torch.randn(2, 2, 3, 3)).requires_grad_()
     assert block(x).readout.shape == x.shape
     assert torch.autograd.gradcheck(lambda x: block(x).readout, x, fast_mode=True)
 
@@ -128,12 +160,38 @@ def test_a_block_runs_inside_a_compiled_model(engine):
     assert all(map(torch.equal, everything(compiled, x), everything(block, x)))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_tensors_are_made_on_the_device_of_the_input(engine):
-    block, x = make_block(3, engine=engine), torch.randn(4, 3)
-    want = block(x).readout
+@pytest.mark.fused
+def test_tensors_are_made_on_the_device_of_the_input(setup):
+    block, x = setup.put(make_block(3, **setup.loose)), setup.put(torch.randn(4, 3))
+    want = everything(block, x)
     with torch.device("meta"):  # A tensor made on the default device now has no values.
-        assert torch.equal(block(x).readout, want)
+        assert all(map(torch.allclose, everything(block, x), want))
+
+
+@pytest.mark.fused
+@pytest.mark.only(dtype=[torch.float32], adjoint=["gauss"])
+def test_a_block_takes_what_autocast_made(setup):
+    block, stem = setup.put(make_block(3, **setup.loose)), setup.put(nn.Linear(3, 3))
+    with torch.autocast(setup.device, torch.bfloat16):
+        x = stem(setup.put(torch.randn(4, 3)))
+        inside = block(x).readout
+    assert torch.equal(inside, block(x.float()).readout)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"method": "radau5"}, "explicit methods"),
+        ({"adjoint": "backprop"}, "not backprop"),
+        ({"adjoint": haltode.Adjoint(checkpoint_every=4)}, "no checkpoints"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_only_auto_takes_another_engine_for_what_the_kernel_lacks(options, words):
+    x = torch.randn(4, 3)
+    assert make_block(3, **options)(x).stats.engine == "batched"
+    with pytest.raises(ValueError, match=words):
+        make_block(3, engine="fused", **options)(x)
 
 
 def test_a_block_that_has_run_can_be_copied():

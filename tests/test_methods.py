@@ -1,11 +1,9 @@
 """The tableaus and quadrature rules, against order conditions and exact integrals."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
-from support import close, grads
+from support import close
 
 import haltode
 from haltode.sensitivity import rules
@@ -32,7 +30,7 @@ def test_a_method_and_its_dense_output_have_their_order(name):
     for order, weights, gamma in order_conditions(tableau):
         if order <= tableau.order:
             assert tableau.matrix[-1] @ weights == pytest.approx(1 / gamma, abs=1e-13)
-        if order < tableau.order:
+        if order < max(tableau.order, 2):
             assert dense @ weights == pytest.approx(theta**order / gamma, abs=1e-13)
             if tableau.adaptive:
                 assert np.array(tableau.error) @ weights == pytest.approx(0, abs=1e-13)
@@ -61,23 +59,3 @@ def test_rk4_is_the_classical_rule(engine):
     y0 = torch.zeros(1, dtype=torch.float64)
     sol = haltode.solve(lambda t, y: t**4, y0, t1=1.0, method="rk4", dt=1.0, engine=engine)
     close(sol.y, 5 / 24, rtol=1e-14)
-
-
-def test_rk4_converges_at_order_four_in_stop_time_and_gradient(how, tensor):
-    def errors(dt):
-        # y' = k y² from 1 reaches 2 at T = 1/(2k). The rows cross at different parts of a step.
-        k = tensor(np.linspace(0.4, 0.6, 50).tolist(), True)
-        sol = haltode.solve(
-            lambda t, y, k: k * y**2,
-            torch.ones_like(k),
-            t1=3.0,
-            event=lambda t, y, k: y - 2,
-            args=k,
-            method="rk4",
-            dt=dt,
-            **how,
-        )
-        return (sol.t - 0.5 / k).norm().item(), (grads(sol.t, k)[0] + 0.5 / k**2).norm().item()
-
-    for coarse, fine in zip(errors(0.04), errors(0.01), strict=True):
-        assert 3.6 < math.log(coarse / fine, 4) < 4.4

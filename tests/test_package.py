@@ -22,7 +22,10 @@ def run(*command, **options):
 
 
 def test_the_public_names():
-    assert haltode.__all__ == ["HaltingODE", "SolveError", "Status", "solve"]
+    assert haltode.__all__ == [
+        *("Adjoint", "Event", "HaltingODE", "Interpolant", "SolveError", "Status"),
+        *("odeint", "odeint_adjoint", "odeint_event", "solve"),
+    ]
     assert [getattr(haltode, name).__name__ for name in haltode.__all__] == haltode.__all__
 
 
@@ -30,7 +33,7 @@ def test_the_public_names():
     ("code", "absent"),
     [
         ("import haltode.cli.commands, haltode.service.server, haltode.service.worker", {"torch"}),
-        ("from haltode import *", {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq"}),
+        ("from haltode import *", {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq", "torchsde"}),
     ],
 )
 def test_each_side_loads_only_what_it_needs(code, absent):

@@ -48,6 +48,19 @@ class WithTime(nn.Module):
         return self.net(torch.cat([x, t[:, None]], dim=1))
 
 
+class Diffusion(nn.Module):
+    """The scale of the noise in each entry of x: `scale`, times the sigmoid of `net` if given."""
+
+    def __init__(self, scale: float, net: nn.Module | None) -> None:
+        super().__init__()
+        self.scale, self.net = scale, net
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if self.net is None:
+            return torch.full_like(inputs[-1], self.scale)
+        return self.scale * self.net(*inputs).sigmoid()
+
+
 class Classifier(nn.Module):
     """Standardises raw inputs, then applies the stem, the halting block and a linear head."""
 
@@ -60,6 +73,6 @@ class Classifier(nn.Module):
         self.register_buffer("mean", torch.tensor(0.0))
         self.register_buffer("std", torch.tensor(1.0))
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, HaltingOutput]:
-        out = self.block(self.stem((inputs - self.mean) / self.std))
+    def forward(self, inputs: Tensor, seed: int | None = None) -> tuple[Tensor, HaltingOutput]:
+        out = self.block(self.stem((inputs - self.mean) / self.std), seed)
         return self.head(out.readout), out

@@ -2,22 +2,29 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
-from haltode.choices import Adjoint, Engine, Method, Readout, check_choice
+from haltode.choices import AdjointName, Engine, Method, Readout, check_choice
 from haltode.errors import EngineError
 from haltode.sensitivity.fused import solve_fused
 from haltode.solvers.eager import never_traced
 from haltode.solvers.fused import native
 from haltode.solvers.fused.recognise import recognise
 from haltode.solvers.results import Stats, Status
-from haltode.solvers.settings import Settings, check_number
-from haltode.solving import check_states, solve_with
+from haltode.solvers.settings import (
+    DEFAULT_ADJOINT,
+    DEFAULT_METHOD,
+    Adjoint,
+    Settings,
+    check_number,
+)
+from haltode.solving.api import pose, solve_problem
+from haltode.solving.arguments import check_states
 
 _NOT_BUILT = (
     "haltode's native kernel was not built. Install a C++ compiler (g++ or clang++), then "
@@ -52,6 +59,8 @@ class HaltingODE(nn.Module):
         time_dependent: Call both as `f(t, x)`, with `t` of shape (B,).
         detach_time: Treat each stop time as a constant, in `time` and in the readout.
         engine: "auto" takes "fused" wherever it can run, and "batched" otherwise.
+        diffusion: Maps x to the scale of the noise in each of its entries, which adds
+            diffusion(x) dW to dx. A has no noise, so the stop time stays differentiable.
 
     The other arguments are those of `haltode.solve`.
     """
@@ -67,18 +76,19 @@ class HaltingODE(nn.Module):
         readout: Readout = "mean_field",
         time_dependent: bool = False,
         detach_time: bool = False,
-        method: Method = "tsit5",
-        adjoint: Adjoint = "gauss",
+        method: Method = DEFAULT_METHOD,
+        adjoint: AdjointName | Adjoint = DEFAULT_ADJOINT,
         engine: Engine = "auto",
         rtol: float = 1e-4,
         atol: float = 1e-6,
         dt: float | None = None,
         dt_max: float | None = None,
+        diffusion: nn.Module | None = None,
         max_steps: int = 10_000,
         throw: bool = True,
     ) -> None:
         super().__init__()
-        self.field, self.halting = field, halting
+        self.field, self.halting, self.diffusion = field, halting, diffusion
         self.t_max, self.eps, self.h_min, self.readout = t_max, eps, h_min, readout
         self.time_dependent, self.detach_time = time_dependent, detach_time
         self.method, self.adjoint, self.engine = method, adjoint, engine
@@ -90,20 +100,22 @@ class HaltingODE(nn.Module):
         return f"t_max={self.t_max}, method={self.method!r}, engine={self.engine!r}"
 
     @never_traced
-    def forward(self, x: Float[Tensor, "batch ..."]) -> HaltingOutput:
-        check_states("x", x)
+    def forward(self, x: Float[Tensor, "batch ..."], seed: int | None = None) -> HaltingOutput:
+        """`seed` fixes the noise, if there is any."""
+        x = check_states("x", x)
         settings = self._settings()
         if block := self._fused_block(x, settings):
             state, mean_field, time, status, stats = solve_fused(block, x)
         else:
-            state, mean_field, time, status, stats = self._solve_in_torch(x, settings)
+            state, mean_field, time, status, stats = self._solve_in_torch(x, settings, seed)
         readout = mean_field if self.readout == "mean_field" else state
         time = time.detach() if self.detach_time else time
         return HaltingOutput(readout, state, time, status == Status.EVENT.value, status, stats)
 
     def _settings(self) -> Settings:
         """Checked at every call, because the attributes may be changed between calls."""
-        for name in ("field", "halting"):
+        noisy = self.diffusion is not None
+        for name in ("field", "halting", "diffusion")[: 2 + noisy]:
             if not callable(getattr(self, name)):
                 raise TypeError(f"`{name}` must be an nn.Module, not {getattr(self, name)!r}.")
         for name in ("t_max", "eps", "atol"):
@@ -112,14 +124,15 @@ class HaltingODE(nn.Module):
         check_choice("readout", self.readout, Readout)
         if self.eps >= 1:
             raise ValueError(f"`eps` must be below 1, since A stops at 1 − eps; it is {self.eps}.")
-        return Settings(
+        return Settings.check(
             *(self.method, self.adjoint, self.engine, self.rtol, self.atol),
             *(self.dt, self.dt_max, self.max_steps, self.throw),
+            noisy=noisy,
         )
 
     def _fused_block(self, x: Tensor, settings: Settings) -> native.Block | None:
         """This block as the kernel takes it, or None if another engine is to run."""
-        if settings.engine not in ("auto", "fused"):
+        if settings.engine not in ("auto", "fused") or settings.noisy or settings.implicit:
             return None
         try:
             if not x.is_cpu or x.dtype != torch.float32 or x.ndim != 2:
@@ -127,8 +140,10 @@ class HaltingODE(nn.Module):
                     "it takes float32 of shape (batch, features) on the CPU, and x is "
                     f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
                 )
-            if settings.adjoint != "gauss":
-                raise EngineError(f"it has the gauss adjoint, not {settings.adjoint}")
+            if settings.adjoint.name != "gauss":
+                raise EngineError(f"it has the gauss adjoint, not {settings.adjoint.name}")
+            if settings.adjoint.checkpoint_every is not None:
+                raise EngineError("it has no checkpoints")
             dim = x.shape[1]
             field = recognise("field", self.field, dim, dim, self.time_dependent)
             halting = recognise("halting", self.halting, dim, 1, self.time_dependent)
@@ -148,27 +163,62 @@ class HaltingODE(nn.Module):
         )
 
     def _solve_in_torch(
-        self, x: Tensor, settings: Settings
+        self, x: Tensor, settings: Settings, seed: int | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Stats]:
         size, threshold = x.shape[1:].numel(), 1 - self.eps
         flat = x.reshape(len(x), size)
-        sol = solve_with(
-            settings,
-            _Dynamics(self.field, self.halting, x.shape[1:], self.h_min, self.time_dependent),
+        shape, timed = x.shape[1:], self.time_dependent
+        problem = pose(
+            _Dynamics(self.field, self.halting, shape, self.h_min, timed),
             torch.cat([flat, flat.new_zeros(len(x), size + 1)], dim=1),
-            0.0,
-            self.t_max,
-            lambda t, z: z[:, size] - threshold,
-            detach_time=self.detach_time,
+            *(0.0, self.t_max, lambda t, z: z[:, size] - threshold),
+            diffusion=None if self.diffusion is None else _Noise(self.diffusion, shape, timed),
+            seed=seed,
+            rising=True,
         )
+        sol = solve_problem(replace(problem, detach_time=self.detach_time), settings)
         state, mass, mean = sol.y.split([size, 1, size], dim=1)
         mean_field = torch.addcmul(mean, 1 - mass, state)
         return state.reshape(x.shape), mean_field.reshape(x.shape), sol.t, sol.status, sol.stats
 
 
-class _Dynamics(nn.Module):
-    """The field of the flat state z = [x, A, x̄]."""
+class _OfState(nn.Module):
+    """A function of the flat state z = [x, A, x̄], made from a user's functions of x."""
 
+    def __init__(self, shape: torch.Size, time_dependent: bool) -> None:
+        super().__init__()
+        self.shape, self.time_dependent = shape, time_dependent
+
+    def inputs(self, t: Tensor, z: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """x as a flat tensor, and the arguments of the user's functions."""
+        # A copy, so that a module can `view` it, and so that both nets read it in order.
+        flat = z[:, : self.shape.numel()].contiguous()
+        x = flat if len(self.shape) == 1 else flat.view(len(z), *self.shape)
+        return flat, (t, x) if self.time_dependent else (x,)
+
+    def flatten(self, name: str, out: Tensor, x: Tensor) -> Tensor:
+        if out.shape != x.shape:
+            raise ValueError(
+                f"`{name}` returned shape {tuple(out.shape)} for x of shape {tuple(x.shape)}; "
+                "they must be equal."
+            )
+        return out if len(self.shape) == 1 else out.reshape(len(x), self.shape.numel())
+
+
+class _Noise(_OfState):
+    def __init__(
+        self, diffusion: Callable[..., Tensor], shape: torch.Size, time_dependent: bool
+    ) -> None:
+        super().__init__(shape, time_dependent)
+        self.diffusion = diffusion
+
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
+        _, inputs = self.inputs(t, z)
+        noise = self.flatten("diffusion", self.diffusion(*inputs), inputs[-1])
+        return nn.functional.pad(noise, (0, z.shape[1] - noise.shape[1]))
+
+
+class _Dynamics(_OfState):
     def __init__(
         self,
         field: Callable[..., Tensor],
@@ -177,22 +227,14 @@ class _Dynamics(nn.Module):
         h_min: float,
         time_dependent: bool,
     ) -> None:
-        super().__init__()
-        self.field, self.halting = field, halting
-        self.shape, self.h_min, self.time_dependent = shape, h_min, time_dependent
+        super().__init__(shape, time_dependent)
+        self.field, self.halting, self.h_min = field, halting, h_min
 
     def forward(self, t: Tensor, z: Tensor) -> Tensor:
         rows = z.shape[0]
-        # A copy, so that a module can `view` it, and so that both nets read it in order.
-        flat = z[:, : self.shape.numel()].contiguous()
-        x = flat if len(self.shape) == 1 else flat.view(rows, *self.shape)
-        inputs = (t, x) if self.time_dependent else (x,)
-        velocity, rate = self.field(*inputs), self.halting(*inputs)
-        if velocity.shape != x.shape:
-            raise ValueError(
-                f"`field` returned shape {tuple(velocity.shape)} for x of shape {tuple(x.shape)}; "
-                "they must be equal."
-            )
+        flat, inputs = self.inputs(t, z)
+        velocity = self.flatten("field", self.field(*inputs), inputs[-1])
+        rate = self.halting(*inputs)
         if rate.shape != (rows, 1):
             # A bare `squeeze()` leaves no axis at all once a single row remains.
             if rate.ndim > 1 or rate.numel() != rows:
@@ -203,8 +245,6 @@ class _Dynamics(nn.Module):
             rate = rate.reshape(rows, 1)
         if self.h_min:
             rate = rate + self.h_min
-        if len(self.shape) != 1:
-            velocity = velocity.reshape(flat.shape)
         return torch.cat([velocity, rate, rate * flat], dim=1)
 
 

@@ -1,206 +1,197 @@
-"""The Gauss and quadrature adjoints, as autograd Functions over either PyTorch engine.
+"""The continuous adjoints, as autograd Functions over one leg of a solve on a PyTorch engine.
 
-Both solve only the adjoint a of the state backwards; the parameters never enter an ODE. They
-differ in how they then integrate aᵀ ∂F/∂θ. SciMLSensitivity.jl defines both.
+All three solve only the adjoint a of the state backwards; the parameters never enter an ODE. They
+differ in where z comes from, and in how they integrate aᵀ ∂F/∂θ.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from haltode.sensitivity import rules
 from haltode.sensitivity.backward import guarded
-from haltode.sensitivity.integral import ParameterIntegral
+from haltode.sensitivity.parameters import used_by
+from haltode.sensitivity.quadrature import Integrator, integrate_afterwards, integrate_each_step
+from haltode.sensitivity.route import Route
 from haltode.sensitivity.stop import correct_for_event
-from haltode.sensitivity.sweep import AdjointSteps, check_field_is_unchanged, sweep
+from haltode.sensitivity.sweep import sweep
 from haltode.sensitivity.vjp import Gradients, add, dot, hooks_suspended
-from haltode.solvers.dense import Steps, Tape
-from haltode.solvers.forward import integrate
-from haltode.solvers.settings import Settings
-from haltode.solvers.system import Rows, States, System, Times
+from haltode.sensitivity.weights import Weights
+from haltode.solvers.eager import run_eagerly
+from haltode.solvers.forward import FIELD_CHANGED, retrace
+from haltode.solvers.legs import Run, Saves
+from haltode.solvers.records import Record
+from haltode.solvers.results import Status
+from haltode.solvers.system import Rows, States, Times
 
-_STEPS_IN_A_KRONROD_PANEL = 8
-
-Integrator = Callable[[System, Sequence[Tensor], Tape, Settings, Iterator[AdjointSteps]], Gradients]
+_HOLE = torch.empty(0, device="cpu")
 
 
 @dataclass(frozen=True)
-class Problem:
-    system: System
-    settings: Settings
-    detach_time: bool  # treat each stop time as a constant
+class Solved(Record):
+    """A leg that has been solved without autograd, and is now to be given its gradient."""
 
-
-class _Ends(NamedTuple):
-    """Where each row began and stopped, and why."""
-
-    y0: States
-    t0: Times
-    y: States
-    t: Times
-    event: Rows
-    status: Rows
+    run: Run
+    saves: Saves
+    weights: Weights
+    detach_time: bool  # treat each event's time as a constant
+    used: set[int]  # the parameters that the field is known to use at the leg's start
 
 
 class _Adjoint(torch.autograd.Function):
-    """(problem, y0, t0, t1, *args, *params) → (y, t, event, status, stats)."""
+    """(solved, y0, t0, t1, saved times, *args, *params) → (y, t, saved states)."""
 
     @staticmethod
-    def forward(
-        ctx: Any, problem: Problem, y0: States, t0: Times, t1: Times, *inputs: Tensor
-    ) -> tuple[Any, ...]:
-        out, tape = integrate(problem.system, y0, t0, t1, problem.settings, record=True)
+    def forward(ctx: Any, solved: Solved, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tensors: list[Tensor] = []
+
+        def take_out(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
+            return _HOLE
+
         # Autograd frees saved tensors after the backward pass, and notices if any was modified.
-        steps = (
-            () if tape is None else (*vars(tape.steps).values(), tape.order, tape.first, tape.count)
-        )
-        ctx.save_for_backward(*_Ends(y0, t0, out.y, out.t, out.event, out.status), *steps, *inputs)
+        ctx.solved = solved.map(take_out)
         # Saved-tensor hooks may hand back copies, and the field uses the originals.
-        ctx.problem, ctx.inputs = problem, inputs
-        return out.y.clone(), out.t.clone(), out.event.clone(), out.status.clone(), out.stats
+        ctx.inputs = inputs[4:]
+        ctx.save_for_backward(*tensors, *ctx.inputs)
+        return solved.run.y.detach(), solved.run.t.detach(), solved.saves.y.detach()
 
 
 class GaussAdjoint(_Adjoint):
-    """Integrates over each backward step by Gauss–Legendre, as it goes. Keeps no history of a."""
+    """Reads z from the tape, and integrates over each backward step by Gauss–Legendre."""
 
     @staticmethod
-    def backward(ctx: Any, grad_y: States, grad_t: Times, *_: Any) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, _integrate_each_step, grad_y, grad_t)
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, integrate_each_step, upstream, taped=True)
 
 
 class QuadratureAdjoint(_Adjoint):
-    """Keeps the dense output of a, then integrates over it by adaptive Gauss–Kronrod."""
+    """Keeps the dense output of a too, then integrates over it by adaptive Gauss–Kronrod."""
 
     @staticmethod
-    def backward(ctx: Any, grad_y: States, grad_t: Times, *_: Any) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, _integrate_afterwards, grad_y, grad_t)
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, integrate_afterwards, upstream, taped=True)
 
 
-ADJOINTS = {"gauss": GaussAdjoint, "quadrature": QuadratureAdjoint}
+class BacksolveAdjoint(_Adjoint):
+    """Solves z backwards beside a, and so keeps no steps at all."""
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, integrate_each_step, upstream, taped=False)
 
 
-def _integrate_each_step(
-    system: System,
-    leaves: Sequence[Tensor],
-    tape: Tape,
-    settings: Settings,
-    path: Iterator[AdjointSteps],
-) -> Gradients:
-    # With a fixed step the user has chosen the accuracy, and the rule has the method's order.
-    rule = rules.gauss(settings.tableau.order, checked=settings.tableau.adaptive)
-    integral = ParameterIntegral(system, leaves, tape, rule, settings)
-    for steps in _gather(path, integral.panels_at_once):
-        each = torch.arange(len(steps.rows), device=steps.rows.device)
-        integral.add(steps, each, each)
-    return integral.gradients
-
-
-def _gather(path: Iterator[AdjointSteps], most: int) -> Iterator[AdjointSteps]:
-    """Join consecutive parts of the path into lots of up to `most` steps."""
-    parts: list[AdjointSteps] = []
-    count = 0
-    for part in path:
-        if parts and count + len(part.rows) > most:
-            yield AdjointSteps.join(parts)
-            parts, count = [], 0
-        parts.append(part)
-        count += len(part.rows)
-    if parts:
-        yield AdjointSteps.join(parts)
-
-
-def _integrate_afterwards(
-    system: System,
-    leaves: Sequence[Tensor],
-    tape: Tape,
-    settings: Settings,
-    path: Iterator[AdjointSteps],
-) -> Gradients:
-    integral = ParameterIntegral(system, leaves, tape, rules.gauss_kronrod(), settings)
-    if parts := list(path):
-        steps = AdjointSteps.join(parts)
-        parts.clear()
-        steps = steps.take(steps.rows.argsort(stable=True))
-        # Starting from a few steps to a panel shows the rule every feature that the solver met.
-        count = torch.bincount(steps.rows)
-        row_end = count.cumsum(0)[steps.rows]
-        index = torch.arange(len(steps.rows), device=count.device)
-        opens = (index - row_end + count[steps.rows]) % _STEPS_IN_A_KRONROD_PANEL == 0
-        last = torch.minimum(index + _STEPS_IN_A_KRONROD_PANEL, row_end) - 1
-        integral.add(steps, index[opens], last[opens])
-    return integral.gradients
+ADJOINTS = {"gauss": GaussAdjoint, "quadrature": QuadratureAdjoint, "backsolve": BacksolveAdjoint}
 
 
 def _backward(
-    ctx: Any, integrator: Integrator, grad_y: States, grad_t: Times
+    ctx: Any, integrator: Integrator, upstream: Sequence[Tensor], taped: bool
 ) -> tuple[Tensor | None, ...]:
-    problem: Problem = ctx.problem
-    saved = [x.detach() for x in ctx.saved_tensors]
-    ends = _Ends(*saved[: len(_Ends._fields)])
-    steps = saved[len(ends) : len(saved) - len(ctx.inputs)]
-    tape = Tape(Steps(*steps[:3]), *steps[3:]) if steps else None
+    saved = iter(ctx.saved_tensors)
+    solved: Solved = ctx.solved.map(lambda _: next(saved).detach())
+    run, needed = solved.run, ctx.needs_input_grad[1:]
+    system, settings = run.leg.system, run.leg.settings
 
     # Detached, `args` are leaves like the parameters, and get their gradients the same way.
-    count = len(problem.system.args)
-    args = tuple(arg.detach().requires_grad_(arg.requires_grad) for arg in ctx.inputs[:count])
-    needed = ctx.needs_input_grad[4:]
-    leaves = [x for x, need in zip((*args, *ctx.inputs[count:]), needed, strict=True) if need]
-    problem = replace(problem, system=replace(problem.system, args=args))
+    data, params = ctx.inputs[: len(system.data)], ctx.inputs[len(system.data) :]
+    data = tuple(x.detach().requires_grad_(x.requires_grad) for x in data)
+    leaves = [x for x, need in zip((*data, *params), needed[4:], strict=True) if need]
+    run = replace(run, leg=replace(run.leg, system=replace(system, data=data)))
 
-    run = partial(_pull_back, problem, integrator, leaves, tape, ends, ctx.needs_input_grad[2])
-    with torch.autocast(grad_y.device.type, enabled=False), hooks_suspended(leaves):
-        gradients = iter(guarded(run, (grad_y, grad_t), ends.status, problem.settings.throw))
-    return None, *(next(gradients) if need else None for need in (True, True, True, *needed))
+    with torch.autocast(run.y.device.type, enabled=False), solved.weights.restored():
+        _check_field_is_unchanged(run, params, solved.used)
+        if not taped:
+            run = replace(run, tape=None)
+        elif run.tape is None:
+            run = retrace(run)
+        pull_back = partial(_pull_back, replace(solved, run=run), integrator, leaves, needed)
+        owners = (None, None, solved.saves.rows)
+        with hooks_suspended(leaves):
+            gradients = guarded(
+                pull_back, upstream, run.status, settings.throw, system.rows, owners
+            )
+    of_leaves = iter(gradients[4:])
+    return None, *gradients[:4], *(next(of_leaves) if need else None for need in needed[4:])
+
+
+def _check_field_is_unchanged(run: Run, params: Sequence[Tensor], used: set[int]) -> None:
+    """Raise if the field no longer gives the slopes, or uses the tensors, that it began with."""
+    if len(run.y) == 0 or (run.first_slope is None and not used):
+        return
+    with torch.set_grad_enabled(bool(used)), run_eagerly():
+        now = run.leg.system(run.leg.t0, run.leg.y0.clone())
+    if not used <= used_by(now, params):
+        raise RuntimeError(
+            "The field no longer uses a tensor that it used in the forward pass, which would get "
+            "a gradient of zero. With `functional_call`, pass the module itself as the field."
+        )
+    if run.first_slope is not None:
+        check_same_slopes(now.detach(), run.first_slope)
+
+
+def check_same_slopes(now: States, then: States) -> None:
+    finite = then.isfinite()
+    now, then = now.where(finite, 0), then.where(finite, 0)
+    # Wide enough for reduced-precision products that round differently by batch size.
+    if not (now - then).norm() <= 1e-2 * then.norm() + 10 * torch.finfo(now.dtype).eps:
+        raise RuntimeError(FIELD_CHANGED)
+
+
+def _velocity(run: Run, rows: Rows, t: Times, y: States) -> States:
+    """F along the path. A stiff field magnifies any error in y, so there the tape's is better."""
+    velocity, tape = run.leg.system.take(rows)(t, y), run.tape
+    if run.leg.settings.implicit and tape is not None:
+        moved = (t != run.leg.t0[rows]).nonzero()[:, 0]
+        slopes = tape.around(rows[moved], t[moved]).slope(t[moved])
+        velocity = velocity.index_put((moved,), slopes)
+    return velocity
 
 
 def _pull_back(
-    problem: Problem,
+    solved: Solved,
     integrator: Integrator,
     leaves: Sequence[Tensor],
-    tape: Tape | None,
-    ends: _Ends,
-    t0_needs_grad: bool,
+    needed: Sequence[bool],
     grad_y: States,
     grad_t: Times,
+    grad_saves: States,
 ) -> Gradients:
-    """The gradients of y0, t0, t1 and the leaves."""
-    system, settings = problem.system, problem.settings
-    y0, t0, y, t, event, _ = ends
+    """The gradients of y0, t0, t1, the saved times and the leaves."""
+    run, saves, leg = solved.run, solved.saves, solved.run.leg
     a = grad_y.clone(memory_format=torch.contiguous_format)
-    grad_t0, grad_t1 = torch.zeros_like(t), torch.zeros_like(t)
+    grad_t0, grad_t1, grad_times = (torch.zeros_like(t) for t in (run.t, run.t, saves.t))
     gradients: Gradients = [torch.zeros_like(leaf) for leaf in leaves]
 
     # Rows that the loss ignores are never evaluated again. Failed rows are among them.
-    rows = ((grad_y != 0).any(1) | (grad_t != 0)).nonzero()[:, 0]
-    if len(rows) and not problem.detach_time:
-        velocity = system.take(rows).velocity(t[rows], y[rows])
+    fired = (run.status == Status.EVENT) & (not solved.detach_time)
+    movable = fired | ((run.status == Status.REACHED_END) & needed[2])
+    if len(rows := (movable & ((grad_y != 0).any(1) | (grad_t != 0))).nonzero()[:, 0]):
+        t, y, fired = run.t[rows], run.y[rows], fired[rows]
+        velocity = _velocity(run, rows, t, y)
         dloss_dt = dot(grad_y[rows], velocity) + grad_t[rows].to(y.dtype)
-        fired = event[rows] >= 0
         grad_t1[rows] = dloss_dt.masked_fill(fired, 0).to(t.dtype)
         if len(some := rows[fired]):
-            jump, terms = correct_for_event(
-                system,
-                leaves,
-                some,
-                t[some],
-                y[some],
-                event[some],
-                velocity[fired],
-                dloss_dt[fired],
-            )
+            stops = t[fired], y[fired], run.event[some], velocity[fired], dloss_dt[fired]
+            jump, terms = correct_for_event(leg.system, leaves, some, *stops)
             a[some] += jump
             gradients = add(gradients, terms)
 
-    if tape is not None:
-        check_field_is_unchanged(system, tape)
-        path = sweep(system, tape, t, a, settings, dense=bool(leaves))
-        gradients = add(gradients, integrator(system, leaves, tape, settings, path))
+    # a jumps by ∂L/∂ys at each saved time.
+    at_start = saves.t == leg.t0[saves.rows]
+    at_stop = (saves.t == run.t[saves.rows]) & ~at_start
+    a.index_add_(0, saves.rows[at_stop], grad_saves[at_stop])
+    route = Route.plan(run, saves, ~(at_start | at_stop), grad_saves)
+    path = sweep(run, saves, route, a, dense=bool(leaves))
+    gradients = add(gradients, integrator(run, leaves, path))
+    a.index_add_(0, saves.rows[at_start], grad_saves[at_start])
 
-    if len(rows) and t0_needs_grad:
-        velocity = system.take(rows).velocity(t0[rows], y0[rows])
-        grad_t0[rows] = -dot(a[rows], velocity).to(t.dtype)
-    return [a, grad_t0, grad_t1, *gradients]
+    if needed[1] and len(rows := (a != 0).any(1).nonzero()[:, 0]):
+        velocity = leg.system.take(rows)(leg.t0[rows], leg.y0[rows])
+        grad_t0[rows] = -dot(a[rows], velocity).to(grad_t0.dtype)
+    if needed[3] and len(which := (grad_saves != 0).any(1).nonzero()[:, 0]):
+        velocity = _velocity(run, saves.rows[which], saves.t[which], saves.y[which])
+        grad_times[which] = dot(grad_saves[which], velocity).to(grad_times.dtype)
+    return [a, grad_t0, grad_t1, grad_times, *gradients]

@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int64
 from torch import Tensor
 
 from haltode.sensitivity.rules import Rule
 from haltode.sensitivity.sweep import AdjointSteps
 from haltode.sensitivity.vjp import Gradients, add, dot, vjp
-from haltode.solvers.dense import Steps, Tape
+from haltode.solvers.dense import find_steps
 from haltode.solvers.eager import run_eagerly
+from haltode.solvers.legs import Run
 from haltode.solvers.results import Status, raise_for_failures
-from haltode.solvers.settings import Settings
-from haltode.solvers.system import Rows, System, Times
+from haltode.solvers.stepper import shortest_step
+from haltode.solvers.system import Rows, Times
 
 # State entries in one product: enough to hide the cost of a call, few enough to stay in cache.
 _ENTRIES_AT_ONCE = 2**19
@@ -47,22 +47,22 @@ class Panels(NamedTuple):
 class ParameterIntegral:
     """Accumulates the integral in `gradients`, one entry for each of the `leaves`."""
 
-    def __init__(
-        self, system: System, leaves: Sequence[Tensor], tape: Tape, rule: Rule, settings: Settings
-    ) -> None:
-        self.system, self.leaves, self.forward = system, leaves, tape.steps
+    def __init__(self, run: Run, leaves: Sequence[Tensor], rule: Rule) -> None:
+        self.system, self.tape, self.leaves = run.leg.system, run.tape, leaves
         self.gradients: Gradients = [None] * len(leaves)
-        like = tape.steps.coefficients
-        nodes = min(_ENTRIES_AT_ONCE // like.shape[-1], _MOST_NODES_AT_ONCE)
-        self.panels_at_once = max(1, max(nodes, len(tape.count)) // len(rule.nodes))
+        like, settings = run.y, run.leg.settings
+        # Without a tape the steps wait here for their turn, and they are all the memory there is.
+        entries = _ENTRIES_AT_ONCE if run.tape else _ENTRIES_AT_ONCE // 4
+        nodes = min(entries // like.shape[1], _MOST_NODES_AT_ONCE)
+        self.panels_at_once = max(1, max(nodes, len(like)) // len(rule.nodes))
 
-        self._nodes = tape.steps.start.new_tensor(rule.nodes)
+        self._nodes = run.t.new_tensor(rule.nodes)
         self._weights = like.new_tensor(rule.weights)
         self._checks = None if rule.checks is None else like.new_tensor(rule.checks.T.copy())
         self._tolerance = settings.integral_tolerance(torch.finfo(like.dtype).eps)
         self._max_steps = settings.max_steps
-        self._sums = like.new_zeros(len(tape.count), 2)  # ∫ s dt and ∫ |s| dt so far
-        self._splits = torch.zeros_like(tape.count)
+        self._sums = like.new_zeros(len(like), 2)  # ∫ s dt and ∫ |s| dt so far
+        self._splits = torch.zeros_like(run.status)
         self._direction = None if rule.checks is None else _random_direction(leaves)
 
     def add(self, path: AdjointSteps, first: Rows, last: Rows) -> None:
@@ -79,16 +79,20 @@ class ParameterIntegral:
         """Add the panels that are accurate enough, and return the halves of the others."""
         rows = path.rows[panels.first]
         t = torch.lerp(panels.start[:, None], panels.end[:, None], self._nodes)
-        step = _find_steps(path.steps, panels, t)
+        ranges = panels.first[:, None], panels.last[:, None]
+        step = find_steps(path.steps.start, path.steps.end, *ranges, t)
         a = path.steps.take(step).at(t)
-        z = self.forward.take(path.source[step]).at(t)
+        if self.tape is None:
+            z, a = a.chunk(2, -1)
+        else:
+            z = self.tape.steps.take(path.source[step]).at(t)
         # Backward steps run against the direction of the integral.
         width = (panels.start - panels.end).to(a.dtype)
         weighted = a * (width[:, None] * self._weights)[..., None]
 
         with torch.enable_grad(), run_eagerly():
             system = self.system.take(rows.repeat_interleave(len(self._nodes)))
-            velocity = system.velocity(t.flatten(), z.flatten(0, 1)).reshape(a.shape)
+            velocity = system(t.flatten(), z.flatten(0, 1)).reshape(a.shape)
         if self._checks is None:
             self.gradients = add(self.gradients, vjp(velocity, self.leaves, weighted))
             return None
@@ -102,6 +106,7 @@ class ParameterIntegral:
         total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
         # Relative to the row's result, which cancellation may shrink by up to ten times.
         coarse = width.abs() * miss > self._tolerance * torch.maximum(total.abs(), size / 10)
+        coarse &= width.abs() > shortest_step(panels.start)  # The clock can place a jump no better.
         self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
         if not coarse.any():
             self.gradients = add(self.gradients, terms)
@@ -111,7 +116,7 @@ class ParameterIntegral:
         self.gradients = add(self.gradients, vjp(velocity, self.leaves, fine))
         self._splits.index_add_(0, rows, coarse.long())
         status = (self._splits > self._max_steps) * Status.MAX_STEPS
-        raise_for_failures(status, None, self._max_steps)
+        raise_for_failures(status, None, self._max_steps, self.system.rows)
         return panels.halves(coarse)
 
     def _product_and_change(self, velocity: Tensor, weighted: Tensor) -> tuple[Gradients, Tensor]:
@@ -147,16 +152,3 @@ def _random_direction(leaves: Sequence[Tensor]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     draws = [torch.rand(leaf.shape, generator=generator, device="cpu") * 2 - 1 for leaf in leaves]
     return [(v + v.sign() / 2).to(leaf) for v, leaf in zip(draws, leaves, strict=True)]
-
-
-def _find_steps(
-    steps: Steps, panels: Panels, t: Float[Tensor, "panels nodes"]
-) -> Int64[Tensor, "panels nodes"]:
-    """The step that holds each time, by bisection among its panel's steps."""
-    low, high = panels.first[:, None], panels.last[:, None]
-    direction = (steps.end[high] - steps.start[low]).sign()
-    for _ in range(int((high - low).max()).bit_length()):
-        middle = (low + high) // 2
-        beyond = ((t - steps.end[middle]) * direction > 0) & (middle < high)
-        low, high = torch.where(beyond, middle + 1, low), torch.where(beyond, high, middle)
-    return low  # One column only, if every panel is within one step.

@@ -1,112 +1,90 @@
 """Finding the tensors that a solve is differentiated in, so that none gets a silent zero."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from haltode.solvers.eager import run_eagerly
-from haltode.solvers.system import States, System, Times
 
 Edge = tuple[Node, int]
 
-_DROPOUT = nn.modules.dropout._DropoutNd
-_BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
+class Finder:
+    """Collects in `params` the declared tensors that require grad, and the leaves used besides.
 
-class Pinned:
-    """A module, with the weights that it has now.
-
-    The backward pass calls it again later, when `torch.func.functional_call` may have taken back
-    the weights that it lent.
+    Args:
+        strict: The gradient will be sent to `params` by hand, so a tensor that is missing from
+            them, or computed from another of them, is an error. Backprop needs no such care.
+        period: `spy` looks at one call in so many.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.weights = dict(module.named_parameters()) | dict(module.named_buffers())
-        self._slots = [
-            (store, name, tensor)
-            for part in module.modules()
-            for store in (part._parameters, part._buffers)
-            for name, tensor in store.items()
-        ]
+    def __init__(self, declared: Iterable[Tensor], strict: bool, period: int) -> None:
+        self.params = list({id(p): p for p in declared if p.requires_grad}.values())
+        self._known = {_edge(p) for p in self.params}
+        self._strict, self._period, self._calls = strict, period, 0
+        self._check_none_is_computed_from_another()
 
-    def __call__(self, *inputs: Any) -> Any:
-        if all(store[name] is tensor for store, name, tensor in self._slots):
-            return self.module(*inputs)
-        return torch.func.functional_call(self.module, self.weights, inputs)
+    def spy(self, call: Callable[[], Tensor]) -> Tensor:
+        """Make a call of the field. Looking at one in each step finds what is used only later."""
+        self._calls += 1
+        if self._calls % self._period or torch.is_grad_enabled():
+            return call()
+        return self.look_at(call).detach()
 
-
-def owners(*functions: object) -> list[nn.Module]:
-    """The modules that these functions are, or are methods of."""
-    candidates = (getattr(function, "__self__", function) for function in functions)
-    return [candidate for candidate in candidates if isinstance(candidate, nn.Module)]
-
-
-def check_rows_are_independent(module: nn.Module) -> None:
-    for name, part in module.named_modules():
-        if part.training and isinstance(part, _DROPOUT) and part.p > 0:
-            problem = "draws a new mask at every call, so there is no one ODE to solve"
-        elif isinstance(part, _BATCH_NORM) and (part.training or not part.track_running_stats):
-            problem = "mixes the rows, and each is solved on its own"
-        else:
-            continue
-        raise ValueError(
-            f"The layer {name!r} ({type(part).__name__}) {problem}. Put it in eval mode, or "
-            "remove it; LayerNorm and GroupNorm are fine."
-        )
-
-
-def find_parameters(
-    system: System, declared: Iterable[Tensor], t0: Times, y0: States
-) -> list[Tensor]:
-    """The declared tensors that require grad, once each, and any leaves used besides them.
-
-    The system's `args` must be detached.
-    """
-    params = list({id(p): p for p in declared if p.requires_grad}.values())
-    if len(y0):
-        params += _undeclared(system, {_edge(p) for p in params}, t0, y0)
-    known = {_edge(p) for p in params}
-    for p in params:
-        if p.grad_fn is not None and known.intersection(_upstream(p.grad_fn.next_functions, set())):
+    def look_at(self, call: Callable[[], Tensor]) -> Tensor:
+        """Make a call, whose inputs must not require grad, and take note of what it uses."""
+        with torch.enable_grad(), run_eagerly():
+            out = call()
+            edges = _graph_of(out, self._known)
+            if not any(hasattr(node, "variable") for node, _ in edges):
+                return out
+            # A function may make leaves of its own, to differentiate in them itself. What two
+            # calls have in common existed before either.
+            again = set(_graph_of(call(), self._known))
+        closed_over = [getattr(edge[0], "variable", None) for edge in edges if edge in again]
+        leaves = [leaf for leaf in closed_over if leaf is not None]
+        if self._strict and len(leaves) < len(closed_over):
             raise ValueError(
-                f"A tensor of shape {tuple(p.shape)} in `params` is computed from another "
-                "parameter of the solve, whose gradient would be counted twice. Compute it inside "
-                "the field or the event instead."
+                "The field or the event uses a tensor that was computed outside the solve and "
+                "requires grad. Pass it in `params` (or in `args`, if it has a row for each "
+                "sample), or detach it."
             )
-    return params
+        if leaves:
+            self.params += leaves
+            self._known.update(map(_edge, leaves))
+            self._check_none_is_computed_from_another()
+        return out
+
+    def _check_none_is_computed_from_another(self) -> None:
+        for p in self.params if self._strict else ():
+            sources = () if p.grad_fn is None else _upstream(p.grad_fn.next_functions, set())
+            if self._known.intersection(sources):
+                raise ValueError(
+                    f"A tensor of shape {tuple(p.shape)} in `params` is computed from another "
+                    "parameter of the solve, whose gradient would be counted twice. Compute it "
+                    "inside the field or the event instead."
+                )
 
 
-def _undeclared(system: System, known: set[Edge], t0: Times, y0: States) -> list[Tensor]:
-    def trace() -> list[Edge]:
-        # A field may turn on `requires_grad` for its inputs, to differentiate in them itself.
-        t, y = t0.detach().to(y0.dtype, copy=True), y0.detach().clone()
-        with run_eagerly():
-            outputs = [system.velocity(t, y), *([] if system.event is None else [system.gap(t, y)])]
-        return _upstream([_edge(x) for x in outputs if x.requires_grad], known)
-
-    edges = trace()
-    if not any(hasattr(node, "variable") for node, _ in edges):
-        return []
-    # What two calls have in common existed before either.
-    again = set(trace())
-    closed_over = [getattr(edge[0], "variable", None) for edge in edges if edge in again]
-    leaves = [leaf for leaf in closed_over if leaf is not None]
-    if len(leaves) < len(closed_over):
-        raise ValueError(
-            "The field or the event uses a tensor that was computed outside the solve and requires "
-            "grad. Pass it in `params` (or in `args`, if it has a row for each sample), or detach "
-            "it."
-        )
-    return leaves
+def used_by(out: Tensor, params: Sequence[Tensor]) -> set[int]:
+    """The places in `params` of those that `out` was computed from."""
+    if not out.requires_grad:
+        return set()
+    places = {_edge(p): i for i, p in enumerate(params) if p.requires_grad}
+    inner = _graph_of(out, set(places))
+    reached = {_edge(out), *(edge for node, _ in inner for edge in node.next_functions)}
+    return {i for edge, i in places.items() if edge in reached}
 
 
 def _edge(tensor: Tensor) -> Edge:
     edge = get_gradient_edge(tensor)
     return edge.node, edge.output_nr
+
+
+def _graph_of(out: Tensor, stops: set[Edge]) -> list[Edge]:
+    return _upstream([_edge(out)], stops) if out.requires_grad else []
 
 
 def _upstream(start: Sequence[tuple[Node | None, int]], stops: set[Edge]) -> list[Edge]:

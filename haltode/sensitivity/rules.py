@@ -35,10 +35,13 @@ def _spread(nodes: Array, some: Array, weights: Array) -> Array:
 
 @cache
 def gauss(order: int, checked: bool) -> Rule:
-    """The Gauss–Legendre rule for a method of this order, checked against Simpson's rule."""
-    inner, weights = _gauss_legendre((order + 1) // 2)
+    """The Gauss–Legendre rule for a method of this order.
+
+    A checked rule is compared with Simpson's. That needs the midpoint, so it has three nodes.
+    """
     if not checked:
-        return Rule(inner, weights)
+        return Rule(*_gauss_legendre((order + 1) // 2))
+    inner, weights = _gauss_legendre(3)
     simpson = np.array([0, 0.5, 1])
     nodes = np.union1d(inner, simpson)
     weights = _spread(nodes, inner, weights)

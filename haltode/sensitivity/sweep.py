@@ -1,28 +1,40 @@
-"""Solving the adjoint equation da/dt = −aᵀ ∂F/∂z backwards, with z read from the tape."""
+"""Solving the adjoint equation da/dt = −aᵀ ∂F/∂z backwards.
+
+z is read from the tape, or if there is none, solved backwards beside a.
+"""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from haltode.sensitivity.route import Route
 from haltode.sensitivity.vjp import vjp
-from haltode.solvers.dense import Steps, Tape
+from haltode.solvers.dense import Steps
 from haltode.solvers.forward import make_stepper
-from haltode.solvers.results import Status, raise_for_failures
-from haltode.solvers.settings import Settings
-from haltode.solvers.stepper import nan_unless_finite
-from haltode.solvers.system import Rows, States, System, Times
+from haltode.solvers.legs import Run, Saves
+from haltode.solvers.results import Status, name_rows, raise_for_failures
+from haltode.solvers.stepper import Stepper, nan_unless_finite
+from haltode.solvers.system import Rhs, Rows, States, System, Times
+
+# Beyond this fraction of its size, a state that was solved backwards has lost its way.
+_MOST_DRIFT = 0.05
 
 
 @dataclass(frozen=True)
 class AdjointSteps:
-    """Accepted backward steps: the dense output of a, and the forward step that each lies in."""
+    """Accepted backward steps: the dense output of a, and the forward step that each lies in.
+
+    Without a tape it is the dense output of [z, a].
+    """
 
     steps: Steps
     rows: Rows
     source: Rows
+    kicked: Tensor  # whether a jumps at its end
 
     @staticmethod
     def join(parts: list["AdjointSteps"]) -> "AdjointSteps":
@@ -30,14 +42,23 @@ class AdjointSteps:
             Steps.join([part.steps for part in parts]),
             torch.cat([part.rows for part in parts]),
             torch.cat([part.source for part in parts]),
+            torch.cat([part.kicked for part in parts]),
         )
 
     def take(self, index: Rows) -> "AdjointSteps":
-        return AdjointSteps(self.steps.take(index), self.rows[index], self.source[index])
+        others = self.rows[index], self.source[index], self.kicked[index]
+        return AdjointSteps(self.steps.take(index), *others)
 
 
-class _AdjointField:
+def _adjoint_slope(velocity: States, z: States, a: States) -> States:
+    (slope,) = vjp(velocity, (z,), -a)
+    return torch.zeros_like(a) if slope is None else slope
+
+
+class _AlongTape:
     """−aᵀ ∂F/∂z within one forward step for each row."""
+
+    linear = True
 
     def __init__(self, system: System, steps: Steps) -> None:
         self.system, self.steps = system, steps
@@ -48,72 +69,130 @@ class _AdjointField:
         if t is not self._t:
             self._t, self._z = t, self.steps.at(t).requires_grad_()
             with torch.enable_grad():
-                self._velocity = self.system.velocity(t, self._z)
-        (slope,) = vjp(self._velocity, (self._z,), -a)
-        return torch.zeros_like(a) if slope is None else slope
+                self._velocity = self.system(t, self._z)
+        return _adjoint_slope(self._velocity, self._z, a)
 
 
-def check_field_is_unchanged(system: System, tape: Tape) -> None:
-    """Raise if the field no longer gives the slopes with which the forward pass began."""
-    rows = tape.count.nonzero()[:, 0]
-    if len(rows) == 0:
-        return
-    first = tape.steps.take(tape.order[tape.first[rows]])
-    y0, then = first.coefficients[:2]
-    h = (first.end - first.start).to(y0.dtype)[:, None]
-    now = system.take(rows).velocity(first.start, y0.clone()) * h
-    # Wide enough for reduced-precision products that round differently by batch size.
-    if (now - then).norm() > 1e-2 * then.norm() + torch.finfo(y0.dtype).eps * y0.norm():
-        raise RuntimeError(
-            "The field gives other values in the backward pass than it did in the forward pass, so "
-            "its gradient would be wrong. It must be deterministic, and what it closes over (a "
-            "loop variable, borrowed weights, a mode) must stay as it is until `backward` has run."
-        )
+@dataclass(frozen=True)
+class _Alongside:
+    """The slope of [z, a]."""
+
+    system: System
+
+    def __call__(self, t: Times, both: States) -> States:
+        z, a = both.chunk(2, 1)
+        z = z.contiguous().detach().requires_grad_()
+        with torch.enable_grad():
+            velocity = self.system(t, z)
+        return torch.cat([velocity, _adjoint_slope(velocity, z, a)], 1)
 
 
-def sweep(
-    system: System, tape: Tape, t: Times, a: States, settings: Settings, dense: bool
-) -> Iterator[AdjointSteps]:
-    """Take `a` from each row's stop time `t` back to its start, in place.
+def sweep(run: Run, saves: Saves, route: Route, a: States, dense: bool) -> Iterator[AdjointSteps]:
+    """Take `a` from each row's stop back to its start, in place.
 
     Yields the steps on the way if `dense`. No backward step spans two forward steps: where a is
     nearly constant they would otherwise grow without limit, and skip what the field does.
     """
-    raise_for_failures(nan_unless_finite(a).isnan() * Status.NONFINITE, None, settings.max_steps)
-    rows = ((tape.count > 0) & (a != 0).any(1)).nonzero()[:, 0]
-    if len(rows) == 0:
+    system, settings, tape, size = run.leg.system, run.leg.settings, run.tape, a.shape[1]
+
+    def fail(status: Tensor, rows: Rows) -> None:
+        raise_for_failures(status, None, settings.max_steps, system.rows[rows])
+
+    def field(going: System, cursor: Rows) -> Rhs:
+        if tape is None:
+            return _Alongside(going)
+        return _AlongTape(going, tape.steps.take(route.source[cursor]))
+
+    matters = (a != 0).any(1)  # Rows that the loss ignores are never evaluated again.
+    if route.kicks is not None:
+        matters[saves.rows[(route.kicks != 0).any(1)]] = True
+    rows = matters.nonzero()[:, 0]
+    fail(nan_unless_finite(a[rows]).isnan() * Status.NONFINITE, rows)
+    if len(rows := rows[route.count[rows] > 0]) == 0:
         return
-    first = tape.first[rows]
-    cursor = first + tape.count[rows] - 1
-    going = system.take(rows)
-    field = _AdjointField(going, tape.steps.take(tape.order[cursor]))
-    t, start = t[rows], a[rows]
-    stepper = make_stepper(replace(settings, dt_max=None), t, start, field(t, start))
-    stepper.begin(torch.full_like(t, math.inf), field.steps.start)
+    first, going = route.first[rows], system.take(rows)
+    cursor = first + route.count[rows] - 1
+    stepper = _begin(run, rows, a[rows], field(going, cursor))
 
     limits = torch.finfo(a.dtype)
-    floor = settings.adjoint_floor(limits.eps)
+    floor, peak = settings.adjoint_floor(limits.eps), torch.zeros_like(a[rows, :1])
+    drift = _Drift(run)
     # A forward step that has to be split costs a rejection and two steps.
-    budget = settings.max_steps + 3 * int(tape.count.max())
+    budget = settings.max_steps + 3 * int(route.count.max())
     while len(rows):
-        source = tape.order[cursor]
-        field = _AdjointField(going, tape.steps.take(source))
         atol: float | Tensor = 0.0
-        if settings.tableau.adaptive:
-            atol = stepper.y.abs().amax(1, keepdim=True).mul_(floor).add_(limits.tiny)
-        attempt = stepper.step(field, field.steps.start, atol)
+        if settings.adaptive:
+            largest = stepper.y[:, -size:].abs().amax(1, keepdim=True)
+            # A stiff adjoint would be followed down through every decade until it underflows.
+            peak = torch.maximum(peak, largest) if settings.implicit else largest
+            atol = peak * floor + limits.tiny
+            if tape is None:
+                of_z = torch.zeros_like(stepper.y[:, :size]) + settings.atol
+                atol = torch.cat([of_z, atol.expand_as(of_z)], 1)
+        rhs = field(going, cursor)
+        attempt = stepper.step(rhs, route.t[cursor], atol)
+        kicks = attempt.landed & (route.saved[cursor] >= 0)
         if dense:
-            made = AdjointSteps(stepper.dense(attempt), rows, source)
+            made = AdjointSteps(stepper.dense(attempt), rows, route.source[cursor], kicks)
             yield made if attempt.accepted.all() else made.take(attempt.accepted.nonzero()[:, 0])
+
+        if route.kicks is not None and len(kicked := kicks.nonzero()[:, 0]):
+            y, saved = stepper.y.clone(), route.saved[cursor[kicked]]
+            y[kicked, -size:] += route.kicks[saved]
+            if tape is None:
+                drift.measure(rows[kicked], y[kicked, :size], saves.y[saved])
+                y[kicked, :size] = saves.y[saved]
+            fail(nan_unless_finite(y).isnan() * Status.NONFINITE, rows)
+            stepper.y, stepper.f = y, rhs(stepper.t, y)
 
         cursor = cursor - attempt.landed.long()
         done = cursor < first
-        failed = attempt.stuck | (stepper.spent > budget)
+        failed = ~done & (attempt.stuck | (stepper.spent > budget))
         if not (done | failed).any():
             continue
-        status = tape.count.new_zeros(len(a)).index_put_((rows,), attempt.failure() * failed)
-        raise_for_failures(status, None, settings.max_steps)
-        a[rows[done]] = stepper.y[done]
+        fail(attempt.failure() * failed, rows)
+        a[rows[done]] = stepper.y[done, -size:]
+        if tape is None:
+            drift.measure(rows[done], stepper.y[done, :size], run.leg.y0[rows[done]])
         kept = (~done).nonzero()[:, 0]
         stepper.keep(kept)
-        rows, first, cursor, going = rows[kept], first[kept], cursor[kept], going.take(kept)
+        rows, first, cursor, peak = rows[kept], first[kept], cursor[kept], peak[kept]
+        going = going.take(kept)
+    drift.warn()
+
+
+def _begin(run: Run, rows: Rows, a: States, rhs: Rhs) -> Stepper:
+    settings, t = run.leg.settings.backward, run.t[rows]
+    if run.tape is None:
+        weights = None if settings.weights is None else settings.weights.repeat(2)
+        settings, y = replace(settings, weights=weights), torch.cat([run.y[rows], a], 1)
+        h = run.momentum.h[rows] if settings.adaptive else torch.full_like(t, settings.dt or 0.0)
+    else:
+        settings, y, h = replace(settings, dt_max=None), a, torch.full_like(t, math.inf)
+    stepper = make_stepper(settings, t, y, rhs(t, y))
+    stepper.follow = run.tape is not None
+    stepper.begin(h)
+    return stepper
+
+
+class _Drift:
+    """Compares a state that was solved backwards with the forward pass's, where that is known."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._lost: set[int] = set()
+
+    def measure(self, rows: Rows, z: States, known: States) -> None:
+        run = self._run
+        scale = torch.maximum(known.abs(), run.y[rows].abs()).amax(1, keepdim=True)
+        lost = ((z - known).abs() > _MOST_DRIFT * scale + 100 * run.leg.settings.atol).any(1)
+        self._lost.update(run.leg.system.rows[rows[lost]].tolist())
+
+    def warn(self) -> None:
+        if self._lost:
+            warnings.warn(
+                f"{name_rows(sorted(self._lost))} did not retrace their path when solved "
+                "backwards, so their gradient is not to be trusted. backsolve is unstable where "
+                "trajectories converge. Use the gauss adjoint, with checkpoints to save memory.",
+                stacklevel=2,
+            )

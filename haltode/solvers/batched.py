@@ -13,18 +13,13 @@ SAFETY, MOST_SHRINK, MOST_GROWTH = 0.9, 0.2, 10.0
 
 
 class BatchedStepper(Stepper):
-    def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
-        super().__init__(settings, t, y, f)
-        self._a = [row[:i] for i, row in enumerate(y.new_tensor(self.tableau.matrix))]
-        self._error = y.new_tensor(self.tableau.error or ())
-        # Stages at the same time get the same tensor, which lets a field notice and reuse work.
-        nodes = self.tableau.nodes.tolist()
-        distinct = sorted(set(nodes))
-        self._c = t.new_tensor(distinct)[:, None]
-        self._time_of_stage = [distinct.index(c) for c in nodes]
+    """The step control. A subclass has the method."""
 
-    def begin(self, h: Times, limit: Times) -> None:
+    def begin(self, h: Times) -> None:
         self.h = h.clamp(max=self.longest_step)
+
+    def next_steps(self) -> Times:
+        return self.h
 
     def keep(self, rows: Rows) -> None:
         super().keep(rows)
@@ -38,31 +33,60 @@ class BatchedStepper(Stepper):
         )
         span = end - t
         h = span.to(y.dtype)[:, None]
+        y1, slopes, error = self._try(rhs, end, h, atol)
 
-        times = torch.lerp(t, end, self._c).unbind()
-        slopes = y.new_empty(self.tableau.stages, *y.shape)
-        flat = slopes.flatten(1)
-        slopes[0] = self.f
-        for i in range(1, self.tableau.stages):
-            y1 = torch.addcmul(y, h, (self._a[i] @ flat[:i]).view_as(y))
-            slopes[i] = rhs(times[self._time_of_stage[i]], y1)
-
-        if self.tableau.adaptive:
-            tolerance = torch.maximum(y.abs(), y1.abs()).mul_(self.rtol).add_(atol)
-            estimate = (self._error @ flat).view_as(y).mul_(h).div_(tolerance)
-            error = rms(estimate) + nan_unless_finite(y1)
-            accepted = error <= 1
-            landed = accepted & (end == limit)
-            factor = (SAFETY * error ** (-1 / self.tableau.order)).nan_to_num_(0.0)
+        accepted = error <= 1
+        landed = accepted & (end == limit)
+        if self.adaptive:
+            factor = (SAFETY * error ** (-1 / self.settings.order)).nan_to_num_(0.0)
             following = span.abs() * factor.clamp_(MOST_SHRINK, MOST_GROWTH)
-            self.h = following.masked_fill_(landed, math.inf).clamp_(max=self.longest_step)
+            # A step that the limit cut short says little about the next.
+            after_limit = math.inf if self.follow else torch.maximum(following, self.h)
+            self.h = torch.where(landed, after_limit, following).clamp_(max=self.longest_step)
             stuck = self.h < shortest_step(t)
         else:
-            error = nan_unless_finite(y1 + slopes[-1])
-            accepted = error == 0
-            landed = accepted & (end == limit)
             stuck = ~accepted
 
         self._move(accepted, end, y1, slopes[-1])
         self.spent += 1
         return Attempt(t, end, y, slopes, h, accepted, landed, stuck, error)
+
+    def _try(
+        self, rhs: Rhs, end: Times, h: Tensor, atol: float | Tensor
+    ) -> tuple[States, Tensor, Tensor]:
+        """The state at `end`, the slopes on the way, and the error in tolerances, or NaN."""
+        raise NotImplementedError
+
+    def _tolerance(self, y1: States, atol: float | Tensor) -> States:
+        return torch.maximum(self.y.abs(), y1.abs()).mul_(self.settings.rtol).add_(atol)
+
+
+class ExplicitStepper(BatchedStepper):
+    def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
+        tableau = settings.tableau
+        super().__init__(settings, t, y, f, tableau.dense)
+        self._a = [row[:i] for i, row in enumerate(y.new_tensor(tableau.matrix))]
+        self._error = y.new_tensor(tableau.error or ())
+        # Stages at the same time get the same tensor, which lets a field notice and reuse work.
+        nodes = tableau.nodes.tolist()
+        distinct = sorted(set(nodes))
+        self._c = t.new_tensor(distinct)[:, None]
+        self._time_of_stage = [distinct.index(c) for c in nodes]
+
+    def _try(
+        self, rhs: Rhs, end: Times, h: Tensor, atol: float | Tensor
+    ) -> tuple[States, Tensor, Tensor]:
+        y, stages = self.y, len(self._a)
+        times = torch.lerp(self.t, end, self._c).unbind()
+        slopes = y.new_empty(stages, *y.shape)
+        flat = slopes.flatten(1)
+        slopes[0] = self.f
+        for i in range(1, stages):
+            y1 = torch.addcmul(y, h, (self._a[i] @ flat[:i]).view_as(y))
+            slopes[i] = rhs(times[self._time_of_stage[i]], y1)
+        self.calls += stages - 1
+
+        if not self.adaptive:
+            return y1, slopes, nan_unless_finite(y1 + slopes[-1])
+        estimate = (self._error @ flat).view_as(y).mul_(h).div_(self._tolerance(y1, atol))
+        return y1, slopes, rms(estimate, self.settings.weights) + nan_unless_finite(y1)

@@ -7,9 +7,11 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from haltode.solvers.records import Record
+
 
 @dataclass(frozen=True)
-class Steps:
+class Steps(Record):
     """Steps from `start` to `end`, on which y = Σⱼ θʲ coefficients[j] for θ from 0 to 1."""
 
     start: Float[Tensor, "*steps"]
@@ -42,9 +44,15 @@ class Steps:
     def at(self, t: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps state"]:
         return self.state((t - self.start) / (self.end - self.start))
 
+    def slope(self, t: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps state"]:
+        """The polynomials' derivative in time."""
+        terms = torch.stack([j * c for j, c in enumerate(self.coefficients.unbind()) if j])
+        h = (self.end - self.start).to(terms.dtype)[..., None]
+        return Steps(self.start, self.end, terms).at(t) / h
+
 
 @dataclass(frozen=True)
-class Tape:
+class Tape(Record):
     """The accepted steps of a batch. Row r took `order[first[r] : first[r] + count[r]]`."""
 
     steps: Steps
@@ -58,3 +66,25 @@ class Tape:
         kept = accepted.nonzero()[:, 0]
         count = torch.bincount(rows[kept], minlength=batch)
         return Tape(steps, kept[rows[kept].argsort(stable=True)], count.cumsum(0) - count, count)
+
+    def find(self, rows: Tensor, t: Tensor) -> Tensor:
+        """The place in `order` of the step that holds each time. The rows must have steps."""
+        first = self.first[rows]
+        start, end = self.steps.start[self.order], self.steps.end[self.order]
+        return find_steps(start, end, first, first + self.count[rows] - 1, t)
+
+    def around(self, rows: Tensor, t: Tensor) -> Steps:
+        return self.steps.take(self.order[self.find(rows, t)])
+
+
+def find_steps(start: Tensor, end: Tensor, low: Tensor, high: Tensor, t: Tensor) -> Tensor:
+    """The first of the steps `low` to `high` that reaches each time, by bisection.
+
+    If every range is one step, the result has the shape of `low` and not that of `t`.
+    """
+    direction = (end[high] - start[low]).sign()
+    for _ in range(int((high - low).max()).bit_length() if low.numel() else 0):
+        middle = (low + high) // 2
+        beyond = ((t - end[middle]) * direction > 0) & (middle < high)
+        low, high = torch.where(beyond, middle + 1, low), torch.where(beyond, high, middle)
+    return low

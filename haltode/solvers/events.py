@@ -1,86 +1,186 @@
-"""Noticing that a step crossed an event, and finding where on its dense output."""
+"""Noticing that a step crossed an event, also if it crossed back before the step ended."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from haltode.solvers.dense import Steps
-from haltode.solvers.stepper import Attempt, Stepper
-from haltode.solvers.system import Rows, System, Times
+from haltode.solvers.records import Record
+from haltode.solvers.system import Gaps, Rows, States, System, Times
 
-Signs = Float[Tensor, "rows events"]
+# Each step is sampled at the ends of this many cells. Where an event dips towards zero between
+# samples, the two cells around the dip are sampled in the same way, and so on to this depth.
+_CELLS, _DEEPEST = 8, 12
 
-# An event that is exactly zero at the start takes the sign it has this far into the first step.
-_JUST_AFTER = 2.0**-10
-_FAST_ITERATIONS, _MOST_ITERATIONS = 12, 200
+
+@dataclass(frozen=True)
+class Sides(Record):
+    """Which side of each event every row is on.
+
+    A row that starts on an event's zero, as after a bounce, is there only to rounding. Until it
+    has moved clear, the event is read as (g − level) + lean: `level` takes out the rounding, and
+    `lean` is the least number with the sign of the side that the row is heading for.
+    """
+
+    gap: Gaps  # as last read; zero while the side is not known
+    level: Gaps
+    lean: Gaps
+    fired: Rows  # the event at which the row stopped, or −1
+    at_stop: Gaps  # g there, before any reset
+
+    def read(self, rows: Rows, gap: Gaps) -> Gaps:
+        return gap - self.level[rows] + self.lean[rows]
+
+
+@dataclass(frozen=True)
+class Brackets:
+    """Steps with an event between the fractions `low` and `high`, and none before."""
+
+    rows: Rows
+    steps: Steps
+    low: Times
+    high: Times
+    signs: Gaps  # at `low`, of the events that cross; 0 for the others
+
+    @staticmethod
+    def join(parts: Sequence["Brackets"]) -> "Brackets":
+        rows, low, high, signs = (
+            torch.cat([getattr(part, name) for part in parts])
+            for name in ("rows", "low", "high", "signs")
+        )
+        return Brackets(rows, Steps.join([part.steps for part in parts]), low, high, signs)
+
+    def take(self, index: Rows) -> "Brackets":
+        steps = self.steps.take(index)
+        return Brackets(
+            self.rows[index], steps, self.low[index], self.high[index], self.signs[index]
+        )
+
+
+def first_sides(
+    system: System, t: Times, y: States, f: States, limit: Times, gap: Gaps, before: Sides | None
+) -> Sides:
+    """The sides at the start of a leg, given those at the end of the last."""
+    zero, none = torch.zeros_like(gap), torch.full_like(system.rows, -1)
+    doubtful = gap == 0
+    if before is None:
+        sides = Sides(gap.clone(), zero, zero.clone(), none, zero.clone())
+    else:
+        fired = before.fired[:, None] == torch.arange(gap.shape[1], device=gap.device)
+        same = ~fired & ((before.fired[:, None] < 0) | (gap == before.at_stop))
+        doubtful = fired | (doubtful & ~same)
+        level, lean = (torch.where(same, x, 0) for x in (before.level, before.lean))
+        sides = Sides(torch.where(same, before.gap, gap), level, lean, none, zero)
+
+    rows, event = doubtful.nonzero().unbind(1)
+    if len(rows):
+        g, limits = gap[rows, event], torch.finfo(gap.dtype)
+        heading, blur = _heading(system.take(rows), event, t[rows], y[rows], f[rows], limit[rows])
+        residual = 0 if before is None else before.at_stop[rows, event].abs()
+        on_zero = g.abs() <= residual + 8 * limits.eps * blur
+        sides.level[rows, event] = level = torch.where(on_zero & (g * heading <= 0), g, 0)
+        sides.lean[rows, event] = lean = on_zero * heading * limits.tiny
+        sides.gap[rows, event] = g - level + lean
+    return sides
+
+
+def _heading(
+    system: System, event: Rows, t: Times, y: States, f: States, limit: Times
+) -> tuple[Tensor, Tensor]:
+    """The sign of g's slope as the solve proceeds, and g's rounding in units of the state's."""
+    onwards = (limit - t).sign().to(y.dtype)
+    if (gradient := system.gap_gradient(event, t, y)) is not None:
+        dg_dt, dg_dy = gradient
+        slope = (dg_dt + (dg_dy * f).sum(1)).nan_to_num(0.0)
+        return onwards * slope.sign(), (dg_dy * y).abs().sum(1).nan_to_num(0.0, 0.0)
+    h = onwards * torch.finfo(y.dtype).eps ** 0.5
+    change = system.gap_of(event, t + h, y + h[:, None] * f) - system.gap_of(event, t, y)
+    return change.nan_to_num(0.0).sign(), torch.zeros_like(change)
 
 
 class Watch:
-    """Remembers which side of each event every row began on. Zero means not yet known."""
+    """Follows the events along the accepted steps of a leg, and keeps its `sides` up to date."""
 
-    def __init__(self, gap: Float[Tensor, "rows events"]) -> None:
-        self.signs = gap.sign()
-        self._undecided = bool((self.signs == 0).any())
+    def __init__(self, system: System, sides: Sides, like: Times) -> None:
+        assert system.events is not None
+        self.system, self.sides, self._direction = system, sides, system.events.direction
+        self._fractions = torch.arange(1, _CELLS + 1).to(like) / _CELLS
+        self._leaning = bool(((sides.level != 0) | (sides.lean != 0)).any())
 
-    def keep(self, rows: Rows) -> None:
-        self.signs = self.signs[rows]
+    def crossed(self, rows: Rows, steps: Steps, y: States) -> Brackets | None:
+        """Those of these steps, which end at `y`, that have an event."""
+        low, width = torch.zeros_like(steps.start), torch.ones_like(steps.start)
+        raw, samples = self._sample(rows, steps, low, width, self.sides.gap[rows], y)
+        self.sides.gap[rows] = samples[:, -1]
+        least, most = samples.aminmax(dim=1)
+        clear = ((least + most).abs() > 5 * (most - least)).all()
+        found = None if clear else self._search(rows, steps, low, width, samples)
+        if self._leaning:
+            self._stop_leaning(rows, raw, found)
+        return found
 
-    def crossed(self, system: System, stepper: Stepper, attempt: Attempt) -> Signs:
-        """The starting sign of each event that is now at or past zero, or NaN; else 0."""
-        if self._undecided:
-            steps = stepper.dense(attempt)
-            theta = torch.full_like(attempt.start, _JUST_AFTER)
-            y = torch.where(attempt.accepted[:, None], steps.state(theta), attempt.y)
-            early = system.gap(steps.time(theta * attempt.accepted), y).sign()
-            self.signs = torch.where(self.signs == 0, early, self.signs)
-            self._undecided = bool((self.signs == 0).any())
-        return self.signs.masked_fill(system.gap(stepper.t, stepper.y) * self.signs > 0, 0)
+    def _sample(
+        self, rows: Rows, steps: Steps, low: Times, width: Times, first: Gaps, y: States | None
+    ) -> tuple[Gaps, Tensor]:
+        """g at the end of each stretch, and the events as read at the ends of all its cells."""
+        theta = low + width * self._fractions[:, None]
+        states = steps.state(theta)
+        if y is not None:
+            states[-1] = y  # Exactly where the next step starts.
+        each = rows.repeat(_CELLS)
+        raw = self.system.take(each).gap(steps.time(theta).flatten(), states.flatten(0, 1))
+        read = self.sides.read(each, raw) if self._leaning else raw
+        read = read.reshape(_CELLS, *first.shape)
+        return raw[-len(rows) :], torch.cat([first[None], read]).transpose(0, 1)
+
+    def _search(
+        self, rows: Rows, steps: Steps, low: Times, width: Times, samples: Tensor
+    ) -> Brackets | None:
+        found: list[Brackets] = []
+        most = _CELLS * len(rows) * samples.shape[2]  # Noise around zero could dip without end.
+        for depth in range(_DEEPEST + 1):
+            cell = width / _CELLS
+            before, after = samples[:, :-1].sign(), samples[:, 1:]
+            counts = (before != self._direction) | after.isnan()
+            signs = torch.where(counts & ~(before * after > 0), before, 0)
+            any_event, first = (signs != 0).any(2).max(1)
+            if len(i := any_event.nonzero()[:, 0]):
+                start, j = low[i] + first[i] * cell[i], first[i]
+                found.append(Brackets(rows[i], steps.take(i), start, start + cell[i], signs[i, j]))
+            i, j = _dips(samples).nonzero()[:most].unbind(1)
+            if len(i) == 0 or depth == _DEEPEST:
+                break
+            rows, steps, low, width = rows[i], steps.take(i), low[i] + j * cell[i], 2 * cell[i]
+            _, samples = self._sample(rows, steps, low, width, samples[i, j], None)
+        if not found or depth == 0:
+            return found[0] if found else None
+        # A closer look covers whole cells, so the bracket that ends first has the first event.
+        every = Brackets.join(found[::-1])
+        order = every.high.argsort(stable=True)
+        order = order[every.rows[order].argsort(stable=True)]
+        return every.take(order[every.rows[order].diff(prepend=rows.new_tensor([-1])) != 0])
+
+    def _stop_leaning(self, rows: Rows, raw: Gaps, found: Brackets | None) -> None:
+        sides = self.sides
+        clear = (raw != sides.level[rows]) & (raw.sign() == sides.gap[rows].sign())
+        if found is not None:  # Their roots are still to be located.
+            clear &= ~torch.isin(rows, found.rows)[:, None]
+        sides.level[rows] = sides.level[rows].masked_fill(clear, 0)
+        sides.lean[rows] = sides.lean[rows].masked_fill(clear, 0)
+        self._leaning = bool(((sides.level != 0) | (sides.lean != 0)).any())
 
 
-def locate(
-    system: System, steps: Steps, signs: Signs
-) -> tuple[Times, Int64[Tensor, " rows"], Bool[Tensor, " rows"]]:
-    """Where in its step each row first crosses, as a fraction; which event; and if it is real.
-
-    It is not real when the event function became NaN without reaching zero.
-    """
-
-    def distances(theta: Times) -> Tensor:
-        gap = system.gap(steps.time(theta), steps.state(theta))
-        return torch.where(signs == 0, torch.inf, gap * signs)
-
-    resolution = torch.finfo(steps.coefficients.dtype).eps
-    theta = _first_root(lambda theta: distances(theta).amin(1), steps.start, resolution)
-    distance, event = distances(theta).min(1)
-    return theta, event, ~distance.isnan()
-
-
-def _first_root(function: Callable[[Times], Tensor], like: Times, resolution: float) -> Times:
-    """For each row, the θ in (0, 1] at which `function` stops being positive.
-
-    The Illinois method: false position, halving the value at an end that has stayed twice. It
-    falls back on bisection where the secant is no use, and on every other turn if it is slow.
-    """
-    low, high = torch.zeros_like(like), torch.ones_like(like)
-    f_low, f_high = function(low).to(like.dtype), function(high).to(like.dtype)
-    moved_low = moved_high = torch.zeros_like(like, dtype=torch.bool)
-    for iteration in range(_MOST_ITERATIONS):
-        margin = resolution * high
-        going = (high - low > 2 * margin) & (f_high != 0)
-        if not going.any():
-            break
-        fraction = f_low / (f_low - f_high)
-        usable = (fraction > 0) & (iteration < _FAST_ITERATIONS or iteration % 2 == 0)
-        theta = torch.lerp(low, high, torch.where(usable, fraction, 0.5))
-        # Staying clear of the ends makes the bracket close from both sides.
-        theta = theta.clamp(low + margin, high - margin)
-        value = function(theta).to(like.dtype)
-        to_low = going & (value > 0)
-        to_high = going & ~to_low
-        f_low = torch.where(to_low, value, torch.where(to_high & moved_high, f_low / 2, f_low))
-        f_high = torch.where(to_high, value, torch.where(to_low & moved_low, f_high / 2, f_high))
-        low, high = torch.where(to_low, theta, low), torch.where(to_high, theta, high)
-        moved_low, moved_high = to_low, to_high
-    return high
+def _dips(samples: Tensor) -> Tensor:
+    """For each pair of cells, whether some event may reach zero and turn back within it."""
+    side = samples[:, 1:-1].sign()
+    left, middle, right = side * samples[:, :-2], side * samples[:, 1:-1], side * samples[:, 2:]
+    bend = left - 2 * middle + right
+    lowest = (middle < left) & (middle <= right)
+    # In the outer cells, the parabola through the three samples says if it turns.
+    turns = (right - left).abs() < 3 * bend
+    lowest[:, 0] |= turns[:, 0] & (left <= middle)[:, 0]
+    lowest[:, -1] |= turns[:, -1] & (right < middle)[:, -1]
+    nearest = torch.minimum(middle, torch.minimum(left, right))
+    return (lowest & (nearest < bend) & (nearest > torch.finfo(samples.dtype).tiny)).any(2)

@@ -1,13 +1,27 @@
 """The numerical settings of a solve, checked once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
+from typing import Any
 
 from torch import Tensor
 
-from haltode.choices import Adjoint, Engine, Method, check_choice
-from haltode.solvers.tableaus import TABLEAUS, Tableau
+from haltode.choices import (
+    FIXED_STEP_METHODS,
+    AdjointName,
+    Default,
+    Engine,
+    Method,
+    check_choice,
+    conflicts,
+)
+from haltode.errors import EngineError
+from haltode.solvers.tableaus import TABLEAUS, THREE_EIGHTHS, Tableau
+
+# They are typed loosely so that they can stand as the defaults of `Literal` arguments.
+DEFAULT_METHOD: Any = Default("tsit5")
+DEFAULT_ADJOINT: Any = Default("gauss")
 
 
 def check_number(name: str, value: object, *, zero: bool = False) -> None:
@@ -17,6 +31,45 @@ def check_number(name: str, value: object, *, zero: bool = False) -> None:
     if not (0 < float(value) < math.inf or (zero and value == 0)):
         bound = "zero or more" if zero else "above zero"
         raise ValueError(f"`{name}` must be finite and {bound}, but it is {value}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        kind = "a positive integer" if least else "an integer, zero or more"
+        raise ValueError(f"`{name}` must be {kind}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """An adjoint with settings, to pass as `adjoint`.
+
+    Args:
+        name: "gauss", "quadrature", "backsolve" or "backprop".
+        rtol: The backward pass's relative tolerance. By default, the forward pass's.
+        atol: Its absolute tolerance, as a fraction of the largest entry of a sample's adjoint. By
+            default, the smaller of the forward pass's two tolerances.
+        checkpoint_every: Keep one state every so many steps, and solve each stretch again in the
+            backward pass. For "gauss" and "quadrature".
+    """
+
+    name: AdjointName = "gauss"
+    _: KW_ONLY
+    rtol: float | None = None
+    atol: float | None = None
+    checkpoint_every: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("adjoint", self.name, AdjointName)
+        for name in ("rtol", "atol"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+                if self.name == "backprop":
+                    raise ValueError(
+                        f"backprop follows the forward steps, so it has no `{name}` of its own. "
+                        "Set the solve's."
+                    )
+        if self.checkpoint_every is not None:
+            check_count("checkpoint_every", self.checkpoint_every)
 
 
 @dataclass(frozen=True)
@@ -30,27 +83,56 @@ class Settings:
     dt_max: float | None
     max_steps: int
     throw: bool
+    max_events: int = 1_000
+    noisy: bool = False
+    weights: Tensor | None = None  # of the state's entries in the error norm
+    three_eighths: bool = False  # what "rk4" means
 
-    def __post_init__(self) -> None:
+    @staticmethod
+    def check(
+        method: Method, adjoint: AdjointName | Adjoint, *others: Any, **named: Any
+    ) -> "Settings":
+        """From a user's arguments, in the order of the fields."""
+        if named.get("noisy"):
+            method = "euler" if isinstance(method, Default) else method
+            adjoint = "backprop" if isinstance(adjoint, Default) else adjoint
+        adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
+        self = Settings(method, adjoint, *others, **named)
         check_choice("method", self.method, Method)
-        check_choice("adjoint", self.adjoint, Adjoint)
         check_choice("engine", self.engine, Engine)
         check_number("rtol", self.rtol)
         check_number("atol", self.least_atol)
         for name in ("dt", "dt_max"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
-        if not isinstance(self.max_steps, Integral) or self.max_steps < 1:
-            raise ValueError(f"`max_steps` must be a positive integer, not {self.max_steps!r}.")
-        if self.dt is None and not self.tableau.adaptive:
-            raise ValueError(
-                f"Method {self.method!r} takes fixed steps. Pass their size as `dt`, "
-                "or choose an adaptive method such as 'tsit5'."
-            )
+        check_count("max_steps", self.max_steps)
+        check_count("max_events", self.max_events, least=0)
+        for name, text in conflicts(
+            *(method, adjoint.name, self.engine),
+            has_dt=self.dt is not None,
+            noisy=self.noisy,
+            checkpointed=adjoint.checkpoint_every is not None,
+        ):
+            raise EngineError(text) if name == "engine" else ValueError(text)
+        return self
 
     @property
     def tableau(self) -> Tableau:
-        return TABLEAUS[self.method]
+        """Of an explicit method."""
+        return THREE_EIGHTHS if self.three_eighths else TABLEAUS[self.method]
+
+    @property
+    def implicit(self) -> bool:
+        return self.method == "radau5"
+
+    @property
+    def adaptive(self) -> bool:
+        return self.method not in FIXED_STEP_METHODS
+
+    @property
+    def order(self) -> int:
+        """The power of the step in its error estimate, if it has one; else the method's order."""
+        return 4 if self.implicit else 1 if self.noisy else self.tableau.order
 
     @property
     def least_atol(self) -> float:
@@ -60,14 +142,23 @@ class Settings:
     def longest_step(self) -> float:
         return self.dt_max or math.inf
 
+    @property
+    def backward(self) -> "Settings":
+        """The settings with which the adjoint equation is solved."""
+        return replace(self, rtol=self.adjoint_rtol)
+
+    @property
+    def adjoint_rtol(self) -> float:
+        return self.adjoint.rtol or self.rtol
+
     def adjoint_floor(self, resolution: float) -> float:
         """The backward pass's `atol`, as a fraction of the largest entry of a row's adjoint.
 
         The adjoint's scale is arbitrary (a mean over a large batch makes it tiny), so no absolute
         tolerance means anything for it.
         """
-        return max(min(self.least_atol, self.rtol), resolution)
+        return max(self.adjoint.atol or min(self.least_atol, self.adjoint_rtol), resolution)
 
     def integral_tolerance(self, resolution: float) -> float:
         """The error allowed in one panel of the parameter integral, relative to the row's whole."""
-        return max(self.rtol, 30 * resolution)
+        return max(self.adjoint_rtol, 30 * resolution)

@@ -3,18 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from numpy.typing import NDArray
 from torch import Tensor
 
 from haltode.solvers.dense import Steps
 from haltode.solvers.results import Status
 from haltode.solvers.settings import Settings
 from haltode.solvers.system import Rhs, Rows, States, Times
-
-Length = TypeVar("Length", float, Tensor)
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,30 @@ class Attempt:
 class Stepper(ABC):
     """Holds each row's time `t`, state `y` and slope `f`, and the steps it has `spent`.
 
-    A row that lands on its limit tries to reach its next limit in one step. The backward pass
-    uses this to follow the forward steps one for one, wherever that is accurate enough.
+    With `follow` set, a row that lands on its limit tries to reach its next limit in one step. The
+    backward pass uses this to follow the forward steps one for one, wherever that is accurate
+    enough.
     """
 
-    def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
-        self.tableau, self.rtol = settings.tableau, settings.rtol
+    def __init__(
+        self, settings: Settings, t: Times, y: States, f: States, dense: NDArray[np.float64]
+    ) -> None:
+        """`dense` maps an attempt's slopes to the powers of its polynomial, as in `Tableau`."""
+        self.settings, self.adaptive = settings, settings.adaptive
         self.longest_step = settings.longest_step
         self.t, self.y, self.f = t, y, f
         self.spent = torch.zeros_like(t)
-        self._dense = y.new_tensor(self.tableau.dense)
+        self.calls = 0  # of the field
+        self.follow = False
+        self._dense = y.new_tensor(dense)
 
     @abstractmethod
-    def begin(self, h: Times, limit: Times) -> None:
+    def begin(self, h: Times) -> None:
         """Set the length of each row's first step."""
+
+    @abstractmethod
+    def next_steps(self) -> Times:
+        """The length of the step that each row would try next."""
 
     @abstractmethod
     def step(self, rhs: Rhs, limit: Times, atol: float | Tensor) -> Attempt:
@@ -68,10 +78,10 @@ class Stepper(ABC):
         powers *= attempt.h
         return Steps(attempt.start, attempt.end, torch.cat([attempt.y[None], powers]))
 
-    def _reaches(self, remaining: Length, h: Length) -> Any:
+    def _reaches(self, remaining: float | Tensor, h: float | Tensor) -> Any:
         """Whether to stretch a step of `h` to the limit, rather than leave a sliver behind it."""
         rounding = 1 + 1e-9
-        stretch = 1.05 if self.tableau.adaptive else rounding
+        stretch = 1.05 if self.adaptive else rounding
         return (remaining <= stretch * h) & (remaining <= rounding * self.longest_step)
 
     def _move(self, accepted: Tensor, t: Times, y: States, f: States) -> None:
@@ -83,8 +93,9 @@ class Stepper(ABC):
         self.f = torch.where(accepted[:, None], f, self.f)
 
 
-def rms(x: States) -> Float[Tensor, " rows"]:
-    return torch.linalg.vector_norm(x, dim=1) / math.sqrt(x.shape[1])
+def rms(x: States, weights: Tensor | None = None) -> Float[Tensor, " rows"]:
+    x = x if weights is None else x * weights
+    return torch.linalg.vector_norm(x, dim=-1) / math.sqrt(x.shape[-1])
 
 
 def nan_unless_finite(x: States) -> Float[Tensor, " rows"]:
@@ -106,6 +117,6 @@ def first_step(rhs: Rhs, t: Times, y: States, f: States, limit: Times, settings:
     signed = trial.copysign(limit - t)
     ahead = rhs(t + signed, torch.addcmul(y, f, signed.to(y.dtype)[:, None]))
     change = torch.maximum(speed, rms((ahead - f) / scale) / trial)
-    h = torch.minimum(100 * trial, (0.01 / change) ** (1 / settings.tableau.order))
+    h = torch.minimum(100 * trial, (0.01 / change) ** (1 / settings.order))
     # Where a norm overflowed or the trial left the field's domain, the controller finds the step.
     return torch.where(h > 0, h, 1e-6).maximum(100 * shortest_step(t))

@@ -1,21 +1,23 @@
-"""The user's field and event, as functions of flat states on a subset of the rows."""
+"""The user's problem, as functions of flat states on a subset of the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from haltode.solvers.callback import Callback
+from haltode.solvers.eager import run_eagerly
+from haltode.solvers.layout import SUBSET_HINT, as_numbers
+
 Times = Float[Tensor, " rows"]
 States = Float[Tensor, "rows state"]
 Rows = Int64[Tensor, " rows"]
+Gaps = Float[Tensor, "rows events"]
 Rhs = Callable[[Times, States], States]
-
-_SUBSET_HINT = (
-    "haltode calls the field and the event on any subset of the rows, in any order. "
-    "Pass per-sample data through `args` instead of closing over it."
-)
 
 
 def clock_dtype(device: torch.device) -> torch.dtype:
@@ -23,52 +25,111 @@ def clock_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+class Events:
+    """The event functions, whose results stand side by side as columns.
+
+    Args:
+        rising: There is one column, and it can only rise, so it crosses zero at most once.
+    """
+
+    def __init__(
+        self,
+        functions: Sequence[Callback],
+        directions: Sequence[int],
+        resets: Sequence[Callback | None],
+        rising: bool = False,
+    ) -> None:
+        self.functions, self.resets, self.rising = functions, resets, rising
+        self._directions = directions
+        self._known = False
+
+    def note_columns(self, gaps: Sequence[Gaps]) -> None:
+        """Learn from the first results which function each column belongs to."""
+        if self._known:
+            return
+        owners = [i for i, gap in enumerate(gaps) for _ in range(gap.shape[1])]
+        self.owner = gaps[0].new_tensor(owners, dtype=torch.int64)
+        self.direction = gaps[0].new_tensor([self._directions[i] for i in owners])
+        self.carries_on = gaps[0].new_tensor([self.resets[i] is not None for i in owners]).bool()
+        self._known = True
+
+
 @dataclass(frozen=True)
 class System:
-    field: Callable[..., Tensor]
-    event: Callable[..., Tensor] | None
-    shape: tuple[int, ...]  # of one sample's state
-    args: tuple[Tensor, ...] = ()
-    args_are_tuple: bool = False
+    field: Callback
+    events: Events | None
+    diffusion: Callback | None
+    data: tuple[Tensor, ...]  # the tensors in `args`, for the whole batch
+    select: Callable[[Sequence[Tensor], Rows], tuple[Any, ...]]  # some rows' `args`, from `data`
+    rows: Rows  # in the whole batch
+    # The times that the field may see: just inside the jumps on either side.
+    window: Float[Tensor, "rows 2"] | None = None
+    # Makes each call of the field, to see what it depends on.
+    spy: Callable[[Callable[[], Tensor]], Tensor] | None = None
 
     def take(self, rows: Rows) -> "System":
-        return replace(self, args=tuple(arg[rows] for arg in self.args)) if self.args else self
+        window = None if self.window is None else self.window[rows]
+        return replace(self, rows=self.rows[rows], window=window)
 
-    def velocity(self, t: Times, y: States) -> States:
-        out = self._call("field", self.field, t, y)
-        if out.shape != (len(y), *self.shape):
-            raise ValueError(
-                f"`field` returned shape {tuple(out.shape)} for a state of shape "
-                f"{(len(y), *self.shape)}; they must be equal. {_SUBSET_HINT}"
-            )
-        return out if out.shape == y.shape else out.reshape(y.shape)
+    @cached_property
+    def _extra(self) -> tuple[Any, ...]:
+        return self.select(self.data, self.rows)
 
-    def gap(self, t: Times, y: States) -> Float[Tensor, "rows events"]:
-        """The event functions, whose first change of sign stops a row."""
-        assert self.event is not None
-        out = self._call("event", self.event, t, y)
-        if out.ndim not in (1, 2) or len(out) != len(y) or out.shape[1:] == (0,):
-            raise ValueError(
-                f"`event` returned shape {tuple(out.shape)} for {len(y)} rows; it must be "
-                f"({len(y)},), or ({len(y)}, K) for K events. {_SUBSET_HINT}"
-            )
-        return out[:, None] if out.ndim == 1 else out
+    def __call__(self, t: Times, y: States) -> States:
+        """The field."""
+        t = self._inside(t.to(y.dtype))
+        if self.spy is None:
+            return self.like_state(self.field, t, y)
+        return self.spy(lambda: self.like_state(self.field, t, y))
 
-    def _call(self, name: str, function: Callable[..., Tensor], t: Times, y: States) -> Tensor:
-        state = y if len(self.shape) == 1 else y.reshape(len(y), *self.shape)
-        extra = (self.args,) if self.args_are_tuple else self.args
+    def noise(self, t: Times, y: States) -> States:
+        assert self.diffusion is not None
+        return self.like_state(self.diffusion, self._inside(t.to(y.dtype)), y)
+
+    def like_state(self, function: Callback, t: Times, y: States) -> States:
+        """The result of a function that returns something shaped like the state."""
+        out = function(t.to(y.dtype), y, self._extra)
+        return _tracked(function.layout.flatten(function.name, out, len(y), y.dtype))
+
+    def gap(self, t: Times, y: States) -> Gaps:
+        """The event functions, whose changes of sign are the events."""
+        assert self.events is not None
+        gaps = []
+        for function in self.events.functions:
+            out = as_numbers("event", function(t.to(y.dtype), y, self._extra), y.dtype)
+            if out.ndim not in (1, 2) or len(out) != len(y) or out.shape[1:] == (0,):
+                raise ValueError(
+                    f"`event` returned shape {tuple(out.shape)} for {len(y)} rows; it must be "
+                    f"({len(y)},), or ({len(y)}, K) for K events. {SUBSET_HINT}"
+                )
+            gaps.append(out[:, None] if out.ndim == 1 else out)
+        self.events.note_columns(gaps)
+        return _tracked(gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1))
+
+    def gap_of(self, event: Rows, t: Times, y: States) -> Float[Tensor, " rows"]:
+        """Each row's own column of `gap`."""
+        return self.gap(t, y).gather(1, event[:, None])[:, 0]
+
+    def gap_gradient(self, event: Rows, t: Times, y: States) -> tuple[Times, States] | None:
+        """∂g/∂t and ∂g/∂y of each row's own event, or None if autograd cannot give them."""
+        t, y = (x.detach().to(y.dtype).requires_grad_() for x in (t, y))
         try:
-            out = function(t.to(y.dtype), state, *extra)
-        except RuntimeError as error:
-            if "size" in str(error):
-                error.add_note(_SUBSET_HINT)
+            with torch.enable_grad(), run_eagerly():
+                gap = self.gap_of(event, t, y).sum()
+                dg_dt, dg_dy = torch.autograd.grad(gap, (t, y), materialize_grads=True)
+        except torch.OutOfMemoryError:
             raise
-        if not isinstance(out, Tensor):
-            raise TypeError(f"`{name}` must return a tensor, not {type(out).__name__}.")
-        if out.dtype == y.dtype:
-            return out
-        if out.dtype == torch.bool:
-            raise TypeError(
-                f"`{name}` returned booleans. Return numbers: `y - 1` in place of `y > 1`."
-            )
-        return out.to(y.dtype)
+        except RuntimeError:  # It has run without autograd, as an event in NumPy does.
+            return None
+        return dg_dt, dg_dy
+
+    def _inside(self, t: Times) -> Times:
+        if self.window is None:
+            return t
+        inside = t.detach().clamp(self.window[:, 0], self.window[:, 1])
+        return inside + (t - t.detach()) if t.requires_grad else inside
+
+
+def _tracked(out: Tensor) -> Tensor:
+    """Without the graph of a function that turned autograd on for itself."""
+    return out.detach() if out.requires_grad and not torch.is_grad_enabled() else out

@@ -53,10 +53,12 @@ class Tableau:
         """D, of shape (degree, stages), such that y(t + θh) = y₀ + h Σⱼ θʲ (D k)ⱼ for j ≥ 1.
 
         The polynomial has the value and slope of the solution at both ends of the step, which
-        makes it a cubic, or a quartic if it also passes through the midpoint.
+        makes it a cubic, or a quartic if it also passes through the midpoint. Euler's is a line.
         """
         first, last = np.eye(self.stages)[[0, -1]]
         b = self.matrix[-1]
+        if self.order == 1:
+            return b[None]
         cubic = np.array([first, 3 * b - 2 * first - last, first + last - 2 * b])
         if self.middle is None:
             return cubic
@@ -65,12 +67,34 @@ class Tableau:
         return np.vstack([cubic, np.zeros(self.stages)]) + np.outer([0, 16, -32, 16], miss)
 
 
+EULER = Tableau(order=1, c=(0,), a=(), b=(1,))
+
+# Heun (1900): the explicit trapezoidal rule.
+HEUN = Tableau(order=2, c=(0, 1), a=((1,),), b=(1 / 2, 1 / 2))
+
 # Kutta (1901). The classical rule: torchdiffeq's "rk4" is the 3/8 rule.
 RK4 = Tableau(
     order=4,
     c=(0, 1 / 2, 1 / 2, 1),
     a=((1 / 2,), (0, 1 / 2), (0, 0, 1)),
     b=(1 / 6, 1 / 3, 1 / 3, 1 / 6),
+)
+
+# Kutta (1901), for the functions that stand in for torchdiffeq's.
+THREE_EIGHTHS = Tableau(
+    order=4,
+    c=(0, 1 / 3, 2 / 3, 1),
+    a=((1 / 3,), (-1 / 3, 1), (1, -1, 1)),
+    b=(1 / 8, 3 / 8, 3 / 8, 1 / 8),
+)
+
+# Bogacki and Shampine (1989).
+BOSH3 = Tableau(
+    order=3,
+    c=(0, 1 / 2, 3 / 4),
+    a=((1 / 2,), (0, 3 / 4)),
+    b=(2 / 9, 1 / 3, 4 / 9),
+    error=(-5 / 72, 1 / 12, 1 / 9, -1 / 8),
 )
 
 # fmt: off
@@ -114,4 +138,11 @@ TSIT5 = Tableau(
 )
 # fmt: on
 
-TABLEAUS = {"rk4": RK4, "dopri5": DOPRI5, "tsit5": TSIT5}
+TABLEAUS = {
+    "euler": EULER,
+    "heun": HEUN,
+    "rk4": RK4,
+    "bosh3": BOSH3,
+    "dopri5": DOPRI5,
+    "tsit5": TSIT5,
+}

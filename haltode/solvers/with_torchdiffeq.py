@@ -1,8 +1,8 @@
 """The `torchdiffeq` engine: its Runge–Kutta steps and step control, on the whole batch at once.
 
-torchdiffeq has one clock for a batch, so each row's time is rescaled to it: a row with half as
-far to go as the longest moves at half the pace, and all reach their limits together. Driving the
-solver one step at a time lets a row that has stopped or failed leave the batch.
+torchdiffeq has one clock for a batch, so each step of it is rescaled to every row's own time: a
+row that runs backwards has a negative pace, and one that is nearly at its limit a slow one. Driving
+the solver one step at a time lets a row that has stopped or failed leave the batch.
 
 This is the only file that uses torchdiffeq's private names, which is why its version is pinned.
 """
@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchdiffeq._impl.bosh3 import Bosh3Solver
 from torchdiffeq._impl.dopri5 import Dopri5Solver
+from torchdiffeq._impl.fixed_grid import Euler, Heun2
 from torchdiffeq._impl.misc import Perturb
 from torchdiffeq._impl.rk_common import (
     RKAdaptiveStepsizeODESolver,
@@ -20,6 +22,7 @@ from torchdiffeq._impl.rk_common import (
     _RungeKuttaState,
     rk4_step_func,
 )
+from torchdiffeq._impl.solvers import FixedGridODESolver
 
 from haltode.solvers.settings import Settings
 from haltode.solvers.stepper import Attempt, Stepper, nan_unless_finite, rms, shortest_step
@@ -36,6 +39,10 @@ class _WithoutInterpolant(RKAdaptiveStepsizeODESolver):  # type: ignore[misc]
         return ()
 
 
+class _Bosh3(_WithoutInterpolant, Bosh3Solver):  # type: ignore[misc]
+    pass
+
+
 class _Dopri5(_WithoutInterpolant, Dopri5Solver):  # type: ignore[misc]
     pass
 
@@ -50,9 +57,21 @@ class _Tsit5(_WithoutInterpolant):
     )
 
 
-_ADAPTIVE = {"dopri5": _Dopri5, "tsit5": _Tsit5}
-# The classical rule, which torchdiffeq has although its method "rk4" is the 3/8 rule.
-_FIXED = {"rk4": rk4_step_func}
+class _ClassicalRK4(FixedGridODESolver):  # type: ignore[misc]
+    """torchdiffeq has this rule, although its method "rk4" is the 3/8 rule."""
+
+    def _step_func(self, func: Any, t0: float, dt: float, t1: float, y0: States) -> Any:
+        return rk4_step_func(func, t0, dt, t1, y0), None
+
+
+_SOLVERS = {
+    "euler": Euler,
+    "heun": Heun2,
+    "rk4": _ClassicalRK4,
+    "bosh3": _Bosh3,
+    "dopri5": _Dopri5,
+    "tsit5": _Tsit5,
+}
 
 
 class _Rescaled:
@@ -67,6 +86,8 @@ class _Rescaled:
 
     def __call__(self, s: Tensor | float, y: States, perturb: Any = None) -> States:
         s = self.dt if perturb is Perturb.PREV else float(s)
+        if s == 0:  # The fixed-step solvers ask for the slope that the last step ended with.
+            return self.slopes[0] * self.pace
         if s not in self._times:
             self._times[s] = torch.lerp(self.start, self.end, s / self.dt)
         self.slopes.append(self.rhs(self._times[s], y))
@@ -81,61 +102,72 @@ class _Rescaled:
 class _WorstRow:
     """The norm that holds every row to the tolerance. It remembers each row's own error."""
 
+    def __init__(self, weights: Tensor | None) -> None:
+        self.weights = weights
+
     def __call__(self, scaled_error: States) -> Tensor:
-        self.errors = rms(scaled_error).nan_to_num_(math.inf, math.inf)
+        self.errors = rms(scaled_error, self.weights).nan_to_num_(math.inf, math.inf)
         return self.errors.max()
 
 
 class TorchdiffeqStepper(Stepper):
     def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
-        super().__init__(settings, t, y, f)
-        self._method, self._norm = settings.method, _WorstRow()
-        if self.tableau.adaptive:
-            self._solver = _ADAPTIVE[settings.method](
-                None, y, settings.rtol, 0.0, norm=self._norm, dtype=t.dtype, step_t=[], jump_t=[]
-            )
-        self._zero = t.new_zeros(())
+        super().__init__(settings, t, y, f, settings.tableau.dense)
+        self._norm, self._zero = _WorstRow(settings.weights), t.new_zeros(())
+        options = {"norm": self._norm, "dtype": t.dtype, "step_t": [], "jump_t": []}
+        self._solver = _SOLVERS[settings.method](
+            None, y, rtol=settings.rtol, atol=0.0, **(options if self.adaptive else {})
+        )
 
-    def begin(self, h: Times, limit: Times) -> None:
-        remaining = (limit - self.t).abs()
-        self.h = min(float((h * (remaining.max() / remaining)).min()), self.longest_step)
+    def begin(self, h: Times) -> None:
+        self.h = min(float(h.min()), self.longest_step)
+
+    def next_steps(self) -> Times:
+        return torch.full_like(self.t, self.h)
 
     def step(self, rhs: Rhs, limit: Times, atol: float | Tensor) -> Attempt:
         t, y = self.t, self.y
-        longest = float((limit - t).abs().max())
-        dt = longest if self._reaches(longest, self.h) else self.h
-        end = limit if dt == longest else torch.lerp(t, limit, dt / longest)
+        remaining = limit - t
+        longest = float(remaining.abs().max())
+        if all_land := self._reaches(longest, self.h):
+            dt, end = longest, limit
+        else:
+            dt = self.h
+            end = torch.where(self._reaches(remaining.abs(), dt), limit, t + dt * remaining.sign())
         field = _Rescaled(rhs, t, end, dt, self.f)
-        f = self.f * field.pace
 
-        if self.tableau.adaptive:
+        if self.adaptive:
             self._solver.func, self._solver.atol = field, atol
+            f = self.f * field.pace
             state = _RungeKuttaState(y, f, self._zero, self._zero, self._zero + dt, None)
             state = self._solver._adaptive_step(state)
             y1, taken = state.y1, state.interp_coeff is not None
-            self.h = min(math.inf if taken and end is limit else float(state.dt), self.longest_step)
+            h = float(state.dt)
+            if taken and all_land:
+                h = math.inf if self.follow else max(h, self.h)
+            self.h = min(h, self.longest_step)
             # torchdiffeq aborts the whole batch if it is handed a state that is not finite.
             error = self._norm.errors + nan_unless_finite(y1)
-            too_short = self.h * field.pace[:, 0].abs() < shortest_step(t)
-            stuck = error.isnan() | (too_short & (error == error.max()))
+            stuck = error.isnan() | ((self.h < shortest_step(t)) & (error == error.max()))
             self.spent += self._share_of_step(self._norm.errors, dt)
         else:
-            y1, taken = y + _FIXED[self._method](field, 0.0, dt, dt, y, f), True
+            y1, taken = y + self._solver._step_func(field, 0.0, dt, dt, y)[0], True
             error = nan_unless_finite(y1 + field(dt, y1))
             stuck = error.isnan()
             self.spent += 1
+        self.calls += len(field.slopes) - 1
 
-        # A slow row's share of a very short step can round to nothing.
+        # A step that one row needs can be too short to move another's clock.
         accepted = ~error.isnan() & (end != t) & taken
         self._move(accepted, end, y1, field.slopes[-1])
         landed = accepted & (end == limit)
-        slopes, h = torch.stack(field.slopes), field.pace * dt
-        return Attempt(t, end, y, slopes, h, accepted, landed, stuck & ~landed, error)
+        slopes, span = torch.stack(field.slopes), field.pace * dt
+        return Attempt(t, end, y, slopes, span, accepted, landed, stuck & ~landed, error)
 
     def _share_of_step(self, error: Tensor, dt: float) -> Tensor:
         """How much of a step of its own each row took, so that one stiff row exhausts only itself.
 
         Error grows as hᵖ, so a row could have gone (worst error / its error)^(1/p) times as far.
         """
-        share = (error / error.max()).nan_to_num_(1.0) ** (1 / self.tableau.order)
+        share = (error / error.max()).nan_to_num_(1.0) ** (1 / self.settings.order)
         return share.clamp_(min=min(1.0, dt / self.longest_step))

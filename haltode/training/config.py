@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from haltode.choices import FIXED_STEP_METHODS, Adjoint, Engine, Method, Readout, suggest
+from haltode.choices import AdjointName, Engine, Method, Readout, conflicts, suggest
 from haltode.errors import ConfigError
 
 
@@ -87,17 +87,22 @@ class Model(Section):
     h_min: NonNegative = 0.0
     readout: Readout = "mean_field"
     detach_time: bool = False
+    noise: NonNegative = 0.0
+    diffusion_hidden: Widths | None = None
 
 
 class Solver(Section):
     engine: Engine = "auto"
     method: Method = "tsit5"
-    adjoint: Adjoint = "gauss"
+    adjoint: AdjointName = "gauss"
     rtol: Positive = 1e-4
     atol: Positive = 1e-6
     dt: Positive | None = None
     dt_max: Positive | None = None
     max_steps: Count = 10_000
+    adjoint_rtol: Positive | None = None
+    adjoint_atol: Positive | None = None
+    checkpoint_every: Count | None = None
 
 
 class Loss(Section):
@@ -134,18 +139,43 @@ class Config(Section):
             config = cls.model_validate(given)
         except ValidationError as error:
             raise ConfigError([_explain(details) for details in error.errors()]) from None
-        if conflicts := config._conflicts():
-            raise ConfigError(conflicts)
+        if config.model.noise:
+            for_sde = {"method": "euler", "adjoint": "backprop"}
+            unset = {k: v for k, v in for_sde.items() if k not in config.solver.model_fields_set}
+            config = config.model_copy(update={"solver": config.solver.model_copy(update=unset)})
+        if problems := config._conflicts():
+            raise ConfigError(problems)
         return config
 
     def _conflicts(self) -> list[tuple[str, str]]:
         data, solver = self.data, self.solver
         points, fused = data.name == "annuli", solver.engine == "fused"
+        checkpointed = solver.checkpoint_every is not None
+        of_solver = conflicts(
+            *(solver.method, solver.adjoint, solver.engine),
+            has_dt=solver.dt is not None,
+            noisy=self.model.noise > 0,
+            checkpointed=checkpointed,
+        )
         rules = [
+            *((True, f"solver.{name}", text) for name, text in of_solver),
+            *(
+                (
+                    solver.adjoint == "backprop" and getattr(solver, name) is not None,
+                    f"solver.{name}",
+                    "backprop follows the forward steps, so it has no tolerances. Remove this.",
+                )
+                for name in ("adjoint_rtol", "adjoint_atol")
+            ),
             (
-                solver.method in FIXED_STEP_METHODS and solver.dt is None,
-                "solver.dt",
-                f"Method {solver.method} takes fixed steps, so give their size, such as 0.01.",
+                self.model.diffusion_hidden is not None and not self.model.noise,
+                "model.noise",
+                "model.diffusion_hidden shapes the noise, so give its scale, such as 0.1.",
+            ),
+            (
+                fused and checkpointed,
+                "solver.checkpoint_every",
+                "The fused engine has no checkpoints. Set solver.engine to auto.",
             ),
             (
                 fused and solver.adjoint != "gauss",

@@ -49,7 +49,7 @@ def train(config: Config, out: Path) -> Iterator[Record]:
         try:
             for rows in order.split(config.train.batch_size)[: total - step]:
                 step += 1
-                metrics = _step(model, optimizer, training.take(rows), config)
+                metrics = _step(model, optimizer, training.take(rows), config, step)
                 record = {"type": "step", "step": step, "epoch": epoch, **metrics}
                 yield record | {"run": run} if step == 1 else record
             yield {"type": "eval", "step": step, "epoch": epoch, **_evaluate(model, test, config)}
@@ -86,6 +86,11 @@ def _predict(scores: Tensor) -> Tensor:
     return (scores[:, 0] > 0).long() if scores.shape[1] == 1 else scores.argmax(1)
 
 
+def _noise_seed(config: Config, index: int) -> int:
+    """For a step of training, or from −1 downwards for the batches of every evaluation."""
+    return config.train.seed << 64 | index % 2**64
+
+
 def _finite(loss: float) -> float:
     if not math.isfinite(loss):
         raise TrainingError(f"The loss is {loss}.")
@@ -93,10 +98,10 @@ def _finite(loss: float) -> float:
 
 
 def _step(
-    model: Classifier, optimizer: torch.optim.Optimizer, batch: Split, config: Config
+    model: Classifier, optimizer: torch.optim.Optimizer, batch: Split, config: Config, step: int
 ) -> Record:
     start = time.perf_counter()
-    scores, out = model(batch.inputs)
+    scores, out = model(batch.inputs, _noise_seed(config, step))
     halt_time = out.time.mean()
     task, ponder = _task_loss(scores, batch.labels, config), config.loss.ponder_weight * halt_time
     loss = task + ponder
@@ -119,8 +124,9 @@ def _step(
 def _evaluate(model: Classifier, test: Split, config: Config) -> Record:
     task = halt_time = correct = 0.0
     size = max(config.train.batch_size, _LEAST_EVAL_BATCH)
-    for inputs, labels in zip(test.inputs.split(size), test.labels.split(size), strict=True):
-        scores, out = model(inputs)
+    batches = zip(test.inputs.split(size), test.labels.split(size), strict=True)
+    for number, (inputs, labels) in enumerate(batches, 1):
+        scores, out = model(inputs, _noise_seed(config, -number))
         task += _task_loss(scores, labels, config).item() * len(labels)
         halt_time += out.time.sum().item()
         correct += (_predict(scores) == labels).sum().item()

@@ -11,8 +11,9 @@ import safetensors.torch
 from torch import nn
 
 from haltode.errors import HaltodeError
-from haltode.models.classifier import Classifier, WithTime, conv_stem, mlp
+from haltode.models.classifier import Classifier, Diffusion, WithTime, conv_stem, mlp
 from haltode.models.halting import HaltingODE
+from haltode.solvers.settings import Adjoint
 from haltode.training.config import Config
 from haltode.training.files import write_atomically
 
@@ -21,25 +22,39 @@ FORMAT, FORMAT_VERSION = "haltode-model", "1"
 
 def build(config: Config, shape: Sequence[int], classes: int) -> Classifier:
     """A new model for inputs of `shape`, initialised from torch's global generator."""
-    model = config.model
+    model, solver = config.model, config.solver
     stem: nn.Module
     if model.stem == "conv":
         stem, dim = conv_stem(shape, model.stem_channels, model.dim), model.dim
     else:
         stem, dim = nn.Flatten(), math.prod(shape)
-    inputs = dim + model.time_dependent
-    field = mlp([inputs, *model.field_hidden, dim], model.activation)
-    halting = mlp([inputs, *model.halting_hidden, 1], model.activation).append(nn.Softplus())
+
+    def net(hidden: Sequence[int], outputs: int, *last: nn.Module) -> nn.Module:
+        layers = mlp([dim + model.time_dependent, *hidden, outputs], model.activation)
+        layers.extend(last)
+        return WithTime(layers) if model.time_dependent else layers
+
+    field, halting = net(model.field_hidden, dim), net(model.halting_hidden, 1, nn.Softplus())
+    shaping = None if model.diffusion_hidden is None else net(model.diffusion_hidden, dim)
     block = HaltingODE(
-        WithTime(field) if model.time_dependent else field,
-        WithTime(halting) if model.time_dependent else halting,
+        field,
+        halting,
         t_max=model.t_max,
         eps=model.eps,
         h_min=model.h_min,
         readout=model.readout,
         time_dependent=model.time_dependent,
         detach_time=model.detach_time,
-        **config.solver.model_dump(),
+        diffusion=Diffusion(model.noise, shaping) if model.noise else None,
+        adjoint=Adjoint(
+            solver.adjoint,
+            rtol=solver.adjoint_rtol,
+            atol=solver.adjoint_atol,
+            checkpoint_every=solver.checkpoint_every,
+        ),
+        **solver.model_dump(
+            exclude={"adjoint", "adjoint_rtol", "adjoint_atol", "checkpoint_every"}
+        ),
     )
     return Classifier(stem, block, nn.Linear(dim, 1 if config.loss.task == "huber" else classes))
 

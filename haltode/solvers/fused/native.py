@@ -39,6 +39,7 @@ _Method = _struct(
 _Options = _struct(
     "Options",
     (c_double, "t_max threshold h_min rtol atol adjoint_floor integral_tolerance dt dt_max"),
+    (c_double, "adjoint_rtol"),
     (c_int64, "max_steps"),
     (c_int32, "detach_time"),
 )
@@ -136,8 +137,8 @@ def forward(
     options = _Options(
         *(block.t_max, block.threshold, block.h_min, settings.rtol, settings.least_atol),
         *(settings.adjoint_floor(resolution), settings.integral_tolerance(resolution)),
-        *(settings.dt or 0.0, settings.longest_step, min(settings.max_steps, 2**62)),
-        block.detach_time,
+        *(settings.dt or 0.0, settings.longest_step, settings.adjoint_rtol),
+        *(min(settings.max_steps, 2**62), block.detach_time),
     )
     x0 = x0.contiguous()
     batch, dim = x0.shape

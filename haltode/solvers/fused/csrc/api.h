@@ -38,6 +38,7 @@ struct Options {
   double t_max, threshold, h_min;
   double rtol, atol, adjoint_floor, integral_tolerance;
   double dt, dt_max;  // dt is 0 when the first step is to be chosen
+  double adjoint_rtol;
   int64_t max_steps;
   int32_t detach_time;
 };

@@ -179,7 +179,7 @@ class BackwardTile {
     const float h = row.t - row.end;
     const float atol = options_.adjoint_floor * std::max(row.constants, largest_magnitude(a_[r], width_)) + FLT_MIN;
     k_.combine(spare_[0], nullptr, h, method_.error, method_.stages, r, width_);
-    const float of_adjoint = scaled_norm(spare_[0], a_[r], a1_[r], atol, options_.rtol, width_, 2 * block_.dim + 1);
+    const float of_adjoint = scaled_norm(spare_[0], a_[r], a1_[r], atol, options_.adjoint_rtol, width_, 2 * block_.dim + 1);
 
     // The rule of integral.py, which gives the reasons.
     const int nodes = method_.node_count;

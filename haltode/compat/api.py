@@ -1,0 +1,157 @@
+"""The signatures, and the choice between haltode's solver and torchdiffeq's."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from haltode.choices import AdjointName
+from haltode.compat.one_system import Call, is_real, with_moving_root
+from haltode.errors import SolveError, UnsuitableLayerError
+from haltode.solvers.eager import never_traced
+from haltode.solvers.settings import Adjoint
+
+Function = Callable[..., Any]
+
+
+@never_traced
+def odeint(
+    func: Function,
+    y0: Any,
+    t: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: dict[str, Any] | None = None,
+    event_fn: Function | None = None,
+    adjoint: AdjointName | Adjoint | None = None,
+) -> Any:
+    """`torchdiffeq.odeint`, which differentiates by backprop unless another `adjoint` is named."""
+    call = Call(func, y0, t, rtol, atol, method, options, event_fn)
+    # For one system, haltode's backprop would add nothing but its second pass over the steps.
+    if adjoint is None and not call.method_is_only_ours:
+        return _hand_on(call, "odeint")
+    chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backprop")
+    return _solve(call, chosen, None, call.obstacle(), named=adjoint is not None, extra={})
+
+
+@never_traced
+def odeint_adjoint(
+    func: Function,
+    y0: Any,
+    t: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: dict[str, Any] | None = None,
+    event_fn: Function | None = None,
+    adjoint_rtol: Any = None,
+    adjoint_atol: Any = None,
+    adjoint_method: str | None = None,
+    adjoint_options: dict[str, Any] | None = None,
+    adjoint_params: Iterable[Tensor] | None = None,
+    adjoint: AdjointName | Adjoint | None = None,
+) -> Any:
+    """`torchdiffeq.odeint_adjoint`, which uses backsolve unless another `adjoint` is named."""
+    if adjoint_params is None and not isinstance(func, nn.Module):
+        raise ValueError(
+            "`func` must be an nn.Module, or else its tensors must be listed in `adjoint_params`, "
+            "which may be empty."
+        )
+    params = None if adjoint_params is None else tuple(adjoint_params)
+    call = Call(func, y0, t, rtol, atol, method, options, event_fn)
+    chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backsolve")
+    tolerances = {"rtol": adjoint_rtol, "atol": adjoint_atol}
+    given = {name: value for name, value in tolerances.items() if value is not None}
+    # The parameters are never in haltode's error norm, which is what "seminorm" asks for.
+    others = {k: v for k, v in (adjoint_options or {}).items() if (k, v) != ("norm", "seminorm")}
+
+    obstacle = call.obstacle()
+    if adjoint_method not in (None, method or "dopri5"):
+        obstacle = "an `adjoint_method` other than `method`"
+    elif others:
+        obstacle = f"the `adjoint_options` {sorted(others)}"
+    elif not all(isinstance(value, int | float) and value > 0 for value in given.values()):
+        obstacle = "adjoint tolerances other than positive numbers"
+    elif getattr(func, "_is_replica", False):
+        obstacle = "a DataParallel replica, which hides its parameters"
+    elif chosen.name != "backprop":
+        chosen = replace(chosen, **given)
+    extra = {
+        **{f"adjoint_{name}": value for name, value in given.items()},
+        "adjoint_method": adjoint_method,
+        "adjoint_options": adjoint_options,
+        "adjoint_params": params,
+    }
+    listed = tuple(func.parameters()) if params is None and isinstance(func, nn.Module) else params
+    return _solve(call, chosen, listed, obstacle, named=adjoint is not None, extra=extra)
+
+
+@never_traced
+def odeint_event(
+    func: Function,
+    y0: Any,
+    t0: Tensor,
+    *,
+    event_fn: Function,
+    reverse_time: bool = False,
+    odeint_interface: Function = odeint,
+    **kwargs: Any,
+) -> tuple[Tensor, Any]:
+    """`torchdiffeq.odeint_event`, with gradients for the tensors that `event_fn` uses as well.
+
+    `adjoint`, like any other keyword, goes to `odeint_interface`.
+    """
+    if not is_real(y0):
+        import torchdiffeq
+
+        options = {"reverse_time": reverse_time, "odeint_interface": odeint_interface, **kwargs}
+        return torchdiffeq.odeint_event(func, y0, t0, event_fn=event_fn, **options)
+    start = t0.reshape(1)
+    onwards = torch.full_like(start, -torch.inf if reverse_time else torch.inf)
+    t = torch.cat([start, torch.nextafter(start.detach() + onwards.sign(), onwards)])
+    stop, states = odeint_interface(func, y0, t, event_fn=event_fn, **kwargs)
+    if not torch.is_grad_enabled():
+        return stop, states
+    return with_moving_root(func, event_fn, t0, stop, states)
+
+
+def _as_adjoint(given: AdjointName | Adjoint | None, default: AdjointName) -> Adjoint:
+    return given if isinstance(given, Adjoint) else Adjoint(default if given is None else given)
+
+
+def _solve(
+    call: Call,
+    adjoint: Adjoint,
+    params: tuple[Tensor, ...] | None,
+    obstacle: str | None,
+    named: bool,
+    extra: dict[str, Any],
+) -> Any:
+    if obstacle is None:
+        try:
+            return call.solve(adjoint, params)
+        except (SolveError, UnsuitableLayerError):
+            # Code written for torchdiffeq expects its exceptions, and its NaNs from a fixed step.
+            if named or call.method_is_only_ours:
+                raise
+    elif call.method_is_only_ours or adjoint.name in ("gauss", "quadrature"):
+        ours = f"method {call.method!r}" if call.method_is_only_ours else f"{adjoint.name} adjoint"
+        raise ValueError(
+            f"Only haltode has the {ours}, and only torchdiffeq takes {obstacle}. Do without one "
+            "of them."
+        )
+    if adjoint.name == "backprop":
+        return _hand_on(call, "odeint")
+    return _hand_on(call, "odeint_adjoint", **extra)
+
+
+def _hand_on(call: Call, name: str, **extra: Any) -> Any:
+    # Imported here because it loads SciPy, which takes half a second.
+    import torchdiffeq
+
+    return getattr(torchdiffeq, name)(**vars(call), **extra)

@@ -1,0 +1,125 @@
+"""Finding where on a step's dense output an event is, and whether it is only grazed."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from haltode.solvers.dense import Steps
+from haltode.solvers.events import Brackets
+from haltode.solvers.legs import Run
+from haltode.solvers.results import Status
+from haltode.solvers.settings import Settings
+from haltode.solvers.system import Gaps, Rows, States, System, Times
+
+_FAST_ITERATIONS, _MOST_ITERATIONS = 12, 200
+# How far to either side of a root, in steps, an event's slope there is compared with its secant.
+_FAR, _NEAR = 1 / 4, 1 / 64
+
+
+def stop_at_roots(brackets: Brackets, run: Run) -> None:
+    """Move the rows that crossed an event back to its root. One search serves them all."""
+    rows, steps, signs, sides = brackets.rows, brackets.steps, brackets.signs, run.momentum.sides
+    system, settings = run.leg.system.take(rows), run.leg.settings
+    events, limits = system.events, torch.finfo(signs.dtype)
+    assert events is not None
+
+    def distances(gap: Gaps) -> Gaps:
+        gap = gap if sides is None else sides.read(rows, gap)
+        return torch.where(signs == 0, torch.inf, gap * signs)
+
+    def nearest(theta: Times) -> Tensor:
+        return distances(system.gap(steps.time(theta), steps.state(theta))).amin(1)
+
+    low, high = _first_root(nearest, brackets.low, brackets.high, limits.eps)
+    t, y = steps.time(high), steps.state(high)
+    status, event = torch.full_like(rows, Status.EVENT), torch.zeros_like(rows)
+    if sides is not None:
+        distance = distances(system.gap(t, y))
+        event = distance.clamp(min=0).argmin(1)  # Of several at once, the first in the list.
+        own = distance.gather(1, event[:, None])[:, 0]
+        # A row that carries on stops just short of the root, so that no ball is under the floor.
+        theta = torch.where(events.carries_on[event] & (own < 0), low, high)
+        t, y = steps.time(theta), steps.state(theta)
+        sides.at_stop[rows] = gap = system.gap(t, y)
+        # The others of several at once stay on their old side, and fire as the next leg begins.
+        due = distances(gap) <= 0
+        sides.gap[rows] = torch.where(due, signs * limits.tiny, sides.read(rows, gap))
+        sides.fired[rows] = event
+
+        if not settings.noisy:
+            bouncing = sides.lean[rows, event] != 0  # However low a bounce is, it comes down.
+            grazing = _grazes(system, settings, steps, theta, y, event) & ~bouncing
+            status.masked_fill_(grazing, Status.GRAZING)
+        # The event became NaN before it reached zero, or it crossed the way that does not count.
+        wrong_way = signs.gather(1, event[:, None])[:, 0] == events.direction[event]
+        status.masked_fill_(own.isnan() | wrong_way, Status.NONFINITE)
+        event = event.masked_fill(status == Status.NONFINITE, -1)
+    run.y[rows], run.t[rows], run.event[rows], run.status[rows] = y, t, event, status
+    run.momentum.h[rows] = (steps.end - steps.start).abs()
+
+
+def _first_root(
+    function: Callable[[Times], Tensor], low: Times, high: Times, resolution: float
+) -> tuple[Times, Times]:
+    """For each row, two close fractions between which `function` stops being positive.
+
+    The Illinois method: false position, halving the value at an end that has stayed twice. It
+    falls back on bisection where the secant is no use, and on every other turn if it is slow.
+    """
+    f_low, f_high = function(low).to(low.dtype), function(high).to(low.dtype)
+    high = torch.where(f_low <= 0, low, high)
+    moved_low = moved_high = torch.zeros_like(low, dtype=torch.bool)
+    for iteration in range(_MOST_ITERATIONS):
+        margin = resolution * high
+        going = (high - low > 2 * margin) & (f_high != 0)
+        if not going.any():
+            break
+        fraction = f_low / (f_low - f_high)
+        # After a bounce the step starts on a root, and the secant would cling to that one.
+        usable = fraction > torch.where(low == 0, 1e-6, 1e-30)
+        usable &= iteration < _FAST_ITERATIONS or iteration % 2 == 0
+        theta = torch.lerp(low, high, torch.where(usable, fraction, 0.5))
+        # Staying clear of the ends makes the bracket close from both sides.
+        theta = torch.where(going, theta.clamp(low + margin, high - margin), high)
+        value = function(theta).to(low.dtype)
+        to_low = going & (value > 0)
+        to_high = going & ~to_low
+        f_low = torch.where(to_low, value, torch.where(to_high & moved_high, f_low / 2, f_low))
+        f_high = torch.where(to_high, value, torch.where(to_low & moved_low, f_high / 2, f_high))
+        low, high = torch.where(to_low, theta, low), torch.where(to_high, theta, high)
+        moved_low, moved_high = to_low, to_high
+    return low, high
+
+
+def _grazes(
+    system: System, settings: Settings, steps: Steps, theta: Times, y: States, event: Rows
+) -> Bool[Tensor, " rows"]:
+    """Whether the slope ġ at each root is zero, as far as the tolerances can tell.
+
+    It must be small beside the secants a little way off, which spares an event that is merely
+    slow. They also give the curvature, and so how deep the crossing is: ġ²/(2g̈) for a parabola.
+    If the tolerances allow g a greater error than that, there may be no crossing at all.
+    """
+    t = steps.time(theta)
+    if (gradient := system.gap_gradient(event, t, y)) is None:
+        return torch.zeros_like(event, dtype=torch.bool)
+    dg_dt, dg_dy = gradient
+    slope = ((dg_dt + (dg_dy * steps.slope(t)).sum(1)) * (steps.end - steps.start)).abs()
+
+    probes = theta + theta.new_tensor([-_FAR, _FAR, -_NEAR, _NEAR])[:, None]
+    inside = probes.clamp(0, 1)
+    each = torch.arange(len(y), device=y.device).repeat(len(probes))
+    gap = system.take(each).gap_of(
+        event[each], steps.time(inside).flatten(), steps.state(inside).flatten(0, 1)
+    )
+    sizes = gap.reshape(probes.shape).abs().nan_to_num(0.0, 0.0) * (inside == probes)
+    far, near = sizes[:2].amax(0) / _FAR, sizes[2:].amax(0) / _NEAR
+
+    eps = torch.finfo(y.dtype).eps
+    tolerance = settings.atol + max(settings.rtol, eps) * y.abs()
+    doubt = (dg_dy.abs() * tolerance).sum(1) + eps * (dg_dt * t).abs()
+    shallow = (4 * slope < far) & (slope**2 * _FAR < 4 * doubt * far)
+    # With no slope at all, g is either flat, or it jumps, which is no graze.
+    return torch.where(slope == 0, 4 * near < far, shallow)

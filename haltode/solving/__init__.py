@@ -1,0 +1,1 @@
+"""`solve`: checks the arguments, cuts the solve into legs, and joins an engine to an adjoint."""

@@ -1,0 +1,110 @@
+"""A sampled input, as a function of each row's own time."""
+
+import copy
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from haltode.choices import check_choice
+
+Kind = Literal["linear", "cubic", "hold"]
+
+
+class Interpolant:
+    """A signal known at some times. `u(t)` maps times (B,) to values (B, ...), differentiably.
+
+    Pass it in `args`, and its times as `jump_t`. Outside them it keeps its first or last value.
+
+    Args:
+        times: Increasing; (N,) for a signal that the samples share, or (B, N) for one each. A row
+            may end in repeats of its last time, as padding.
+        values: (N, ...) or (B, N, ...), to match.
+        kind: "linear"; "cubic", which also has a continuous slope; or "hold", which keeps each
+            value until the next.
+    """
+
+    def __init__(self, times: Tensor, values: Tensor, kind: Kind = "linear") -> None:
+        check_choice("kind", kind, Kind)
+        if not isinstance(values, Tensor) or not values.is_floating_point():
+            raise TypeError("`values` must be a tensor of floating-point numbers.")
+        if not isinstance(times, Tensor) or not times.is_floating_point():
+            times = torch.as_tensor(times, dtype=values.dtype)
+        times = times.to(values.device)
+        if times.ndim not in (1, 2) or values.shape[: times.ndim] != times.shape:
+            raise ValueError(
+                f"`times` has shape {tuple(times.shape)} and `values` {tuple(values.shape)}. They "
+                "must be (N,) and (N, ...) for a shared signal, or (B, N) and (B, N, ...) for one "
+                "for each sample; `times.expand(B, N)` shares only the times."
+            )
+        if times.shape[-1] < 2:
+            raise ValueError("`times` must have at least two entries.")
+        padding = times[..., :-1] == times[..., -1:]
+        if not (times.isfinite().all() and ((times.diff() > 0) | padding).all()):
+            raise ValueError("`times` must be finite and increasing. Only the last may repeat.")
+        if not values.isfinite().all():
+            raise ValueError(
+                "`values` must be finite. Leave out the times at which one is missing."
+            )
+        self.times, self.values, self.kind = times, values, kind
+        self._rows: Tensor | None = None
+
+    def __call__(self, t: Tensor) -> Tensor:
+        times, values, rows = self.times, self.values, self._rows
+        if times.ndim == 1:
+            times, values, rows = times[None], values[None], torch.zeros_like(t, dtype=torch.int64)
+        elif rows is None:
+            if t.shape != times.shape[:1]:
+                raise ValueError(
+                    f"This interpolant has {len(times)} samples, but got times of shape "
+                    f"{tuple(t.shape)}. Pass it to `solve` in `args` instead of closing over it."
+                )
+            rows = torch.arange(len(t), device=t.device)
+        elif len(rows) != len(t):
+            raise ValueError("Call an interpolant on one time for each row that the field got.")
+        last = times.shape[1] - 1
+        t = t.to(torch.promote_types(t.dtype, times.dtype))
+        t = t.clamp(times[rows, 0], times[rows, last])
+        i = _last_knot_up_to(times.detach(), rows, t.detach(), self.kind != "hold")
+        if self.kind == "hold":
+            return values[rows, i]
+
+        def secant(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+            width = (times[rows, high] - times[rows, low]).to(values.dtype)
+            width = width.masked_fill(width == 0, 1).view(*t.shape, *[1] * (values.ndim - 2))
+            return width, (values[rows, high] - values[rows, low]) / width
+
+        width, slope = secant(i, i + 1)
+        since = (t - times[rows, i]).to(values.dtype).view_as(width)
+        line = values[rows, i] + since * slope
+        if self.kind == "linear":
+            return line
+        # Hermite's cubic. A knot's slope is that of the parabola through it and its neighbours.
+        before, after = (i - 1).clamp(min=0), (i + 2).clamp(max=last)
+        bends = []
+        for low, high in ((before, i), (i + 1, after)):
+            other_width, other = secant(low, high)
+            exists = (times[rows, high] > times[rows, low]).view_as(width)
+            bends.append(exists * (other - slope) * width / (width + other_width))
+        theta = since / width
+        return line + since * (1 - theta) * ((1 - theta) * bends[0] - theta * bends[1])
+
+    def _on_rows(self, times: Tensor, values: Tensor, rows: Tensor | None) -> "Interpolant":
+        """The same signal from other tensors, for some of the samples. Nothing is copied."""
+        other = copy.copy(self)
+        other.times, other.values, other._rows = times, values, rows
+        return other
+
+
+def _last_knot_up_to(times: Tensor, rows: Tensor, t: Tensor, has_next: bool) -> Tensor:
+    """By bisection, since `searchsorted` would need a copy of the knots for every row."""
+    low, high = torch.zeros_like(rows), torch.full_like(rows, times.shape[1] - 1)
+    end = times[rows, -1]
+    for _ in range(times.shape[1].bit_length()):
+        middle = (low + high + 1) // 2
+        knot = times[rows, middle]
+        # Padding never counts, nor does the last knot if a piece must follow.
+        real = knot < end if has_next else times[rows, (middle - 1).clamp(min=0)] < end
+        reached = ((knot <= t) & real) | (middle == low)
+        low, high = torch.where(reached, middle, low), torch.where(reached, high, middle - 1)
+    return low
