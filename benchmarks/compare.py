@@ -4,37 +4,19 @@ Exits with 1 if a gradient is not accurate enough for its timing to count, or a 
 """
 
 import argparse
-import os
-import platform
-import statistics
 import sys
-import time
-from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import torch
 import with_diffrax
 import with_haltode
 import with_torchdiffeq
+from timing import describe_machine, take_turns
 from workloads import WORKLOADS
-
-from haltode.solvers.fused import native
 
 LOOP = "torchdiffeq loop"
 # Each engine, the peer that it must beat, and by what factor.
 TARGETS = {"fused": ("diffrax", 4), "batched": (LOOP, 15), "torchdiffeq": (LOOP, 15)}
-
-
-def time_calls(run: Callable[[], dict], seconds: float) -> list[float]:
-    """Milliseconds for each call, over at least `seconds`."""
-    times, deadline = [], time.perf_counter() + seconds
-    while not times or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(1e3 * (time.perf_counter() - start))
-    return times
 
 
 def compare(name: str, rounds: int, seconds: float) -> list[str]:
@@ -52,12 +34,7 @@ def compare(name: str, rounds: int, seconds: float) -> list[str]:
         who: np.linalg.norm(run()["grad"] - exact) / np.linalg.norm(exact)
         for who, run in contenders.items()
     }
-    # Taking turns spreads the machine's slow spells over all the contenders.
-    times: dict[str, list[float]] = {who: [] for who in contenders}
-    for _ in range(rounds):
-        for who, run in contenders.items():
-            times[who] += time_calls(run, seconds)
-    ms = {who: statistics.median(samples) for who, samples in times.items()}
+    ms = take_turns(contenders, rounds, seconds)
 
     for who in contenders:
         # Without events it is another problem, timed only as a yardstick.
@@ -83,12 +60,7 @@ def main() -> int:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
 
-    versions = ", ".join(f"{p} {version(p)}" for p in ("torch", "torchdiffeq", "jax", "diffrax"))
-    kernel = next(iter(native.usable_builds()), "no")
-    print(
-        f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} torch threads, "
-        f"{kernel} kernel; {versions}\n"
-    )
+    print(describe_machine(), end="\n\n")
     print("| workload | contender | ms | × diffrax | × loop | gradient error |")
     print("|---|---|--:|--:|--:|--:|")
     missed = []

@@ -8,7 +8,7 @@ from workloads import EPS, Workload
 import haltode
 
 
-def build(w: Workload, engine: str) -> Callable[[], dict]:
+def build(w: Workload, engine: str, adjoint: str | haltode.Adjoint = "gauss") -> Callable[[], dict]:
     field, halting, x0 = modules(w)
     block = haltode.HaltingODE(
         field,
@@ -18,7 +18,7 @@ def build(w: Workload, engine: str) -> Callable[[], dict]:
         h_min=w.h_min,
         time_dependent=w.time_input,
         method=w.method,
-        adjoint="gauss",
+        adjoint=adjoint,
         engine=engine,
         **({"dt": w.dt} if w.dt else {"rtol": w.tol, "atol": w.tol}),
     )

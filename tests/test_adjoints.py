@@ -7,7 +7,7 @@ import weakref
 import psutil
 import pytest
 import torch
-from support import close, falling, float64_only, grads, make_block, relative_error
+from support import close, falling, float64_only, grads, make_block, relative_error, rising
 from torch import nn
 
 import haltode
@@ -162,22 +162,27 @@ def test_a_solve_is_freed_without_the_cycle_collector(setup, solve, tensor, back
         *({"adjoint": name} for name in ("gauss", "quadrature", "backsolve", "backprop")),
         {"adjoint": Adjoint(checkpoint_every=1)},
         {"engine": "torchdiffeq"},
+        {"diffusion": rising},
         {"engine": "fused"},
-        {"diffusion": nn.Identity()},
     ],
-    ids=lambda options: str(*options.values())[:12],
+    ids=["gauss", "quadrature", "backsolve", "backprop", "checkpoints", "tdeq", "sde", "fused"],
 )
 def test_memory_stays_flat_over_a_thousand_solves(options):
     # A leak of one input for each solve would be 32 MB.
-    options = {"engine": "batched", "method": "euler", "dt": 0.25, "t_max": 0.5} | options
-    block, x, process = make_block(8, **options), torch.randn(1024, 8), psutil.Process()
+    x, k = torch.randn(1024, 8), torch.tensor(0.1, requires_grad=True)
+    options = {"method": "euler", "dt": 0.25} | options
+    fused = make_block(8, t_max=0.5, **options) if options.get("engine") == "fused" else None
 
     def run(solves):
         for i in range(solves):
-            out = block(x)
+            y = (
+                fused(x).state
+                if fused
+                else haltode.solve(lambda t, y: k * y, x, t1=0.5, **options).y
+            )
             if i % 2:
-                out.readout.sum().backward()
-        return process.memory_info().rss
+                y.sum().backward()
+        return psutil.Process().memory_info().rss
 
     gc.disable()
     try:

@@ -8,56 +8,51 @@ from support import close, float64_only, grads
 
 import haltode
 
-# The order, and the two steps between which it is measured.
-METHODS = {
-    "euler": (1, 0.04, 0.01),
-    "heun": (2, 0.04, 0.01),
-    "bosh3": (3, 0.04, 0.01),
-    "rk4": (4, 0.04, 0.01),
-    "dopri5": (5, 0.06, 0.015),
-    "tsit5": (5, 0.06, 0.015),
-}
+ORDERS = {"euler": 1, "heun": 2, "bosh3": 3, "rk4": 4, "dopri5": 5, "tsit5": 5}
 
 
 def errors(method, dt, device, **options):
-    """y′ = k(1 + y²) from 0 is tan kt, and reaches 2 at T = arctan(2)/k.
+    """y′ = keʸ from 0 is −ln(1 − kt), and reaches 1 at T = (1 − 1/e)/k.
 
-    The rows cross at different parts of a step. Huge tolerances hold an adaptive method to `dt`.
+    The rows cross, and are saved, at different parts of a step. Huge tolerances hold an adaptive
+    method to `dt`.
     """
     k = torch.linspace(0.8, 1.2, 200, dtype=torch.float64, device=device, requires_grad=True)
+    s = 0.5 / k.detach()
     sol = haltode.solve(
-        lambda t, y, k: k * (1 + y**2),
+        lambda t, y, k: k * y.exp(),
         torch.zeros_like(k),
         t1=3.0,
-        t_eval=[0.84],
-        event=lambda t, y, k: y - 2,
+        t_eval=s[:, None],
+        event=lambda t, y, k: y - 1,
         args=k,
         **{"method": method, "dt": dt, "dt_max": dt, "rtol": 1.0, "atol": 1.0} | options,
     )
-    pairs = [(sol.ys[:, 0], (0.84 * k).tan()), (sol.t, math.atan(2) / k)]
+    pairs = [(sol.ys[:, 0], -(1 - s * k).log()), (sol.t, (1 - 1 / math.e) / k)]
     pairs += [(grads(got, k)[0], grads(want, k)[0]) for got, want in pairs]
     return [(got - want).norm().item() for got, want in pairs]
 
 
-def orders(method, coarse, fine, device, **options):
-    pairs = zip(*(errors(method, dt, device, **options) for dt in (coarse, fine)), strict=True)
-    return [math.log(a / b, coarse / fine) for a, b in pairs]
+def orders(method, device, **options):
+    pairs = zip(*(errors(method, dt, device, **options) for dt in (0.016, 0.008)), strict=True)
+    measured = [math.log2(coarse / fine) for coarse, fine in pairs]
+    print(method, *(f"{x:.2f}" for x in measured))
+    return measured
 
 
 @float64_only
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ORDERS)
 def test_an_explicit_method_has_its_order(setup, method):
-    order, *steps = METHODS[method]
-    measured = orders(method, *steps, setup.device, **setup.loose)
-    print(method, setup.engine, setup.adjoint, *(f"{x:.2f}" for x in measured))
-    assert all(order - 0.3 < x < order + 1.3 for x in measured), measured
+    measured = orders(method, setup.device, **setup.loose)
+    assert measured == pytest.approx([ORDERS[method]] * 4, abs=0.2)
 
 
-@pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
-def test_the_stiff_method_has_its_order(device, adjoint):
-    measured = orders("radau5", 0.06, 0.015, device, adjoint=adjoint, rtol=1e-16, atol=1e-2)
-    print("radau5", adjoint, *(f"{x:.2f}" for x in measured))
-    assert all(3.7 < x < 5.3 for x in measured), measured
+@pytest.mark.parametrize("name", ["gauss", "quadrature"])
+def test_the_stiff_method_has_its_order(device, name):
+    # Its steps have order 5, but saved times, events and the adjoint read its cubic.
+    tolerances = {"rtol": 1e-14, "atol": 1e-3}
+    measured = orders("radau5", device, adjoint=haltode.Adjoint(name, **tolerances), **tolerances)
+    assert measured == pytest.approx([4] * 4, abs=0.2)
 
 
 @pytest.mark.parametrize("method", ["bosh3", "dopri5"])

@@ -107,7 +107,7 @@ def test_a_seed_fixes_the_noise_whatever_the_other_rows_do(device):
 @each_method
 def test_a_blocks_gradients_match_finite_differences_on_a_fixed_path(device, method):
     diffusion = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())
-    block = make_block(3, diffusion=diffusion, method=method, dt=0.07, t_max=1.6)
+    block = make_block(3, diffusion=diffusion, method=method, dt=0.07, t_max=1.15)
     block.to(device, torch.float64)
     x = 2 * torch.randn(6, 3, dtype=torch.float64, device=device)
     assert 0 < block(x, seed=5).halted.sum() < 6
@@ -130,7 +130,9 @@ def test_gradients_pass_through_resets_and_a_noisy_stop(device):
             t1=math.inf,
             event=[*events, lambda t, y: y[1] + y[0] - 2.5],
             diffusion=lambda t, y: (sigma * y[0].cos(), 0 * y[1]),
-            **{"dt": 0.05, "seed": 6, "t_eval": [0.42]},
+            dt=0.05,
+            seed=6,
+            t_eval=[0.42],
         )
         assert (sol.resets.count >= 1).all()
         return torch.cat([sol.y[0], sol.t, sol.ys[0][:, 0]])

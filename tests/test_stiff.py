@@ -14,7 +14,7 @@ from haltode import Adjoint, Event, SolveError, Status
 ADJOINTS = {
     "gauss": "gauss",
     "quadrature": "quadrature",
-    "checkpointed": Adjoint(checkpoint_every=9),
+    "checkpointed": Adjoint(checkpoint_every=50),
 }
 each_adjoint = pytest.mark.parametrize("adjoint", ADJOINTS.values(), ids=ADJOINTS)
 
@@ -42,7 +42,10 @@ def test_a_stiff_problem_has_its_values_events_and_gradients(tensor, adjoint):
         t_eval=times,
         event=lambda t, y, c: y - c,
         args=level,
-        **TIGHT | {"method": "radau5", "adjoint": adjoint},
+        method="radau5",
+        adjoint=adjoint,
+        rtol=1e-9,
+        atol=1e-10,
     )
     assert sol.status.tolist() == [Status.REACHED_END, Status.EVENT]
     assert sol.stats.steps[0] < 200
@@ -104,7 +107,10 @@ def test_robertsons_reactions_agree_with_scipy(tensor, adjoint):
         t1=math.inf,
         event=lambda t, y, k: y[:, 0] - 0.5,
         args=k,
-        **{"method": "radau5", "adjoint": adjoint, "rtol": 1e-8, "atol": 1e-12},
+        method="radau5",
+        adjoint=adjoint,
+        rtol=1e-8,
+        atol=1e-12,
     )
     close(sol.t, [half_life(row) for row in rates])
     nudges = 1e-4 * np.eye(3)

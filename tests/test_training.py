@@ -91,6 +91,38 @@ def test_the_engines_train_alike(tmp_path, where):
             assert [s[key] for s in steps] == pytest.approx([s[key] for s in fused], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ("solver.adjoint=backprop", "solver.method=bosh3"),
+        ("solver.adjoint=backsolve", "solver.adjoint_rtol=1e-4", "solver.engine=torchdiffeq"),
+        ("solver.checkpoint_every=2", "solver.adjoint_atol=1e-5"),
+        ("solver.method=radau5",),
+        ("solver.method=heun", "solver.dt=0.02"),
+    ],
+    ids=lambda changes: changes[0],
+)
+def test_every_solver_setting_trains_alike(tmp_path, changes):
+    def losses(*more):
+        steps, _ = run(tmp_path, "annuli_2d", "train.max_steps=3", "data.test_samples=9", *more)
+        return [step["loss"] for step in steps]
+
+    assert losses(*changes) == pytest.approx(losses(), rel=2e-3)
+
+
+def test_an_sde_trains_from_a_config_and_its_seed_decides_the_noise(tmp_path):
+    def train(*more):
+        steps, evaluations = run(tmp_path, "annuli_sde", "optimizer.lr=0.01", *more)
+        assert {step["engine"] for step in steps} == {"torchsde"}
+        return [step["loss"] for step in steps], evaluations[-1]["accuracy"]
+
+    losses, accuracy = train("train.max_steps=72")
+    assert accuracy > 0.95
+    assert model_file.load(tmp_path / "model.safetensors").block.diffusion.net is not None
+    assert train("train.max_steps=2")[0] == losses[:2]
+    assert train("train.max_steps=2", "model.noise=0.5")[0] != losses[:2]
+
+
 def test_the_seed_decides_the_run(tmp_path):
     def weights(seed):
         run(tmp_path, "annuli_2d", "train.max_steps=5", f"train.seed={seed}")

@@ -23,6 +23,7 @@ from haltode.sensitivity.weights import Weights
 from haltode.solvers.eager import run_eagerly
 from haltode.solvers.forward import FIELD_CHANGED, retrace
 from haltode.solvers.legs import Run, Saves
+from haltode.solvers.radau import steady_slope
 from haltode.solvers.records import Record
 from haltode.solvers.results import Status
 from haltode.solvers.system import Rows, States, Times
@@ -141,12 +142,15 @@ def check_same_slopes(now: States, then: States) -> None:
 
 
 def _velocity(run: Run, rows: Rows, t: Times, y: States) -> States:
-    """F along the path. A stiff field magnifies any error in y, so there the tape's is better."""
-    velocity, tape = run.leg.system.take(rows)(t, y), run.tape
+    """F along the path."""
+    system, tape = run.leg.system.take(rows), run.tape
+    velocity = system(t, y)
     if run.leg.settings.implicit and tape is not None:
         moved = (t != run.leg.t0[rows]).nonzero()[:, 0]
-        slopes = tape.around(rows[moved], t[moved]).slope(t[moved])
-        velocity = velocity.index_put((moved,), slopes)
+        if len(moved):
+            steps = tape.around(rows[moved], t[moved])
+            slopes = steady_slope(system.take(moved), steps, t[moved], y[moved])
+            velocity = velocity.index_put((moved,), slopes)
     return velocity
 
 

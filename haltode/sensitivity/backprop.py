@@ -46,13 +46,17 @@ def backprop(
         last = run.tape.find(rows, run.t[rows])
         steps = _replay(run, run.tape, system, rows, y0, t0, t1, last, torch.cat([last, holding]))
         ends, held = torch.arange(len(steps.start), device=y.device).tensor_split([len(rows)])
-        values = values.index_put((which,), steps.take(held).at(times[which]))
-        steps, fired = steps.take(ends), (run.status[rows] == Status.EVENT).nonzero()[:, 0]
-        if len(fired) and not solved.detach_time:
-            some = rows[fired]
-            stop, flat[some] = _roots(system.take(some), steps.take(fired), run, some)
-            t = t.index_put((some,), stop)
-        y = y.index_put((rows,), steps.at(t[rows]))
+        near = _Nearby(run, system.take(saves.rows[which]), steps.take(held), saves.t[which])
+        values = values.index_put((which,), near.at(times[which]))
+        steps = steps.take(ends)
+        y = y.index_put((rows,), steps.state(torch.ones_like(steps.end)))
+        if len(stopped := (run.status[rows] != Status.REACHED_END).nonzero()[:, 0]):
+            rows = rows[stopped]
+            near = _Nearby(run, system.take(rows), steps.take(stopped), run.t[rows])
+            if not solved.detach_time:
+                stop, flat[rows] = near.root(run.event[rows], run.y[rows])
+                t = t.index_put((rows,), stop)
+            y = y.index_put((rows,), near.at(t[rows]))
 
     # A span of zero has no steps, but it has derivatives in its ends.
     if len(rows := (good & ~moved).nonzero()[:, 0]):
@@ -139,16 +143,39 @@ def _method(run: Run) -> tuple[Advance, Tensor]:
     return runge_kutta, run.y.new_tensor(tableau.dense)
 
 
-def _roots(system: System, steps: Steps, run: Run, rows: Rows) -> tuple[Times, Tensor]:
-    """The times of these rows' events, as differentiable roots; and which have no slope."""
-    t, event = run.t[rows], run.event[rows]
-    gradient = system.gap_gradient(event, t, run.y[rows])
-    if gradient is None:
-        return t, torch.ones_like(event, dtype=torch.bool)
-    slope = gradient[0] + dot(gradient[1], steps.slope(t).detach())
-    flat = ~(1 / slope).isfinite()
-    slope = slope.masked_fill(flat, 1)
-    return follow_root(lambda t: system.gap_of(event, t, steps.at(t)), t, slope), flat
+class _Nearby:
+    """The state around the times `t` within some steps, as a function of time.
+
+    That is the steps' dense output, which makes the gradient that of the very numbers returned.
+    Above order 3 its slope is an order short of the method's, so there the field gives the slope.
+    """
+
+    def __init__(self, run: Run, system: System, steps: Steps, t: Times) -> None:
+        self.system, self.steps, self.t = system, steps, t
+        self._glides = run.leg.settings.order > 3
+
+    def at(self, t: Times) -> States:
+        if not self._glides:
+            return self.steps.at(t)
+        steps = self.steps
+        theta = ((self.t - steps.start) / (steps.end - steps.start)).detach()
+        anchor, y = steps.time(theta), steps.state(theta)
+        span = t - anchor
+        if not (span.requires_grad and len(y)):
+            return y
+        return glide(self.system, anchor, y, span - span.detach())
+
+    def root(self, event: Rows, y: States) -> tuple[Times, Tensor]:
+        """The times as differentiable roots of their events, and which of those have no slope."""
+        system, t = self.system, self.t
+        if (gradient := system.gap_gradient(event, t, y)) is None:
+            return t, torch.ones_like(event, dtype=torch.bool)
+        with torch.no_grad():
+            velocity = system(t, y) if self._glides else self.steps.slope(t)
+        slope = gradient[0] + dot(gradient[1], velocity)
+        flat = ~(1 / slope).isfinite()
+        slope = slope.masked_fill(flat, 1)
+        return follow_root(lambda t: system.gap_of(event, t, self.at(t)), t, slope), flat
 
 
 class _Settle(torch.autograd.Function):

@@ -26,6 +26,7 @@ from haltode.solvers.system import Rows, Times
 # State entries in one product: enough to hide the cost of a call, few enough to stay in cache.
 _ENTRIES_AT_ONCE = 2**19
 _MOST_NODES_AT_ONCE = 2**13
+_DEPTH_TO_SUSPECT_ROUNDING = 3
 
 
 class Panels(NamedTuple):
@@ -68,14 +69,16 @@ class ParameterIntegral:
     def add(self, path: AdjointSteps, first: Rows, last: Rows) -> None:
         """Integrate over panels, each made of a row's consecutive steps `first` to `last`."""
         pending = [Panels(first, last, path.steps.start[first], path.steps.end[last])]
+        depth = 0
         while pending:
             panels = Panels(*map(torch.cat, zip(*pending, strict=True)))
             pending = []
             for chunk in zip(*(part.split(self.panels_at_once) for part in panels), strict=True):
-                if len(chunk[0]) and (halves := self._add_panels(path, Panels(*chunk))):
+                if len(chunk[0]) and (halves := self._add_panels(path, Panels(*chunk), depth)):
                     pending.append(halves)
+            depth += 1
 
-    def _add_panels(self, path: AdjointSteps, panels: Panels) -> Panels | None:
+    def _add_panels(self, path: AdjointSteps, panels: Panels, depth: int) -> Panels | None:
         """Add the panels that are accurate enough, and return the halves of the others."""
         rows = path.rows[panels.first]
         t = torch.lerp(panels.start[:, None], panels.end[:, None], self._nodes)
@@ -90,9 +93,7 @@ class ParameterIntegral:
         width = (panels.start - panels.end).to(a.dtype)
         weighted = a * (width[:, None] * self._weights)[..., None]
 
-        with torch.enable_grad(), run_eagerly():
-            system = self.system.take(rows.repeat_interleave(len(self._nodes)))
-            velocity = system(t.flatten(), z.flatten(0, 1)).reshape(a.shape)
+        velocity = self._velocity(rows, t, z)
         if self._checks is None:
             self.gradients = add(self.gradients, vjp(velocity, self.leaves, weighted))
             return None
@@ -100,6 +101,8 @@ class ParameterIntegral:
         terms, change = self._product_and_change(velocity, weighted)
         s = dot(a, change)
         typical, miss = s.abs().mean(1), (s @ self._checks).abs().amax(1)
+        if depth >= _DEPTH_TO_SUSPECT_ROUNDING:
+            miss = miss.masked_fill(miss <= self._rounding(rows, t, z, a, s), 0)
         # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
         miss *= (100 * miss / typical).clamp_(1, 10)
         sums = torch.stack([width * (s @ self._weights), width.abs() * typical], 1)
@@ -118,6 +121,24 @@ class ParameterIntegral:
         status = (self._splits > self._max_steps) * Status.MAX_STEPS
         raise_for_failures(status, None, self._max_steps, self.system.rows)
         return panels.halves(coarse)
+
+    def _velocity(self, rows: Rows, t: Tensor, z: Tensor) -> Tensor:
+        with torch.enable_grad(), run_eagerly():
+            system = self.system.take(rows.repeat_interleave(len(self._nodes)))
+            return system(t.flatten(), z.flatten(0, 1)).reshape(z.shape)
+
+    def _rounding(self, rows: Rows, t: Tensor, z: Tensor, a: Tensor, s: Tensor) -> Tensor:
+        """How much s changes with the last bits of t and z. No halving gets below that.
+
+        It matters where the integrand is a small difference of large terms.
+        """
+        bits = 8 * torch.finfo(z.dtype).eps
+        earliest, latest = t.aminmax(dim=1, keepdim=True)
+        nudged = t + bits * t.abs() * ((earliest + latest) / 2 - t).sign()
+        z = z * (1 + bits * _random_direction([z[0]])[0])
+        velocity = self._velocity(rows, nudged.clamp(earliest, latest), z)
+        change = self._product_and_change(velocity, torch.ones_like(a))[1]
+        return (dot(a, change) - s).abs().sort(1).values[:, s.shape[1] // 2]
 
     def _product_and_change(self, velocity: Tensor, weighted: Tensor) -> tuple[Gradients, Tensor]:
         """uᵀ ∂F/∂θ for u = `weighted`, and (∂F/∂θ) v at every node.

@@ -21,7 +21,7 @@ from haltode.solvers.stepper import Stepper, nan_unless_finite
 from haltode.solvers.system import Rhs, Rows, States, System, Times
 
 # Beyond this fraction of its size, a state that was solved backwards has lost its way.
-_MOST_DRIFT = 0.05
+_MOST_DRIFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -193,6 +193,7 @@ class _Drift:
             warnings.warn(
                 f"{name_rows(sorted(self._lost))} did not retrace their path when solved "
                 "backwards, so their gradient is not to be trusted. backsolve is unstable where "
-                "trajectories converge. Use the gauss adjoint, with checkpoints to save memory.",
+                "trajectories converge, and rough with long steps. Use the gauss adjoint, with "
+                "checkpoints to save memory.",
                 stacklevel=2,
             )

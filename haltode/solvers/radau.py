@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltode.solvers.batched import BatchedStepper
+from haltode.solvers.dense import Steps
 from haltode.solvers.eager import run_eagerly
 from haltode.solvers.settings import Settings
 from haltode.solvers.stepper import nan_unless_finite, rms
@@ -47,6 +48,17 @@ def linearise(rhs: Rhs, t: Times, y: States) -> tuple[States, Jacobians]:
     return f.detach(), torch.stack(lines, 1)
 
 
+def steady_slope(rhs: Rhs, steps: Steps, t: Times, y: States) -> States:
+    """dy/dt within these steps: the field's in slow components, and the cubic's in stiff ones.
+
+    The field magnifies a stiff component's error by λ, and the cubic's slope is an order short.
+    """
+    f, jacobian = linearise(rhs, t, y)
+    slope, h = steps.slope(t), (steps.end - steps.start).to(y.dtype)[:, None, None]
+    factors = _factor((_GAMMA * h * jacobian).nan_to_num_(0.0, 0.0, 0.0))
+    return slope + _solve(factors, (f - slope)[..., None])[..., 0]
+
+
 class RadauStepper(BatchedStepper):
     def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
         super().__init__(settings, t, y, f, _DENSE)
@@ -54,8 +66,8 @@ class RadauStepper(BatchedStepper):
         self._a = y.new_tensor(_A)
         self._state_at_check = y.new_tensor(_CHECKS[1] ** _POWERS @ _DENSE)
         self._slope_at_checks = y.new_tensor(_POWERS * _CHECKS[:, None] ** (_POWERS - 1) @ _DENSE)
-        rounding = 10 * torch.finfo(y.dtype).eps / settings.rtol
-        self._enough = max(rounding, min(0.03, math.sqrt(settings.rtol)))
+        self._enough = min(0.03, math.sqrt(settings.rtol))  # Of the tolerance, for Newton's method.
+        self._rounding = 10 * torch.finfo(y.dtype).eps
 
     def _try(
         self, rhs: Rhs, end: Times, h: Tensor, atol: float | Tensor
@@ -96,8 +108,9 @@ class RadauStepper(BatchedStepper):
             slopes = torch.where(going[:, None, None], slopes + change, slopes)
             states = y[:, None] + h[..., None] * (self._a @ slopes)
             moved = h[..., None] * (self._a @ change)
-            size_of_move = rms((moved / self._tolerance(states[:, -1], atol)[:, None]).flatten(1))
-            converged |= going & (size_of_move <= self._enough)
+            enough = self._enough * self._tolerance(states[:, -1], atol)[:, None]
+            size_of_move = rms((moved / (enough + self._rounding * states.abs())).flatten(1))
+            converged |= going & (size_of_move <= 1)
             going &= ~converged & (size_of_move < 2 * previous)
             previous = size_of_move
             if not going.any():
