@@ -144,6 +144,13 @@ def test_gradients_pass_through_resets_and_a_noisy_stop(device):
     assert torch.autograd.gradcheck(run, inputs, rtol=1e-5)
 
 
+def test_an_event_that_is_zero_at_the_start_does_not_fire_there(device):
+    options = {"t1": 1.0, "dt": 0.1, "seed": 0, "diffusion": rising, "event": lambda t, y: y}
+    sol = haltode.solve(rising, torch.zeros(200, device=device), **options)
+    assert (sol.status == Status.EVENT).any()
+    assert sol.t.min() > 0.1
+
+
 def test_a_failed_row_spoils_no_other(device):
     def run(second):
         sigma = torch.tensor(0.1, device=device, requires_grad=True)

@@ -80,6 +80,17 @@ def test_evaluate_without_gradients_never_gives_another_fields_values(solve, ten
         second.evaluate(0.5)
 
 
+@pytest.mark.only(adjoint=["gauss", "quadrature", "backprop"])
+def test_evaluate_after_an_optimiser_step_has_values_but_no_gradient(solve, tensor):
+    k = tensor(0.7, True)
+    sol = solve(lambda t, y: -k * y, tensor([1.0]), t1=3.0)
+    sol.y.sum().backward()
+    torch.optim.SGD([k], lr=1e-3).step()
+    close(sol.evaluate(1.0), math.exp(-0.7))
+    with pytest.raises(RuntimeError, match="before the optimiser's step"):
+        sol.evaluate(1.0).sum().backward()
+
+
 @pytest.mark.parametrize("compare", [torch.lt, torch.le])
 @pytest.mark.parametrize("method", [{}, {"method": "euler", "dt": 0.25}], ids=["tsit5", "euler"])
 def test_a_known_jump_is_hit_exactly_and_has_a_gradient(setup, solve, tensor, method, compare):

@@ -130,14 +130,15 @@ def _check_field_is_unchanged(run: Run, params: Sequence[Tensor], used: set[int]
             "a gradient of zero. With `functional_call`, pass the module itself as the field."
         )
     if run.first_slope is not None:
-        check_same_slopes(now.detach(), run.first_slope)
+        check_same_slopes(now.detach(), run.first_slope, run.leg.y0)
 
 
-def check_same_slopes(now: States, then: States) -> None:
+def check_same_slopes(now: States, then: States, y: States) -> None:
     finite = then.isfinite()
-    now, then = now.where(finite, 0), then.where(finite, 0)
+    now, then, y = (x.where(finite & y.isfinite(), 0) for x in (now, then, y))
+    rounding = 100 * torch.finfo(y.dtype).eps * (1 + y.norm())
     # Wide enough for reduced-precision products that round differently by batch size.
-    if not (now - then).norm() <= 1e-2 * then.norm() + 10 * torch.finfo(now.dtype).eps:
+    if not (now - then).norm() <= 1e-2 * then.norm() + rounding:
         raise RuntimeError(FIELD_CHANGED)
 
 

@@ -63,8 +63,8 @@ def backprop(
         y = y.index_put((rows,), glide(system.take(rows), t0[rows], y0[rows], (t1 - t0)[rows]))
         if len(which := (good & ~moved)[saves.rows].nonzero()[:, 0]):
             rows = saves.rows[which]
-            near = glide(system.take(rows), t0[rows], y0[rows], times[which] - t0[rows])
-            values = values.index_put((which,), near)
+            span = times[which] - t0[rows]
+            values = values.index_put((which,), glide(system.take(rows), t0[rows], y0[rows], span))
     return _Settle.apply(solved, flat, y, t, values, y0, t0, t1, times, *inputs)
 
 
@@ -92,7 +92,7 @@ def _replay(
     system, y = system.take(rows), y0[rows]
     f = system(t0[rows], y)
     if run.first_slope is not None:
-        check_same_slopes(f.detach(), run.first_slope[rows])
+        check_same_slopes(f.detach(), run.first_slope[rows], run.leg.y0[rows])
     advance, dense = _method(run)
     parts, places = [], []
     for k, n in enumerate(going):

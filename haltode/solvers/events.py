@@ -74,6 +74,8 @@ def first_sides(
         level, lean = (torch.where(same, x, 0) for x in (before.level, before.lean))
         sides = Sides(torch.where(same, before.gap, gap), level, lean, none, zero)
 
+    if before is None and system.diffusion is not None:
+        return sides  # The noise, and not the field, will say which way the row leaves a zero.
     rows, event = doubtful.nonzero().unbind(1)
     if len(rows):
         g, limits = gap[rows, event], torch.finfo(gap.dtype)

@@ -13,7 +13,7 @@ from haltode.solvers.radau import RadauStepper
 from haltode.solvers.results import Status
 from haltode.solvers.roots import stop_at_roots
 from haltode.solvers.settings import Settings
-from haltode.solvers.stepper import Attempt, Stepper, first_step, nan_unless_finite
+from haltode.solvers.stepper import Attempt, Stepper, first_step, nan_unless_finite, shortest_step
 from haltode.solvers.system import Rows, States, System, Times
 
 
@@ -168,7 +168,7 @@ def _start(leg: Leg) -> tuple[Run, Rows, Stepper | None]:
 
     t, y, f = t[rows], y[rows], f[rows]
     if before is not None and settings.adaptive:
-        h = before.h[rows]
+        h = before.h[rows].maximum(100 * shortest_step(t))
     elif settings.dt is not None:
         h = h[rows]
     else:

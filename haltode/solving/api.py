@@ -142,7 +142,7 @@ def pose(
         return Problem(
             *(system, flat, span, arguments.read_params(params)),
             None if jump_t is None else span.read_times("jump_t", jump_t),
-            None if t_eval is None else span.read_saved_times("t_eval", t_eval, flat.dtype),
+            None if t_eval is None else span.read_saved_times("t_eval", t_eval),
             int(seed or 0),
         )
 

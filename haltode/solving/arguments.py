@@ -169,11 +169,10 @@ class Span:
             raise ValueError(f"`{name}` has NaN in it. Pad a row with its last time instead.")
         return t.expand(batch, t.shape[-1] if t.ndim else 1)
 
-    def read_saved_times(self, name: str, given: object, coarsest: torch.dtype) -> Tensor:
+    def read_saved_times(self, name: str, given: object) -> Tensor:
         """As `read_times`. One that misses an end of the span by rounding is moved onto it."""
         t, direction = self.read_times(name, given), self.direction[:, None]
-        dtype = getattr(given, "dtype", None)
-        eps = torch.finfo(torch.float32 if dtype == torch.float32 else coarsest).eps
+        eps = torch.finfo(torch.float32).eps  # Either may have been made in that type.
         for end, shared, outwards in zip((self.t0, self.t1), self.shared, (-1, 1), strict=True):
             end = end.detach()[:, None]
             beyond = (t.detach() - end) * direction * outwards

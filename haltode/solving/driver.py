@@ -21,7 +21,7 @@ from haltode.solvers.settings import Settings
 from haltode.solvers.stiffness import looks_stiff
 from haltode.solvers.system import Rows, States, System, Times
 from haltode.solving.arguments import HORIZON, Span
-from haltode.solving.path import Path, Piece, without_failed
+from haltode.solving.path import Path, Piece, versions, without_failed
 from haltode.solving.resets import Resetter
 from haltode.solving.schedules import Grid, Jumps, SavedStates
 
@@ -101,9 +101,7 @@ class Driver:
 
             status = run.status.clone()
             y, reset = self.resetter.apply(replace(system, rows=rows), run, y, t, status)
-            landed = status == Status.REACHED_END
-            status.masked_fill_(landed & (run.t.abs() == HORIZON), Status.MAX_STEPS)
-            going = reset | (status == PAUSED) | (landed & at_jump)
+            going = reset | (status == PAUSED) | ((status == Status.REACHED_END) & at_jump)
             stop = rows, y, t, run.event, status, run.momentum.h
             if not going.any():
                 stops.append(stop)
@@ -138,6 +136,7 @@ class Driver:
         searching = finder is not None and not problem.only_params
         spied = replace(system, spy=finder.spy) if finder and searching else system
         run = replace(integrate(replace(leg, system=spied), recorder, pause), leg=leg)
+        run.status.masked_fill_(run.t.abs() == HORIZON, Status.MAX_STEPS)
         self.counts.index_add_(1, rows, torch.stack([run.steps, run.rejected, run.evaluations]))
         if finder and searching and len(fired := (run.status == Status.EVENT).nonzero()[:, 0]):
             finder.look_at(lambda: system.take(fired).gap(run.t[fired], run.y[fired]))
@@ -146,7 +145,7 @@ class Driver:
         kept = run if taped else replace(run, tape=None)
         kept = kept if tracking and pause is None else replace(kept, first_slope=None)
         inputs = None if finder is None else (*problem.system.data, *finder.params)
-        piece = Piece(kept, ends, inputs, self.used if number == 0 else set(), slack)
+        piece = Piece(kept, ends, inputs, versions(inputs), set() if number else self.used, slack)
         self.path.pieces.append(piece)
         return run, *self.path.attach(piece, run, self.saved)
 

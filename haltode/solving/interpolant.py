@@ -62,10 +62,13 @@ class Interpolant:
             rows = torch.arange(len(t), device=t.device)
         elif len(rows) != len(t):
             raise ValueError("Call an interpolant on one time for each row that the field got.")
-        last = times.shape[1] - 1
-        t = t.to(torch.promote_types(t.dtype, times.dtype))
-        t = t.clamp(times[rows, 0], times[rows, last])
-        i = _last_knot_up_to(times.detach(), rows, t.detach(), self.kind != "hold")
+        last, wide = times.shape[1] - 1, torch.promote_types(t.dtype, times.dtype)
+        t = t.to(wide).clamp(times[rows, 0], times[rows, last])
+        # The piece that starts at the last knot up to t. None starts at the end, or in the padding.
+        knots = (times[0] if len(times) == 1 else times[rows]).detach().to(wide)
+        passed = torch.searchsorted(knots, t.detach()[..., None].contiguous(), right=True)
+        end = torch.searchsorted(knots, knots[..., -1:].contiguous())
+        i = torch.minimum(passed - 1, end if self.kind == "hold" else end - 1)[..., 0].clamp(min=0)
         if self.kind == "hold":
             return values[rows, i]
 
@@ -94,17 +97,3 @@ class Interpolant:
         other = copy.copy(self)
         other.times, other.values, other._rows = times, values, rows
         return other
-
-
-def _last_knot_up_to(times: Tensor, rows: Tensor, t: Tensor, has_next: bool) -> Tensor:
-    """By bisection, since `searchsorted` would need a copy of the knots for every row."""
-    low, high = torch.zeros_like(rows), torch.full_like(rows, times.shape[1] - 1)
-    end = times[rows, -1]
-    for _ in range(times.shape[1].bit_length()):
-        middle = (low + high + 1) // 2
-        knot = times[rows, middle]
-        # Padding never counts, nor does the last knot if a piece must follow.
-        real = knot < end if has_next else times[rows, (middle - 1).clamp(min=0)] < end
-        reached = ((knot <= t) & real) | (middle == low)
-        low, high = torch.where(reached, middle, low), torch.where(reached, high, middle - 1)
-    return low

@@ -51,8 +51,28 @@ class Piece:
     run: Run
     ends: tuple[States, Times, Times]  # y0, t0 and t1, with their gradients
     inputs: Sequence[Tensor] | None  # the tensors in `args`, then the parameters; None in `no_grad`
-    used: set[int]
-    slack: Times
+    versions: list[int]  # of the inputs, when it was solved
+    used: set[int]  # as in `Solved`
+    slack: Times  # as in `SavedStates.read`
+
+
+def versions(tensors: Sequence[Tensor] | None) -> list[int]:
+    return [x._version for x in tensors or ()]
+
+
+class _Outdated(torch.autograd.Function):
+    """States that are right, but whose weights have since been changed, as by an optimiser."""
+
+    @staticmethod
+    def forward(ctx: Any, states: States, *inputs: Tensor) -> States:
+        return states.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> None:
+        raise RuntimeError(
+            "A weight was changed in place between the solve and `evaluate`, so its result has no "
+            "gradient. Call `evaluate` before the optimiser's step, or solve again."
+        )
 
 
 @dataclass
@@ -73,7 +93,9 @@ class Path:
         y, t, states = run.y, run.t, saves.y
         if piece.inputs is not None and torch.is_grad_enabled():
             inputs = (*piece.ends, times, *piece.inputs)
-            if any(x.requires_grad for x in inputs):
+            if versions(piece.inputs) != piece.versions:
+                states = _Outdated.apply(states, *inputs)
+            elif any(x.requires_grad for x in inputs):
                 name = run.leg.settings.adjoint.name
                 solved = Solved(piece.run, saves, self.weights, self.detach_time, piece.used)
                 join = backprop if name == "backprop" else ADJOINTS[name].apply
@@ -89,7 +111,7 @@ class Path:
     def evaluate(self, y: States, status: Tensor, t: Any) -> Any:
         """`Solution.evaluate`, for a solve that ended at `y`."""
         with solver_mode(y.device), self.weights.restored():
-            saved = SavedStates(self.span.read_saved_times("t", t, y.dtype), self.span.direction)
+            saved = SavedStates(self.span.read_saved_times("t", t), self.span.direction)
             for piece in self.pieces:
                 run = piece.run
                 if run.tape is None:
