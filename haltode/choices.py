@@ -19,7 +19,14 @@ class Default(str):
 
 
 def conflicts(
-    method: str, adjoint: str, engine: str, *, has_dt: bool, noisy: bool, checkpointed: bool
+    method: str,
+    adjoint: str,
+    engine: str,
+    *,
+    has_dt: bool,
+    noisy: bool,
+    checkpointed: bool,
+    compiled: bool,
 ) -> list[tuple[str, str]]:
     """The settings that do not go with the others, each with the reason and the way out."""
     stiff = method == "radau5"
@@ -54,6 +61,12 @@ def conflicts(
             checkpointed and adjoint not in ("gauss", "quadrature"),
             "checkpoint_every",
             f"The {adjoint} adjoint has no checkpoints. Choose 'gauss', or do without them.",
+        ),
+        (
+            compiled and (stiff or noisy or engine == "torchdiffeq"),
+            "compile",
+            "Only the batched engine's explicit methods for ODEs can be compiled. Turn off "
+            "`compile`.",
         ),
         (
             (stiff or noisy) and engine in ("torchdiffeq", "fused"),

@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass
 from itertools import product
 
@@ -21,6 +22,9 @@ def pytest_report_header():
 def isolated_environment(tmp_path_factory):
     """No test, and no process that one starts, sees the user's cache, data, server or token."""
     with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each.
+            patch.setenv("OMP_NUM_THREADS", "1")
+            torch.set_num_threads(1)
         patch.setenv("HALTODE_CACHE", str(tmp_path_factory.mktemp("cache")))
         for name in ("HALTODE_DATA", "HALTODE_SERVER", "HALTODE_TOKEN"):
             patch.delenv(name, raising=False)

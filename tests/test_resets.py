@@ -123,6 +123,24 @@ def test_events_at_the_same_moment_all_fire(solve, tensor):
     close(grads(sol.y, y0)[0][0, :2], grads(exact, y0)[0][0, :2])
 
 
+def test_one_reset_finds_which_of_its_columns_fired(solve, tensor):
+    # Integrate-and-fire neurons, of which the last two always fire together.
+    current = tensor([[1.7, 2.3, 3.1, 3.1]], True)
+    spike = Event(lambda t, y, _: y - 1, 1, lambda t, y, _: torch.where(y >= 1, 0, y))
+    sol = solve(lambda t, y, i: i - y, 0 * current, t1=1.3, args=current, event=spike)
+    period = (current / (current - 1)).log()
+    exact = current * (1 - (period * (1.3 / period).floor() - 1.3).exp())
+    close(sol.y, exact)
+    close(grads(sol.y[0, :2], current)[0], grads(exact[0, :2], current)[0], atol=1e-5)
+
+
+def test_a_ball_that_is_stopped_dead_does_not_sink(solve, tensor):
+    sol = solve(falling(2.0), tensor([[1.0, 0.0]]), t1=4.0, event=bounce(0.0), throw=False)
+    assert sol.status == Status.MAX_EVENTS
+    close(sol.t, 1, rtol=1e-3)  # It still has a rounding error's height to fall.
+    assert sol.y[0, 0] >= 0
+
+
 def test_a_dose_on_a_jump_is_given_once(solve, tensor):
     event = Event(lambda t, y: t * t - 0.49, reset=lambda t, y: y + 10)
     sol = solve(rising, tensor([0.0]), t1=2.0, event=event, jump_t=tensor([0.7]))

@@ -86,6 +86,7 @@ class HaltingODE(nn.Module):
         diffusion: nn.Module | None = None,
         max_steps: int = 10_000,
         throw: bool = True,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.field, self.halting, self.diffusion = field, halting, diffusion
@@ -94,6 +95,7 @@ class HaltingODE(nn.Module):
         self.method, self.adjoint, self.engine = method, adjoint, engine
         self.rtol, self.atol, self.dt, self.dt_max = rtol, atol, dt, dt_max
         self.max_steps, self.throw = max_steps, throw
+        self.compile_steps = compile  # `compile` is a method of every module.
         self._settings()
 
     def extra_repr(self) -> str:
@@ -128,6 +130,7 @@ class HaltingODE(nn.Module):
             *(self.method, self.adjoint, self.engine, self.rtol, self.atol),
             *(self.dt, self.dt_max, self.max_steps, self.throw),
             noisy=noisy,
+            compile=self.compile_steps,
         )
 
     def _fused_block(self, x: Tensor, settings: Settings) -> native.Block | None:

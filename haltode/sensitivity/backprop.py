@@ -16,6 +16,7 @@ from haltode.sensitivity.adjoints import Solved, check_same_slopes
 from haltode.sensitivity.backward import warn_of_lost_gradient, zero_rows
 from haltode.sensitivity.stop import follow_root, glide, no_slope
 from haltode.sensitivity.vjp import dot
+from haltode.solvers.batched import functional_step
 from haltode.solvers.dense import Steps, Tape
 from haltode.solvers.forward import retrace
 from haltode.solvers.legs import Run
@@ -128,17 +129,9 @@ def _method(run: Run) -> tuple[Advance, Tensor]:
         return with_noise, run.y.new_ones(1, 1)
 
     tableau = run.leg.settings.tableau
-    stages = list(zip(tableau.nodes.tolist(), tableau.matrix.tolist(), strict=True))[1:]
 
     def runge_kutta(system: System, start: Times, end: Times, y: States, f: States) -> Any:
-        h, slopes = (end - start).to(y.dtype)[:, None], [f]
-        for c, weights in stages:
-            total = f * weights[0]
-            for weight, slope in zip(weights[1:], slopes[1:], strict=False):
-                total = total.add(slope, alpha=weight) if weight else total
-            y1 = torch.addcmul(y, h, total)
-            slopes.append(system(torch.lerp(start, end, c), y1))
-        return y1, slopes
+        return functional_step(system, tableau.later_stages, start, end, y, f)
 
     return runge_kutta, run.y.new_tensor(tableau.dense)
 

@@ -7,6 +7,8 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ from haltode.solvers.forward import make_stepper
 from haltode.solvers.legs import Run, Saves
 from haltode.solvers.results import Status, name_rows, raise_for_failures
 from haltode.solvers.stepper import Stepper, nan_unless_finite
-from haltode.solvers.system import Rhs, Rows, States, System, Times
+from haltode.solvers.system import Rhs, Rows, States, System, Times, plain_field
 
 # Beyond this fraction of its size, a state that was solved backwards has lost its way.
 _MOST_DRIFT = 0.1
@@ -72,6 +74,17 @@ class _AlongTape:
                 self._velocity = self.system(t, self._z)
         return _adjoint_slope(self._velocity, self._z, a)
 
+    def unpacked(self) -> tuple[Any, ...]:
+        _, function, data = self.system.unpacked()
+        steps = self.steps.start, self.steps.end, *self.steps.coefficients.unbind()
+        return _plain_along_tape, function, (data, tuple(x.clone() for x in steps))
+
+
+def _plain_along_tape(function: Any, both: Any, t: Times, a: States) -> States:
+    data, steps = both
+    z = Steps(steps[0], steps[1], torch.stack(steps[2:])).at(t)
+    return torch.func.vjp(partial(plain_field, function, data, t), z)[1](-a)[0]
+
 
 @dataclass(frozen=True)
 class _Alongside:
@@ -85,6 +98,18 @@ class _Alongside:
         with torch.enable_grad():
             velocity = self.system(t, z)
         return torch.cat([velocity, _adjoint_slope(velocity, z, a)], 1)
+
+    def unpacked(self) -> tuple[Any, ...]:
+        _, function, data = self.system.unpacked()
+        return _plain_alongside, function, data
+
+
+def _plain_alongside(function: Any, data: Any, t: Times, both: States) -> States:
+    z, a = both.chunk(2, 1)
+    velocity, pull_back, *_ = torch.func.vjp(
+        partial(plain_field, function, data, t), z.contiguous()
+    )
+    return torch.cat([velocity, *pull_back(-a)], 1)
 
 
 def sweep(run: Run, saves: Saves, route: Route, a: States, dense: bool) -> Iterator[AdjointSteps]:

@@ -1,6 +1,7 @@
 """The `batched` engine: plain PyTorch, with a clock and a step size for each row."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -90,3 +91,25 @@ class ExplicitStepper(BatchedStepper):
             return y1, slopes, nan_unless_finite(y1 + slopes[-1])
         estimate = (self._error @ flat).view_as(y).mul_(h).div_(self._tolerance(y1, atol))
         return y1, slopes, rms(estimate, self.settings.weights) + nan_unless_finite(y1)
+
+
+def functional_step(
+    rhs: Rhs,
+    stages: Sequence[tuple[float, Sequence[float]]],
+    t: Times,
+    end: Times,
+    y: States,
+    f: States,
+) -> tuple[States, list[States]]:
+    """The state at `end` and the slopes on the way, as autograd and the compiler can follow them.
+
+    `ExplicitStepper` fills one buffer in place instead, which takes fewer calls.
+    """
+    h, slopes = (end - t).to(y.dtype)[:, None], [f]
+    for c, weights in stages:
+        total = f * weights[0]
+        for weight, slope in zip(weights[1:], slopes[1:], strict=True):
+            total = total.add(slope, alpha=weight) if weight else total
+        y1 = torch.addcmul(y, h, total)
+        slopes.append(rhs(end if c == 1 else torch.lerp(t, end, c), y1))
+    return y1, slopes

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from haltode.solvers.dense import Steps
@@ -20,18 +21,22 @@ class Sides(Record):
     """Which side of each event every row is on.
 
     A row that starts on an event's zero, as after a bounce, is there only to rounding. Until it
-    has moved clear, the event is read as (g − level) + lean: `level` takes out the rounding, and
-    `lean` is the least number with the sign of the side that the row is heading for.
+    has moved clear, the event is read as g − level, which takes out the rounding. A reading of zero
+    then counts as `lean`, the least number with the sign of the side that the row is heading for.
     """
 
     gap: Gaps  # as last read; zero while the side is not known
     level: Gaps
     lean: Gaps
-    fired: Rows  # the event at which the row stopped, or −1
-    at_stop: Gaps  # g there, before any reset
+    # For a row that stopped at a root, before any reset:
+    fired: Bool[Tensor, "rows events"]
+    at_stop: Gaps  # g just short of the root
+    rounding: Gaps  # how far g moves from there to just past it
+    past: States | None  # the state just past it, if there are resets
 
-    def read(self, rows: Rows, gap: Gaps) -> Gaps:
-        return gap - self.level[rows] + self.lean[rows]
+    def read(self, rows: Rows | slice, gap: Gaps) -> Gaps:
+        level = self.level[rows]
+        return torch.where(gap == level, self.lean[rows], gap - level)
 
 
 @dataclass(frozen=True)
@@ -63,28 +68,30 @@ def first_sides(
     system: System, t: Times, y: States, f: States, limit: Times, gap: Gaps, before: Sides | None
 ) -> Sides:
     """The sides at the start of a leg, given those at the end of the last."""
-    zero, none = torch.zeros_like(gap), torch.full_like(system.rows, -1)
-    doubtful = gap == 0
-    if before is None:
-        sides = Sides(gap.clone(), zero, zero.clone(), none, zero.clone())
-    else:
-        fired = before.fired[:, None] == torch.arange(gap.shape[1], device=gap.device)
-        same = ~fired & ((before.fired[:, None] < 0) | (gap == before.at_stop))
-        doubtful = fired | (doubtful & ~same)
-        level, lean = (torch.where(same, x, 0) for x in (before.level, before.lean))
-        sides = Sides(torch.where(same, before.gap, gap), level, lean, none, zero)
-
+    assert system.events is not None
+    zero, level, lean, at_stop, rounding = gap.new_zeros(5, *gap.shape).unbind()
+    past = torch.zeros_like(y) if any(system.events.resets) else None
+    sides = Sides(gap.clone(), level, lean, zero != 0, at_stop, rounding, past)
     if before is None and system.diffusion is not None:
         return sides  # The noise, and not the field, will say which way the row leaves a zero.
+    doubtful, blur, old_side = gap == 0, zero, zero
+    if before is not None:
+        same = ~before.fired & (~before.fired.any(1, keepdim=True) | (gap == before.at_stop))
+        for name in ("gap", "level", "lean"):
+            getattr(sides, name)[same] = getattr(before, name)[same]
+        doubtful, blur = before.fired | (doubtful & ~same), before.at_stop.abs() + before.rounding
+        old_side = before.gap.sign() * before.fired
+
     rows, event = doubtful.nonzero().unbind(1)
     if len(rows):
         g, limits = gap[rows, event], torch.finfo(gap.dtype)
-        heading, blur = _heading(system.take(rows), event, t[rows], y[rows], f[rows], limit[rows])
-        residual = 0 if before is None else before.at_stop[rows, event].abs()
-        on_zero = g.abs() <= residual + 8 * limits.eps * blur
-        sides.level[rows, event] = level = torch.where(on_zero & (g * heading <= 0), g, 0)
-        sides.lean[rows, event] = lean = on_zero * heading * limits.tiny
-        sides.gap[rows, event] = g - level + lean
+        heading, size = _heading(system.take(rows), event, t[rows], y[rows], f[rows], limit[rows])
+        # A ball that a reset has stopped dead is still above the floor, and may not sink through.
+        heading = torch.where(heading == 0, old_side[rows, event], heading)
+        on_zero = g.abs() <= blur[rows, event] + 8 * limits.eps * size
+        level[rows, event] = torch.where(on_zero & (g * heading <= 0), g, 0)
+        lean[rows, event] = on_zero * heading * limits.tiny
+        sides.gap[rows, event] = sides.read(slice(None), gap)[rows, event]
     return sides
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from haltode.solvers.batched import ExplicitStepper
+from haltode.solvers.compiled import CompiledStepper
 from haltode.solvers.dense import Steps, Tape
 from haltode.solvers.events import Brackets, Watch, first_sides
 from haltode.solvers.legs import PAUSED, Leg, Momentum, Run
@@ -23,6 +24,8 @@ def make_stepper(settings: Settings, t: Times, y: States, f: States) -> Stepper:
         from haltode.solvers.with_torchdiffeq import TorchdiffeqStepper
 
         return TorchdiffeqStepper(settings, t, y, f)
+    if settings.compile:
+        return CompiledStepper(settings, t, y, f)
     return (RadauStepper if settings.implicit else ExplicitStepper)(settings, t, y, f)
 
 

@@ -36,21 +36,26 @@ def stop_at_roots(brackets: Brackets, run: Run) -> None:
     t, y = steps.time(high), steps.state(high)
     status, event = torch.full_like(rows, Status.EVENT), torch.zeros_like(rows)
     if sides is not None:
-        distance = distances(system.gap(t, y))
+        gap = system.gap(t, y)
+        distance = distances(gap)
         event = distance.clamp(min=0).argmin(1)  # Of several at once, the first in the list.
         own = distance.gather(1, event[:, None])[:, 0]
-        # A row that carries on stops just short of the root, so that no ball is under the floor.
-        theta = torch.where(events.carries_on[event] & (own < 0), low, high)
-        t, y = steps.time(theta), steps.state(theta)
-        sides.at_stop[rows] = gap = system.gap(t, y)
-        # The others of several at once stay on their old side, and fire as the next leg begins.
-        due = distances(gap) <= 0
-        sides.gap[rows] = torch.where(due, signs * limits.tiny, sides.read(rows, gap))
-        sides.fired[rows] = event
+        if sides.past is not None:
+            # A row that carries on stops just short of the root, so no ball is under the floor.
+            sides.past[rows] = y
+            y = steps.state(torch.where(events.carries_on[event] & (own < 0), low, high))
+            sides.at_stop[rows] = short = system.gap(t, y)
+            sides.rounding[rows] = (gap - short).abs()
+            # One reset deals with all its own columns. Another's stay on their old side, and so
+            # fire as the next leg begins.
+            ours = events.owner == events.owner[event][:, None]
+            sides.fired[rows] = ours & (distance <= own.clamp(min=0)[:, None])
+            due = distances(short) <= 0
+            sides.gap[rows] = torch.where(due, signs * limits.tiny, sides.read(rows, short))
 
         if not settings.noisy:
             bouncing = sides.lean[rows, event] != 0  # However low a bounce is, it comes down.
-            grazing = _grazes(system, settings, steps, theta, y, event) & ~bouncing
+            grazing = _grazes(system, settings, steps, high, y, event) & ~bouncing
             status.masked_fill_(grazing, Status.GRAZING)
         # The event became NaN before it reached zero, or it crossed the way that does not count.
         wrong_way = signs.gather(1, event[:, None])[:, 0] == events.direction[event]

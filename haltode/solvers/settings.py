@@ -85,6 +85,7 @@ class Settings:
     throw: bool
     max_events: int = 1_000
     noisy: bool = False
+    compile: bool = False
     weights: Tensor | None = None  # of the state's entries in the error norm
     three_eighths: bool = False  # what "rk4" means
 
@@ -111,6 +112,7 @@ class Settings:
             *(method, adjoint.name, self.engine),
             has_dt=self.dt is not None,
             noisy=self.noisy,
+            compiled=self.compile,
             checkpointed=adjoint.checkpoint_every is not None,
         ):
             raise EngineError(text) if name == "engine" else ValueError(text)

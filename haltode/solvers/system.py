@@ -82,6 +82,12 @@ class System:
             return self.like_state(self.field, t, y)
         return self.spy(lambda: self.like_state(self.field, t, y))
 
+    def unpacked(self) -> tuple[Callable[..., States], Callable[..., Any], tuple[Any, ...]]:
+        """For the compiler. A field that it can follow has no branch that a `spy` would find."""
+        # The rows are here so that their number is marked as dynamic: an interpolant holds them.
+        data = self.field.layout, self._extra, self.window, self.rows
+        return plain_field, self.field.function, data
+
     def noise(self, t: Times, y: States) -> States:
         assert self.diffusion is not None
         return self.like_state(self.diffusion, self._inside(t.to(y.dtype)), y)
@@ -128,6 +134,12 @@ class System:
             return t
         inside = t.detach().clamp(self.window[:, 0], self.window[:, 1])
         return inside + (t - t.detach()) if t.requires_grad else inside
+
+
+def plain_field(function: Callable[..., Any], data: Any, t: Times, y: States) -> States:
+    layout, extra, window, _ = data
+    t = t.to(y.dtype) if window is None else t.to(y.dtype).clamp(window[:, 0], window[:, 1])
+    return layout.flatten("field", function(t, layout.unflatten(y), *extra), y.shape[0], y.dtype)
 
 
 def _tracked(out: Tensor) -> Tensor:

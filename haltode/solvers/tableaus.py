@@ -49,6 +49,11 @@ class Tableau:
         return np.array([[*row, *[0.0] * (self.stages - len(row))] for row in rows])
 
     @cached_property
+    def later_stages(self) -> tuple[tuple[float, tuple[float, ...]], ...]:
+        """The node and the weights of each stage after the first."""
+        return tuple(zip((*self.c[1:], 1.0), (*self.a, self.b), strict=True))
+
+    @cached_property
     def dense(self) -> NDArray[np.float64]:
         """D, of shape (degree, stages), such that y(t + θh) = y₀ + h Σⱼ θʲ (D k)ⱼ for j ≥ 1.
 

@@ -52,6 +52,7 @@ def solve(
     max_steps: int = 10_000,
     max_events: int = 1_000,
     throw: bool = True,
+    compile: bool = False,
 ) -> Solution:
     """Solve dy/dt = field(t, y) for a batch, stopping each sample at its own event or at `t1`.
 
@@ -84,6 +85,7 @@ def solve(
         max_steps: How many steps a sample may try, rejected ones included.
         max_events: How many resets a sample may have.
         throw: If false, a failed sample gets a status and no gradient instead of an exception.
+        compile: Run each step of the "batched" engine through `torch.compile`.
 
     Returns:
         The state `y` and time `t` of each stop; the `event` that fired, or −1; each sample's
@@ -102,6 +104,7 @@ def solve(
     settings = Settings.check(
         *(method, adjoint, engine, rtol, atol, dt, dt_max, max_steps, throw, max_events),
         noisy=diffusion is not None,
+        compile=compile,
     )
     return solve_problem(problem, settings)
 

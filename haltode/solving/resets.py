@@ -3,11 +3,21 @@
 import torch
 from torch import Tensor
 
+from haltode.solvers.callback import Callback
 from haltode.solvers.legs import Run
 from haltode.solvers.results import Resets, Status
 from haltode.solvers.stepper import nan_unless_finite, shortest_step
 from haltode.solvers.system import Rows, States, System, Times
 from haltode.solving.path import without_failed
+
+
+def _reset(system: System, reset: Callback, t: Times, y: States, past: States) -> States:
+    """The reset sees the state just `past` the root, so that a test like `y >= 1` holds in it.
+
+    What it leaves alone stays just short of the root, at `y`.
+    """
+    after = system.like_state(reset, t, past + (y - y.detach()))
+    return torch.where(after == past, y.detach() + (after - after.detach()), after)
 
 
 class Resetter:
@@ -24,7 +34,8 @@ class Resetter:
         """The states to go on from, and which rows were reset. Those that fail get a `status`."""
         events, names = system.events, system.rows
         done = torch.zeros_like(status, dtype=torch.bool)
-        if events is None or not any(events.resets) or len(y) == 0:
+        sides = run.momentum.sides
+        if events is None or sides is None or (past := sides.past) is None:
             return y, done
         due = (status == Status.EVENT) & events.carries_on[run.event]
         # When the clock cannot tell two bounces apart, a second reset would undo the first.
@@ -37,7 +48,7 @@ class Resetter:
         for i, reset in enumerate(events.resets):
             rows = (due & ~too_many & (events.owner[run.event] == i)).nonzero()[:, 0]
             while reset is not None and len(rows):
-                after = system.take(rows).like_state(reset, t[rows], y[rows])
+                after = _reset(system.take(rows), reset, t[rows], y[rows], past[rows])
                 finite = nan_unless_finite(after.detach()) == 0
                 if finite.all():
                     y, done[rows] = y.index_put((rows,), after), True

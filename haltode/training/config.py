@@ -103,6 +103,7 @@ class Solver(Section):
     adjoint_rtol: Positive | None = None
     adjoint_atol: Positive | None = None
     checkpoint_every: Count | None = None
+    compile: bool = False
 
 
 class Loss(Section):
@@ -156,6 +157,7 @@ class Config(Section):
             has_dt=solver.dt is not None,
             noisy=self.model.noise > 0,
             checkpointed=checkpointed,
+            compiled=solver.compile,
         )
         rules = [
             *((True, f"solver.{name}", text) for name, text in of_solver),
