@@ -140,6 +140,19 @@ def test_a_crossing_at_a_flat_spot_is_reported(solve, tensor, where):
     assert sol.status == Status.GRAZING
 
 
+@pytest.mark.only(adjoint=["gauss"])
+def test_an_event_that_is_slow_or_coarsely_rounded_is_no_graze(solve, tensor):
+    # In float32 neither changes in most steps.
+    options = {"t0": 1e6, "t1": 1e6 + 1, "method": "euler", "dt": 0.01, "rtol": 1e-2}
+    events = [lambda t, y: t - (1e6 + 0.3), lambda t, y: (y + 1000) - 1000.0002]
+    sol = solve(lambda t, y: 0 * y + 1e-3, tensor([-1.0, 0.0]), event=events, **options)
+    assert sol.event.tolist() == [0, 1]
+    for level in (1e-2, 1e-5):
+        steady = lambda t, y: 2 - y - level  # noqa: B023, E731
+        sol = solve(lambda t, y: 2 - y, tensor([0.0]), t1=math.inf, event=steady, rtol=1e-4)
+        assert sol.status == Status.EVENT
+
+
 def test_an_event_that_jumps_has_a_time_but_no_derivative(solve, tensor):
     y0 = tensor([0.0, -5.0], True)
 

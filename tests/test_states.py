@@ -8,7 +8,7 @@ import torch
 from support import close, grads, same_gradients
 from torch import nn
 
-from haltode import Event
+from haltode import Event, Interpolant
 
 Pair = namedtuple("Pair", "x v")
 
@@ -85,6 +85,25 @@ def test_under_autocast_the_state_and_the_clock_keep_full_precision(setup, solve
     assert torch.equal(inside.t, outside.t)
     close(grads(inside.y, net.weight)[0], grads(outside.y, net.weight)[0])
     assert grads(inside.y, stem.weight)[0].all()
+
+
+def test_tensors_are_made_on_the_device_of_the_state(solve, tensor):
+    k, y0, knots = tensor(1.0, True), tensor([1.0, 2.0]), tensor([[0.0, 0.7]] * 2)
+    events = [lambda t, y, u: t - 1.5, Event(lambda t, y, u: y - 0.8, reset=lambda t, y, u: 2 * y)]
+
+    def run():
+        options = {
+            "event": events,
+            "t_eval": [0.5],
+            "jump_t": [0.7],
+            "args": Interpolant(knots, knots),
+        }
+        sol = solve(lambda t, y, u: -k * y + u(t) / 9, y0, t1=2.0, rtol=1e-4, **options)
+        return grads(sol.y + sol.ys[:, 0] + sol.evaluate(1.0), k)[0]
+
+    with torch.device("meta"):  # A tensor made on the default device now has no values.
+        inside = run()
+    close(inside, run())
 
 
 class Flow(nn.Module):

@@ -31,19 +31,18 @@ def test_repeated_saved_times_each_count(solve, tensor):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_each_row_has_its_own_saved_times_in_any_order(solve, tensor, when):
-    k, y0 = tensor(0.8, True), tensor([1.0, 2.0, 3.0], True)
+    k, y0 = tensor([0.8] * 3, True), tensor([1.0, 2.0, 3.0], True)
     t0, t1 = tensor([0.0, 2.0, 0.5], True), tensor([1.5, 0.5, 0.5], True)
     # Ends, repeats, times outside a row's span, a row in reverse and a span of zero.
     times = tensor([[1.5, 0.0, 0.7, 0.7], [2.5, 0.6, 1.9, 0.0], [0.5, 0.1, 0.9, 0.5]], True)
-    sol = solve(
-        lambda t, y: k * t * y, y0, t0=t0, t1=t1, t_eval=times if when == "before" else None
-    )
+    t_eval = times if when == "before" else None
+    sol = solve(lambda t, y, k: k * t * y, y0, t0=t0, t1=t1, t_eval=t_eval, args=k)
     ys = sol.ys if when == "before" else sol.evaluate(times)
 
     onwards = tensor([[1.0], [-1.0], [1.0]])
     held = torch.where((times - t1[:, None]) * onwards > 0, t1[:, None], times)
     held = torch.where((held - t0[:, None]) * onwards < 0, t0[:, None], held)
-    exact = y0[:, None] * torch.exp(k * (held**2 - t0[:, None] ** 2) / 2)
+    exact = y0[:, None] * torch.exp(k[:, None] * (held**2 - t0[:, None] ** 2) / 2)
     same_gradients(ys, exact, k, y0, t0, t1, times)
 
 

@@ -187,7 +187,7 @@ def with_moving_root(
     """From states whose gradients take the `stop` as a constant, results that let it move."""
     y, layout = read_state(_each(lambda part: part[-1:], states))
     first, _ = read_state(_each(lambda part: part[:1].detach(), states))
-    root = stop.detach().reshape(1)
+    root = stop.detach().reshape(1).to(y.device)
 
     def field(t: Tensor, y: Tensor) -> Tensor:
         slope = _RowByRow(func)(t.to(y.dtype), layout.unflatten(y))
@@ -200,7 +200,7 @@ def with_moving_root(
         return glide(field, root.clone(), y, t - root)
 
     with torch.no_grad():
-        fired = (gaps(root, y) * gaps(t0.reshape(1), first).sign()).argmin()[None]
+        fired = (gaps(root, y) * gaps(t0.reshape(1).to(root), first).sign()).argmin()[None]
     probe = root.clone().requires_grad_()
     line = y.detach() + (probe - root).to(y.dtype) * field(root.clone(), y.detach()).detach()
     if not (gap := gaps(probe, line)[fired]).requires_grad:

@@ -49,7 +49,8 @@ class Callback:
     def _call(self, t: Tensor, y: Tensor, extra: Sequence[Any]) -> Any:
         # The function may turn on `requires_grad`, which must not reach the solver's tensors.
         tracking = torch.is_grad_enabled()
-        t, y = (x if tracking and x.requires_grad else x.detach() for x in (t, y))
+        t = t if tracking and t.requires_grad else t.detach()
+        y = y if tracking and y.requires_grad else y.detach()
         if self._uses_autograd:
             with torch.enable_grad():
                 state = self.layout.unflatten(y.requires_grad_())

@@ -115,7 +115,7 @@ class Watch:
     def __init__(self, system: System, sides: Sides, like: Times) -> None:
         assert system.events is not None
         self.system, self.sides, self._direction = system, sides, system.events.direction
-        self._fractions = torch.arange(1, _CELLS + 1).to(like) / _CELLS
+        self._fractions = like.new_tensor(range(1, _CELLS + 1)) / _CELLS
         self._leaning = bool(((sides.level != 0) | (sides.lean != 0)).any())
 
     def crossed(self, rows: Rows, steps: Steps, y: States) -> Brackets | None:

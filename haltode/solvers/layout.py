@@ -20,6 +20,11 @@ class Layout:
     tree: TreeSpec | None  # None for a single tensor
 
     @property
+    def flat(self) -> bool:
+        """Whether the user's state is already (batch, state)."""
+        return self.tree is None and len(self.shapes[0]) == 1
+
+    @property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]
 

@@ -11,10 +11,10 @@ from haltode.solvers.events import Brackets
 from haltode.solvers.legs import Run
 from haltode.solvers.results import Status
 from haltode.solvers.settings import Settings
-from haltode.solvers.system import Gaps, Rows, States, System, Times
+from haltode.solvers.system import Gaps, Rows, System, Times
 
 _FAST_ITERATIONS, _MOST_ITERATIONS = 12, 200
-# How far to either side of a root, in steps, an event's slope there is compared with its secant.
+# How far to either side of a root, in steps, an event's slope is looked at as well.
 _FAR, _NEAR = 1 / 4, 1 / 64
 
 
@@ -55,7 +55,7 @@ def stop_at_roots(brackets: Brackets, run: Run) -> None:
 
         if not settings.noisy:
             bouncing = sides.lean[rows, event] != 0  # However low a bounce is, it comes down.
-            grazing = _grazes(system, settings, steps, high, y, event) & ~bouncing
+            grazing = _grazes(system, settings, steps, high, event) & ~bouncing
             status.masked_fill_(grazing, Status.GRAZING)
         # The event became NaN before it reached zero, or it crossed the way that does not count.
         wrong_way = signs.gather(1, event[:, None])[:, 0] == events.direction[event]
@@ -99,32 +99,28 @@ def _first_root(
 
 
 def _grazes(
-    system: System, settings: Settings, steps: Steps, theta: Times, y: States, event: Rows
+    system: System, settings: Settings, steps: Steps, theta: Times, event: Rows
 ) -> Bool[Tensor, " rows"]:
     """Whether the slope ġ at each root is zero, as far as the tolerances can tell.
 
-    It must be small beside the secants a little way off, which spares an event that is merely
-    slow. They also give the curvature, and so how deep the crossing is: ġ²/(2g̈) for a parabola.
-    If the tolerances allow g a greater error than that, there may be no crossing at all.
+    It must be small beside the slopes a little way off, which spares an event that is merely slow.
+    They also give the curvature, and so how deep the crossing is: ġ²/(2g̈) for a parabola. If the
+    tolerances allow g a greater error than that, there may be no crossing at all.
     """
-    t = steps.time(theta)
-    if (gradient := system.gap_gradient(event, t, y)) is None:
+    probes = (theta + theta.new_tensor([0, -_FAR, _FAR, -_NEAR, _NEAR])[:, None]).clamp_(0, 1)
+    each = torch.arange(len(theta), device=theta.device).repeat(len(probes))
+    t, y = steps.time(probes), steps.state(probes)
+    gradient = system.take(each).gap_gradient(event[each], t.flatten(), y.flatten(0, 1))
+    if gradient is None:
         return torch.zeros_like(event, dtype=torch.bool)
-    dg_dt, dg_dy = gradient
-    slope = ((dg_dt + (dg_dy * steps.slope(t)).sum(1)) * (steps.end - steps.start)).abs()
-
-    probes = theta + theta.new_tensor([-_FAR, _FAR, -_NEAR, _NEAR])[:, None]
-    inside = probes.clamp(0, 1)
-    each = torch.arange(len(y), device=y.device).repeat(len(probes))
-    gap = system.take(each).gap_of(
-        event[each], steps.time(inside).flatten(), steps.state(inside).flatten(0, 1)
-    )
-    sizes = gap.reshape(probes.shape).abs().nan_to_num(0.0, 0.0) * (inside == probes)
-    far, near = sizes[:2].amax(0) / _FAR, sizes[2:].amax(0) / _NEAR
+    dg_dt, dg_dy = gradient[0].reshape(t.shape), gradient[1].reshape(y.shape)
+    slopes = (dg_dt + (dg_dy * steps.slope(t)).sum(-1)) * (steps.end - steps.start)
+    slope, *others = slopes.abs().nan_to_num_(0.0).unbind()
+    far, near = torch.maximum(*others[:2]), torch.maximum(*others[2:])
 
     eps = torch.finfo(y.dtype).eps
-    tolerance = settings.atol + max(settings.rtol, eps) * y.abs()
-    doubt = (dg_dy.abs() * tolerance).sum(1) + eps * (dg_dt * t).abs()
-    shallow = (4 * slope < far) & (slope**2 * _FAR < 4 * doubt * far)
-    # With no slope at all, g is either flat, or it jumps, which is no graze.
-    return torch.where(slope == 0, 4 * near < far, shallow)
+    tolerance = settings.atol + max(settings.rtol, eps) * y[0].abs()
+    doubt = (dg_dy[0].abs() * tolerance).sum(1) + eps * (dg_dt[0] * t[0]).abs()
+    shallow = (8 * slope < far) & (slope**2 * _FAR < 2 * doubt * far)
+    # With no slope at all, g is either flat there, or it has a jump or a corner, which is no graze.
+    return torch.where(slope == 0, 8 * near < far, shallow)

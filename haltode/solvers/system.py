@@ -85,7 +85,7 @@ class System:
     def unpacked(self) -> tuple[Callable[..., States], Callable[..., Any], tuple[Any, ...]]:
         """For the compiler. A field that it can follow has no branch that a `spy` would find."""
         # The rows are here so that their number is marked as dynamic: an interpolant holds them.
-        data = self.field.layout, self._extra, self.window, self.rows
+        data = self.field.layout, self.select(self.data, self.rows), self.window, self.rows
         return plain_field, self.field.function, data
 
     def noise(self, t: Times, y: States) -> States:
@@ -94,8 +94,11 @@ class System:
 
     def like_state(self, function: Callback, t: Times, y: States) -> States:
         """The result of a function that returns something shaped like the state."""
-        out = function(t.to(y.dtype), y, self._extra)
-        return _tracked(function.layout.flatten(function.name, out, len(y), y.dtype))
+        out = function(t if t.dtype == y.dtype else t.to(y.dtype), y, self._extra)
+        # A flat state that came back as it should is the usual case, and this is the inner loop.
+        if not (function.layout.flat and type(out) is Tensor and _alike(out, y)):
+            out = function.layout.flatten(function.name, out, y.shape[0], y.dtype)
+        return _tracked(out)
 
     def gap(self, t: Times, y: States) -> Gaps:
         """The event functions, whose changes of sign are the events."""
@@ -140,6 +143,10 @@ def plain_field(function: Callable[..., Any], data: Any, t: Times, y: States) ->
     layout, extra, window, _ = data
     t = t.to(y.dtype) if window is None else t.to(y.dtype).clamp(window[:, 0], window[:, 1])
     return layout.flatten("field", function(t, layout.unflatten(y), *extra), y.shape[0], y.dtype)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype
 
 
 def _tracked(out: Tensor) -> Tensor:
