@@ -8,7 +8,9 @@ from workloads import EPS, Workload
 import haltode
 
 
-def build(w: Workload, engine: str, adjoint: str | haltode.Adjoint = "gauss") -> Callable[[], dict]:
+def build(
+    w: Workload, engine: str, adjoint: str | haltode.Adjoint = "gauss", compile: bool = False
+) -> Callable[[], dict]:
     field, halting, x0 = modules(w)
     block = haltode.HaltingODE(
         field,
@@ -20,6 +22,7 @@ def build(w: Workload, engine: str, adjoint: str | haltode.Adjoint = "gauss") ->
         method=w.method,
         adjoint=adjoint,
         engine=engine,
+        compile=compile,
         **({"dt": w.dt} if w.dt else {"rtol": w.tol, "atol": w.tol}),
     )
 

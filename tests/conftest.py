@@ -112,5 +112,8 @@ def solve(setup):
 
 
 @pytest.fixture
-def tensor(setup):
-    return setup.tensor
+def tensor(request):
+    """Makes tensors for the test's `setup`, or else float64 tensors on its `device`."""
+    if "setup" in request.fixturenames:
+        return request.getfixturevalue("setup").tensor
+    return Setup("batched", "gauss", torch.float64, request.getfixturevalue("device")).tensor

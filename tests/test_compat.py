@@ -18,13 +18,6 @@ TIGHT = {"rtol": 1e-9, "atol": 1e-11}
 
 
 @pytest.fixture
-def tensor(device):
-    return lambda x, grad=False: torch.tensor(
-        x, dtype=torch.float64, device=device, requires_grad=grad
-    )
-
-
-@pytest.fixture
 def ours_only(monkeypatch):
     """Gives torchdiffeq's `odeint`, and makes sure that haltode does not hand on to it."""
     real = torchdiffeq.odeint
@@ -83,7 +76,7 @@ def test_fixed_steps_are_the_same_steps(device, tensor, ours_only, method, optio
 
 @pytest.mark.parametrize("options", [None, {"step_size": 0.13}], ids=["on t", "step_size"])
 @each_adjoint
-def test_fixed_steps_have_the_right_gradient(tensor, ours_only, adjoint, options):
+def test_fixed_steps_have_the_right_gradient(device, tensor, ours_only, adjoint, options):
     k, t = tensor(0.5, True), tensor([0.0, 0.13, 0.26, 0.39, 0.52, 0.6])
     ys = haltode.odeint(
         lambda t, y: -k * y, k**0, t, method="rk4", options=options, adjoint=adjoint
@@ -91,7 +84,9 @@ def test_fixed_steps_have_the_right_gradient(tensor, ours_only, adjoint, options
     same_gradients(ys, (-k * t).exp(), k, rtol=1e-5)
 
 
-def test_the_adjoint_takes_tuples_branches_on_time_and_heeds_adjoint_params(tensor, ours_only):
+def test_the_adjoint_takes_tuples_branches_on_time_and_heeds_adjoint_params(
+    device, tensor, ours_only
+):
     a, b = tensor(0.5, True), tensor(2.0, True)
     ignored = b * 1
 
@@ -108,7 +103,7 @@ def test_the_adjoint_takes_tuples_branches_on_time_and_heeds_adjoint_params(tens
     assert b.grad is None
 
 
-def test_the_adjoint_is_right_under_a_small_upstream_gradient(tensor, ours_only):
+def test_the_adjoint_is_right_under_a_small_upstream_gradient(device, tensor, ours_only):
     y0, turn = tensor([0.0, 0.0], True), tensor([[0.0, 10.0], [-10.0, 0.0]])
     options = {"adjoint_params": (), "rtol": 1e-4, "atol": 1e-6}
     ys = haltode.odeint_adjoint(lambda t, y: turn @ y, y0, tensor([0.0, 1.0]), **options)
@@ -116,7 +111,7 @@ def test_the_adjoint_is_right_under_a_small_upstream_gradient(tensor, ours_only)
 
 
 @pytest.mark.parametrize("method", ["tsit5", "radau5"])
-def test_our_own_methods_are_there_too(tensor, ours_only, method):
+def test_our_own_methods_are_there_too(device, tensor, ours_only, method):
     k, t = tensor(0.5, True), tensor([0.0, 1.0])
     same_gradients(haltode.odeint(lambda t, y: -k * y, k**0, t, method=method), (-k * t).exp(), k)
 
@@ -161,7 +156,7 @@ def test_an_event_has_gradients_in_its_own_parameters(device, tensor, options, r
 
 
 @pytest.mark.parametrize("options", [{}, {"adjoint": "backprop"}], ids=["default", "ours"])
-def test_an_event_has_second_derivatives(tensor, options):
+def test_an_event_has_second_derivatives(device, tensor, options):
     theta = tensor(1.0, True)
     t, _ = haltode.odeint_event(
         lambda t, y: theta * y,
@@ -176,9 +171,18 @@ def test_an_event_has_second_derivatives(tensor, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"adjoint": "gauss"}], ids=["default", "ours"])
-def test_an_event_that_is_zero_at_the_start_fires_there_as_in_torchdiffeq(tensor, options):
+def test_an_event_that_is_zero_at_the_start_fires_there_as_in_torchdiffeq(device, tensor, options):
     call = {"func": lambda t, y: 1 + y, "y0": tensor([0.0]), "t0": tensor(2.0), **options}
     assert haltode.odeint_event(**call, event_fn=lambda t, y: y)[0] == 2
+
+
+@each_adjoint
+def test_odeint_with_an_event_takes_its_time_as_a_constant(device, tensor, ours_only, adjoint):
+    k, span = tensor(0.7, True), tensor([0.0, 1.0])
+    options = {"event_fn": lambda t, y: y - 1, "adjoint_params": [k], "adjoint": adjoint}
+    t, ys = haltode.odeint_adjoint(lambda t, y: -k * y, tensor(4.0), span, **options)
+    close(torch.cat([t[None], ys]), [math.log(4) / 0.7, 4, 1])
+    close(torch.stack(grads(t, k) + grads(ys, k)), [0, -math.log(4) / 0.7])
 
 
 class Traced(nn.Module):

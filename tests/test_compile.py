@@ -26,14 +26,7 @@ def tracer(monkeypatch):
     return counter
 
 
-@pytest.fixture
-def tensor(device):
-    return lambda x, grad=False: torch.tensor(
-        x, dtype=torch.float64, device=device, requires_grad=grad
-    )
-
-
-def test_generated_code_branches_on_time_and_spots_a_failed_row(tensor):
+def test_generated_code_branches_on_time_and_spots_a_failed_row(device, tensor):
     theta, y0 = tensor([0.3, -1.1], True), tensor([0.0, 1.0, 5.0])
 
     def field(t, y):
@@ -52,7 +45,7 @@ def test_a_block_is_traced_once_each_way_as_its_batch_shrinks(device, tracer, ad
     assert tracer.frame_count == 2
 
 
-def test_structures_inputs_and_jumps_are_traced(tensor, tracer):
+def test_structures_inputs_and_jumps_are_traced(device, tensor, tracer):
     values = tensor([[0.0, 1.0], [0.0, 2.0], [0.0, 3.0]], True)
     u, s = Interpolant(tensor([[0.0, 1.0]] * 3), values), tensor([0.3, 0.4, 0.5], True)
 
@@ -68,7 +61,7 @@ def test_structures_inputs_and_jumps_are_traced(tensor, tracer):
     assert tracer.frame_count == 2
 
 
-def test_a_field_that_cannot_be_traced_runs_as_it_is(tensor, tracer):
+def test_a_field_that_cannot_be_traced_runs_as_it_is(device, tensor, tracer):
     def field(t, y):
         return -y if (y > 0).all() else y
 

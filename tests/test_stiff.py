@@ -19,20 +19,13 @@ ADJOINTS = {
 each_adjoint = pytest.mark.parametrize("adjoint", ADJOINTS.values(), ids=ADJOINTS)
 
 
-@pytest.fixture
-def tensor(device):
-    return lambda x, grad=False: torch.tensor(
-        x, dtype=torch.float64, device=device, requires_grad=grad
-    )
-
-
 def chasing(rate, omega):
     """From y = 1 this is cos ωt, whatever the rate."""
     return lambda t, y: -rate * (y - (omega * t).cos()) - omega * (omega * t).sin()
 
 
 @each_adjoint
-def test_a_stiff_problem_has_its_values_events_and_gradients(tensor, adjoint):
+def test_a_stiff_problem_has_its_values_events_and_gradients(device, tensor, adjoint):
     omega, level, times = tensor(1.0, True), tensor([0.0, 0.8], True), tensor([0.3, 0.9], True)
     field, y0, t1 = chasing(1e6, omega), tensor([1.0, 3.0], True), tensor(1.0, True)
     sol = haltode.solve(
@@ -54,7 +47,7 @@ def test_a_stiff_problem_has_its_values_events_and_gradients(tensor, adjoint):
     same_gradients(got, exact, omega, level, y0, t1, times)
 
 
-def test_a_gradient_that_is_zero_by_cancellation(tensor):
+def test_a_gradient_that_is_zero_by_cancellation(device, tensor):
     rate = tensor(1e6, True)
     sol = haltode.solve(chasing(rate, 1.0), tensor([1.0]), t1=1.0, method="radau5", **TIGHT)
     close(sol.y, math.cos(1))
@@ -71,13 +64,13 @@ def test_default_tolerances_take_few_steps(device, dtype):
 
 @pytest.mark.parametrize("engine", ["batched", "torchdiffeq"])
 @pytest.mark.parametrize("method", ["bosh3", "dopri5", "tsit5", "rk4", "euler"])
-def test_an_explicit_method_says_that_it_looks_stiff(tensor, engine, method):
+def test_an_explicit_method_says_that_it_looks_stiff(device, tensor, engine, method):
     options = {"method": method, "engine": engine, "dt": 0.01, "max_steps": 200}
     with pytest.raises(SolveError, match=r"Rows \[0\] look stiff: try method='radau5'"):
         haltode.solve(chasing(1e6, 1.0), tensor([1.0]), t1=1.0, **options)
 
 
-def test_a_long_oscillation_does_not_look_stiff(tensor):
+def test_a_long_oscillation_does_not_look_stiff(device, tensor):
     turn = tensor([[0.0, 1.0], [-1.0, 0.0]])
     with pytest.raises(SolveError, match="used all 50 steps") as caught:
         haltode.solve(lambda t, y: y @ turn, tensor([[1.0, 0.0]]), t1=1e4, rtol=1e-3, max_steps=50)
@@ -89,7 +82,7 @@ def robertson(y1, y2, y3, k1, k2, k3):
 
 
 @each_adjoint
-def test_robertsons_reactions_agree_with_scipy(tensor, adjoint):
+def test_robertsons_reactions_agree_with_scipy(device, tensor, adjoint):
     rates = np.array([[0.04, 3e7, 1e4], [0.1, 1e7, 3e4]])
 
     def half_life(k):
@@ -118,7 +111,7 @@ def test_robertsons_reactions_agree_with_scipy(tensor, adjoint):
     close(grads(sol.t, k)[0] * k, np.array(slopes) / 2e-4, rtol=1e-5)
 
 
-def test_resets_and_jumps_work_with_it(tensor):
+def test_resets_and_jumps_work_with_it(device, tensor):
     k, dose, s = tensor(0.5, True), tensor(2.0, True), tensor([1.5], True)
 
     def field(t, y):
@@ -131,7 +124,7 @@ def test_resets_and_jumps_work_with_it(tensor):
 
 
 @pytest.mark.parametrize("start", [2.0, math.nan])
-def test_a_failed_row_spoils_no_other(tensor, start):
+def test_a_failed_row_spoils_no_other(device, tensor, start):
     y0 = tensor([0.1, start], True)
     sol = haltode.solve(lambda t, y: y**2, y0, t1=1.0, method="radau5", rtol=1e-5, throw=False)
     assert sol.status[1] > Status.EVENT

@@ -150,9 +150,7 @@ class Call:
         sol = solve_problem(problem, settings)
 
         if self.event_fn is not None:
-            return sol.t[0].detach().to(t), _each(
-                lambda first, last: torch.cat([first, last]), y0, sol.y
-            )
+            return sol.t[0].to(t), _each(lambda first, last: torch.cat([first, last]), y0, sol.y)
         if weights is None:
             return _each(lambda part: part[0], sol.ys)
 

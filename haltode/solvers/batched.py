@@ -1,6 +1,7 @@
 """The `batched` engine: plain PyTorch, with a clock and a step size for each row."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -52,11 +53,11 @@ class BatchedStepper(Stepper):
         self.spent += 1
         return Attempt(t, end, y, slopes, h, accepted, landed, stuck, error)
 
+    @abstractmethod
     def _try(
         self, rhs: Rhs, end: Times, h: Tensor, atol: float | Tensor
     ) -> tuple[States, Tensor, Tensor]:
         """The state at `end`, the slopes on the way, and the error in tolerances, or NaN."""
-        raise NotImplementedError
 
     def _tolerance(self, y1: States, atol: float | Tensor) -> States:
         return torch.maximum(self.y.abs(), y1.abs()).mul_(self.settings.rtol).add_(atol)

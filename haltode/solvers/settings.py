@@ -137,6 +137,11 @@ class Settings:
         return 4 if self.implicit else 1 if self.noisy else self.tableau.order
 
     @property
+    def calls_in_a_step(self) -> int:
+        """Of the field. For the implicit method, in one iteration."""
+        return 3 if self.implicit else 1 if self.noisy else len(self.tableau.c)
+
+    @property
     def least_atol(self) -> float:
         return float(self.atol.min()) if isinstance(self.atol, Tensor) else self.atol
 

@@ -71,6 +71,11 @@ class System:
         window = None if self.window is None else self.window[rows]
         return replace(self, rows=self.rows[rows], window=window)
 
+    def functions(self) -> list[Callable[..., Any]]:
+        """Those of the user's that a backward pass may call again."""
+        callbacks = [self.field, self.diffusion, *(self.events.functions if self.events else ())]
+        return [callback.function for callback in callbacks if callback is not None]
+
     @cached_property
     def _extra(self) -> tuple[Any, ...]:
         return self.select(self.data, self.rows)

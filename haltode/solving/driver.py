@@ -49,12 +49,7 @@ class Driver:
         system, y0 = problem.system, problem.y0.clone()
         # Resets and backprop see the user's tensors. Everything else runs without autograd.
         self.detached = replace(system, data=tuple(x.detach() for x in system.data))
-        callbacks = [
-            system.field,
-            system.diffusion,
-            *(system.events.functions if system.events else ()),
-        ]
-        functions = [callback.function for callback in callbacks if callback is not None]
+        functions = system.functions()
         self.path = Path(system.field.layout, span, y0, Weights(functions), problem.detach_time)
 
         self.finder: Finder | None = None
@@ -72,10 +67,7 @@ class Driver:
 
     def _find(self, declared: Sequence[Tensor]) -> Finder:
         settings, system = self.settings, self.detached
-        calls_in_a_step = (
-            1 if settings.noisy else 3 if settings.implicit else len(settings.tableau.c)
-        )
-        finder = Finder(declared, settings.adjoint.name != "backprop", calls_in_a_step)
+        finder = Finder(declared, settings.adjoint.name != "backprop", settings.calls_in_a_step)
         t, y = self.problem.span.t0.detach(), self.path.y0.detach()
         if len(y) and not self.problem.only_params:
             if system.events is not None:
