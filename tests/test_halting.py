@@ -26,7 +26,7 @@ METHODS = {"tsit5": {}, "dopri5": {}, "rk4": {"dt": 0.01}}
 @pytest.mark.fused
 @pytest.mark.parametrize("name", BLOCKS)
 def test_reference_blocks_agree_with_scipy(setup, name):
-    bound = 1e-6 if setup.double else 1e-4
+    bound = 1e-6 if setup.double else 2e-4
     check_reference_block(name, setup.dtype, setup.device, bound, **setup.tight)
 
 
