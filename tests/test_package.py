@@ -42,7 +42,9 @@ def test_each_side_loads_only_what_it_needs(code, absent):
     assert not absent & set(loaded)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/events.md", "docs/torchdiffeq.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/library.md", "docs/events.md", "docs/torchdiffeq.md"]
+)
 def test_the_python_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -141,6 +141,32 @@ def test_a_ball_that_is_stopped_dead_does_not_sink(solve, tensor):
     assert sol.y[0, 0] >= 0
 
 
+@pytest.mark.only(adjoint=["gauss"])
+@pytest.mark.parametrize(
+    ("clock", "direction", "times"),
+    [
+        (lambda t, y: t % 1 - 0.5, -1, [1, 2, 3]),
+        (lambda t, y: t % 1 - 0.5, 0, [0.5, 1, 1.5, 2, 2.5, 3]),
+        (lambda t, y: torch.where(t % 2 < 1, 1.0, -1.0), 0, [1, 2, 3]),
+    ],
+    ids=["sawtooth", "sawtooth both ways", "square wave"],
+)
+def test_doses_may_follow_a_clock_that_jumps(solve, tensor, clock, direction, times):
+    event = Event(clock, direction, lambda t, y: y + 1)
+    close(solve(rising, tensor([0.0]), t1=3.2, event=event, dt_max=2.0).resets.t[0], times)
+
+
+@pytest.mark.only(adjoint=["gauss"])
+def test_a_ball_bounces_on_a_moving_floor(solve, tensor):
+    # Seen from the floor, which rises at 0.3, it is the ball dropped from 1.
+    def reset(t, y):
+        return torch.stack([y[:, 0], 0.3 - (y[:, 1] - 0.3) / 2], 1)
+
+    event = Event(lambda t, y: y[:, 0] - 0.3 * t, reset=reset)
+    sol = solve(falling(2.0), tensor([[0.7, 0.3]]), t0=-1.0, t1=1.95, event=event)
+    close(sol.resets.t[0] + 1, [1, 2, 2.5, 2.75, 2.875, 2.9375])
+
+
 def test_a_dose_on_a_jump_is_given_once(solve, tensor):
     event = Event(lambda t, y: t * t - 0.49, reset=lambda t, y: y + 10)
     sol = solve(rising, tensor([0.0]), t1=2.0, event=event, jump_t=tensor([0.7]))

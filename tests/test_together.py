@@ -31,7 +31,10 @@ def with_scipy(row):
             lambda t, y: slope(t, *y, factor * k, np.sin),  # noqa: B023
             (t, s if early else t1),
             y,
-            method="DOP853", rtol=1e-13, atol=1e-13, max_step=0.1,
+            method="DOP853",
+            rtol=1e-13,
+            atol=1e-13,
+            max_step=0.1,
             events=events,
             dense_output=True,
         )

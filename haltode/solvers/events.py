@@ -74,21 +74,26 @@ def first_sides(
     sides = Sides(gap.clone(), level, lean, zero != 0, at_stop, rounding, past)
     if before is None and system.diffusion is not None:
         return sides  # The noise, and not the field, will say which way the row leaves a zero.
-    doubtful, blur, old_side = gap == 0, zero, zero
+    doubtful, residual, moved, old_side = gap == 0, zero, zero, zero
     if before is not None:
         same = ~before.fired & (~before.fired.any(1, keepdim=True) | (gap == before.at_stop))
         for name in ("gap", "level", "lean"):
             getattr(sides, name)[same] = getattr(before, name)[same]
-        doubtful, blur = before.fired | (doubtful & ~same), before.at_stop.abs() + before.rounding
+        doubtful = before.fired | (doubtful & ~same)
+        residual, moved = before.at_stop.abs(), before.rounding
         old_side = before.gap.sign() * before.fired
 
     rows, event = doubtful.nonzero().unbind(1)
     if len(rows):
         g, limits = gap[rows, event], torch.finfo(gap.dtype)
-        heading, size = _heading(system.take(rows), event, t[rows], y[rows], f[rows], limit[rows])
+        start = t[rows], y[rows], f[rows], limit[rows]
+        heading, of_state, of_time = _heading(system.take(rows), event, *start)
         # A ball that a reset has stopped dead is still above the floor, and may not sink through.
         heading = torch.where(heading == 0, old_side[rows, event], heading)
-        on_zero = g.abs() <= blur[rows, event] + 8 * limits.eps * size
+        # Past the root, a residual beyond rounding means that g jumped, as `t % 1` does.
+        left, jumped = residual[rows, event], g * old_side[rows, event] < 0
+        left = torch.where(jumped, left.minimum(64 * limits.eps * (of_state + of_time)), left)
+        on_zero = g.abs() <= left + moved[rows, event] + 8 * limits.eps * of_state
         level[rows, event] = torch.where(on_zero & (g * heading <= 0), g, 0)
         lean[rows, event] = on_zero * heading * limits.tiny
         sides.gap[rows, event] = sides.read(slice(None), gap)[rows, event]
@@ -97,16 +102,17 @@ def first_sides(
 
 def _heading(
     system: System, event: Rows, t: Times, y: States, f: States, limit: Times
-) -> tuple[Tensor, Tensor]:
-    """The sign of g's slope as the solve proceeds, and g's rounding in units of the state's."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sign of g's slope as the solve proceeds, and the sizes of its terms in y and in t."""
     onwards = (limit - t).sign().to(y.dtype)
     if (gradient := system.gap_gradient(event, t, y)) is not None:
         dg_dt, dg_dy = gradient
         slope = (dg_dt + (dg_dy * f).sum(1)).nan_to_num(0.0)
-        return onwards * slope.sign(), (dg_dy * y).abs().sum(1).nan_to_num(0.0, 0.0)
+        of_state, of_time = (dg_dy * y).abs().sum(1), dg_dt.abs() * (t.abs() + 1).to(y.dtype)
+        return onwards * slope.sign(), of_state.nan_to_num(0.0, 0.0), of_time.nan_to_num(0.0, 0.0)
     h = onwards * torch.finfo(y.dtype).eps ** 0.5
     change = system.gap_of(event, t + h, y + h[:, None] * f) - system.gap_of(event, t, y)
-    return change.nan_to_num(0.0).sign(), torch.zeros_like(change)
+    return change.nan_to_num(0.0).sign(), torch.zeros_like(change), torch.zeros_like(change)
 
 
 class Watch:
