@@ -3,7 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Method = Literal["euler", "heun", "rk4", "bosh3", "dopri5", "tsit5", "radau5", "milstein"]
 AdjointName = Literal["gauss", "quadrature", "backsolve", "backprop"]
@@ -12,6 +12,7 @@ Readout = Literal["mean_field", "endpoint"]
 
 FIXED_STEP_METHODS = ("euler", "heun", "rk4", "milstein")
 SDE_METHODS = ("euler", "milstein")
+SDE_DEFAULTS: dict[str, Any] = {"method": "euler", "adjoint": "backprop"}
 
 
 class Default(str):

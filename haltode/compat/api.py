@@ -1,6 +1,6 @@
 """The signatures, and the choice between haltode's solver and torchdiffeq's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from haltode.choices import AdjointName
-from haltode.compat.one_system import Call, is_real, with_moving_root
+from haltode.compat.one_system import Call, Function, is_real, with_moving_root
 from haltode.errors import SolveError, UnsuitableLayerError
 from haltode.solvers.eager import never_traced
 from haltode.solvers.settings import Adjoint
-
-Function = Callable[..., Any]
 
 
 @never_traced

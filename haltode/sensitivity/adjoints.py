@@ -104,9 +104,7 @@ def _backward(
 
     with torch.autocast(run.y.device.type, enabled=False), solved.weights.restored():
         _check_field_is_unchanged(run, params, solved.used)
-        if not taped:
-            run = replace(run, tape=None)
-        elif run.tape is None:
+        if taped and run.tape is None:
             run = retrace(run)
         pull_back = partial(_pull_back, replace(solved, run=run), integrator, leaves, needed)
         owners = (None, None, solved.saves.rows)

@@ -1,4 +1,4 @@
-"""The `backprop` adjoint: autograd through a leg's steps, to any order.
+"""The `backprop` adjoint: autograd through a leg's steps, with second derivatives too.
 
 The leg is first solved without autograd, and its accepted steps are then taken again with it. That
 keeps rejected steps and failed rows out of the graph, where one NaN, even times zero, would reach

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from haltode.choices import (
     FIXED_STEP_METHODS,
+    SDE_DEFAULTS,
     AdjointName,
     Default,
     Engine,
@@ -95,8 +96,8 @@ class Settings:
     ) -> "Settings":
         """From a user's arguments, in the order of the fields."""
         if named.get("noisy"):
-            method = "euler" if isinstance(method, Default) else method
-            adjoint = "backprop" if isinstance(adjoint, Default) else adjoint
+            method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
+            adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
         adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
         self = Settings(method, adjoint, *others, **named)
         check_choice("method", self.method, Method)

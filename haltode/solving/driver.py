@@ -154,7 +154,10 @@ class Driver:
     def _finish(self, stops: Sequence[Sequence[Tensor]]) -> Solution:
         settings, path = self.settings, self.path
         rows, *others = (torch.cat(parts) for parts in zip(*stops, strict=True))
-        y, t, event, status, h = others if len(stops) == 1 else (x[rows.argsort()] for x in others)
+        if len(stops) > 1:
+            order = rows.argsort()
+            others = [x[order] for x in others]
+        y, t, event, status, h = others
         if settings.throw and (status > Status.EVENT).any():
             note = self._diagnose(status, t.detach(), y.detach(), h)
             raise_for_failures(status, t, settings.max_steps, note=note)

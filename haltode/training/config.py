@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from haltode.choices import AdjointName, Engine, Method, Readout, conflicts, suggest
+from haltode.choices import SDE_DEFAULTS, AdjointName, Engine, Method, Readout, conflicts, suggest
 from haltode.errors import ConfigError
 
 
@@ -141,8 +141,9 @@ class Config(Section):
         except ValidationError as error:
             raise ConfigError([_explain(details) for details in error.errors()]) from None
         if config.model.noise:
-            for_sde = {"method": "euler", "adjoint": "backprop"}
-            unset = {k: v for k, v in for_sde.items() if k not in config.solver.model_fields_set}
+            unset = {
+                k: v for k, v in SDE_DEFAULTS.items() if k not in config.solver.model_fields_set
+            }
             config = config.model_copy(update={"solver": config.solver.model_copy(update=unset)})
         if problems := config._conflicts():
             raise ConfigError(problems)
