@@ -6,7 +6,7 @@ import torch
 from support import close
 
 import haltode
-from haltode.sensitivity import rules
+from haltode.solvers import rules
 from haltode.solvers.tableaus import TABLEAUS
 
 

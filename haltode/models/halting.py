@@ -1,8 +1,7 @@
 """The halting block: a neural ODE that learns, for each sample, how long to integrate."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -11,10 +10,12 @@ from torch import Tensor, nn
 
 from haltode.choices import AdjointName, Engine, Method, Readout, check_choice
 from haltode.errors import EngineError
+from haltode.models.halting_system import solve_in_torch
 from haltode.sensitivity.fused import solve_fused
 from haltode.solvers.eager import never_traced
 from haltode.solvers.fused import native
 from haltode.solvers.fused.recognise import recognise
+from haltode.solvers.fused.task import Halting, Task
 from haltode.solvers.results import Stats, Status
 from haltode.solvers.settings import (
     DEFAULT_ADJOINT,
@@ -23,7 +24,6 @@ from haltode.solvers.settings import (
     Settings,
     check_number,
 )
-from haltode.solving.api import pose, solve_problem
 from haltode.solving.arguments import check_states
 
 _NOT_BUILT = (
@@ -106,10 +106,13 @@ class HaltingODE(nn.Module):
         """`seed` fixes the noise, if there is any."""
         x = check_states("x", x)
         settings = self._settings()
-        if block := self._fused_block(x, settings):
-            state, mean_field, time, status, stats = solve_fused(block, x)
+        if task := self._fused_task(x, settings):
+            (state, time, mean_field, _), counts = solve_fused(native.forward, task, x)
+            status, steps, rejected, evaluations = counts.unbind()
+            stats = Stats(steps, rejected, evaluations, "fused")
+            assert mean_field is not None
         else:
-            state, mean_field, time, status, stats = self._solve_in_torch(x, settings, seed)
+            state, mean_field, time, status, stats = solve_in_torch(self, x, settings, seed)
         readout = mean_field if self.readout == "mean_field" else state
         time = time.detach() if self.detach_time else time
         return HaltingOutput(readout, state, time, status == Status.EVENT.value, status, stats)
@@ -133,7 +136,7 @@ class HaltingODE(nn.Module):
             compile=self.compile_steps,
         )
 
-    def _fused_block(self, x: Tensor, settings: Settings) -> native.Block | None:
+    def _fused_task(self, x: Tensor, settings: Settings) -> Task | None:
         """This block as the kernel takes it, or None if another engine is to run."""
         if settings.engine not in ("auto", "fused") or settings.noisy or settings.implicit:
             return None
@@ -161,94 +164,14 @@ class HaltingODE(nn.Module):
                 f"The fused engine cannot run this block: {reason}. Pass engine='auto' or "
                 "'batched', which take any module."
             ) from None
-        return native.Block(
-            field, halting, self.t_max, 1 - self.eps, self.h_min, self.detach_time, settings
+        return Task(
+            field,
+            Halting(halting, 1 - self.eps, self.h_min, self.detach_time),
+            0.0,
+            self.t_max,
+            None,
+            settings,
         )
-
-    def _solve_in_torch(
-        self, x: Tensor, settings: Settings, seed: int | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Stats]:
-        size, threshold = x.shape[1:].numel(), 1 - self.eps
-        flat = x.reshape(len(x), size)
-        shape, timed = x.shape[1:], self.time_dependent
-        problem = pose(
-            _Dynamics(self.field, self.halting, shape, self.h_min, timed),
-            torch.cat([flat, flat.new_zeros(len(x), size + 1)], dim=1),
-            *(0.0, self.t_max, lambda t, z: z[:, size] - threshold),
-            diffusion=None if self.diffusion is None else _Noise(self.diffusion, shape, timed),
-            seed=seed,
-            rising=True,
-        )
-        sol = solve_problem(replace(problem, detach_time=self.detach_time), settings)
-        state, mass, mean = sol.y.split([size, 1, size], dim=1)
-        mean_field = torch.addcmul(mean, 1 - mass, state)
-        return state.reshape(x.shape), mean_field.reshape(x.shape), sol.t, sol.status, sol.stats
-
-
-class _OfState(nn.Module):
-    """A function of the flat state z = [x, A, x̄], made from a user's functions of x."""
-
-    def __init__(self, shape: torch.Size, time_dependent: bool) -> None:
-        super().__init__()
-        self.shape, self.time_dependent = shape, time_dependent
-
-    def inputs(self, t: Tensor, z: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """x as a flat tensor, and the arguments of the user's functions."""
-        # A copy, so that a module can `view` it, and so that both nets read it in order.
-        flat = z[:, : self.shape.numel()].contiguous()
-        x = flat if len(self.shape) == 1 else flat.view(len(z), *self.shape)
-        return flat, (t, x) if self.time_dependent else (x,)
-
-    def flatten(self, name: str, out: Tensor, x: Tensor) -> Tensor:
-        if out.shape != x.shape:
-            raise ValueError(
-                f"`{name}` returned shape {tuple(out.shape)} for x of shape {tuple(x.shape)}; "
-                "they must be equal."
-            )
-        return out if len(self.shape) == 1 else out.reshape(len(x), self.shape.numel())
-
-
-class _Noise(_OfState):
-    def __init__(
-        self, diffusion: Callable[..., Tensor], shape: torch.Size, time_dependent: bool
-    ) -> None:
-        super().__init__(shape, time_dependent)
-        self.diffusion = diffusion
-
-    def forward(self, t: Tensor, z: Tensor) -> Tensor:
-        _, inputs = self.inputs(t, z)
-        noise = self.flatten("diffusion", self.diffusion(*inputs), inputs[-1])
-        return nn.functional.pad(noise, (0, z.shape[1] - noise.shape[1]))
-
-
-class _Dynamics(_OfState):
-    def __init__(
-        self,
-        field: Callable[..., Tensor],
-        halting: Callable[..., Tensor],
-        shape: torch.Size,
-        h_min: float,
-        time_dependent: bool,
-    ) -> None:
-        super().__init__(shape, time_dependent)
-        self.field, self.halting, self.h_min = field, halting, h_min
-
-    def forward(self, t: Tensor, z: Tensor) -> Tensor:
-        rows = z.shape[0]
-        flat, inputs = self.inputs(t, z)
-        velocity = self.flatten("field", self.field(*inputs), inputs[-1])
-        rate = self.halting(*inputs)
-        if rate.shape != (rows, 1):
-            # A bare `squeeze()` leaves no axis at all once a single row remains.
-            if rate.ndim > 1 or rate.numel() != rows:
-                raise ValueError(
-                    f"`halting` returned shape {tuple(rate.shape)} for {rows} rows. It must give "
-                    f"one rate for each: ({rows},) or ({rows}, 1)."
-                )
-            rate = rate.reshape(rows, 1)
-        if self.h_min:
-            rate = rate + self.h_min
-        return torch.cat([velocity, rate, rate * flat], dim=1)
 
 
 @cache

@@ -1,54 +1,45 @@
-"""The fused engine's Gauss adjoint, as an autograd Function over the native kernel."""
+"""The fused engine's adjoints, as one autograd Function over a kernel."""
 
-import ctypes
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from haltode.sensitivity import rules
 from haltode.sensitivity.backward import guarded
-from haltode.solvers.fused import native
-from haltode.solvers.results import Stats
-from haltode.solvers.tableaus import TABLEAUS
+from haltode.sensitivity.vjp import Gradients
+from haltode.solvers.fused.task import Counts, Kernel, Stops, Task
 
 
-@cache
-def _method(name: str) -> ctypes.Structure:
-    tableau = TABLEAUS[name]
-    rule = rules.gauss(tableau.order, checked=tableau.adaptive)
-    # The kernel has the integrand at both ends of a step already, from the adjoint's own stages.
-    inside = (rule.nodes > 0) & (rule.nodes < 1)
-    return native.describe_method(tableau, rule.nodes[inside], rule.weights[inside], rule.checks)
-
-
-class FusedGaussAdjoint(torch.autograd.Function):
-    """(block, x0, each layer's weight and bias) → (x, mean-field readout, T, counts)."""
+class FusedAdjoint(torch.autograd.Function):
+    """(kernel, task, x0, each layer's weight and bias) → (*stops, counts)."""
 
     @staticmethod
     def forward(
-        ctx: Any, block: native.Block, x0: Tensor, *weights: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        outputs, ctx.tape = native.forward(block, _method(block.settings.method), x0, record=True)
-        ctx.throw, ctx.status = block.settings.throw, outputs[-1][0].clone()
-        return outputs
+        ctx: Any, kernel: Kernel, task: Task, x0: Tensor, *weights: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        stops, counts, ctx.tape = kernel(task, x0, True)
+        ctx.throw, ctx.status = task.settings.throw, counts[0].clone()
+        return *stops, counts
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = guarded(ctx.tape.backward, upstream[:-1], ctx.status, ctx.throw)
-        needed = ctx.needs_input_grad[1:]
-        return None, *(g if need else None for g, need in zip(gradients, needed, strict=True))
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        def pull_back(*given: Tensor) -> Gradients:
+            each = iter(given)
+            stops: Any = [None if g is None else next(each) for g in upstream[:-1]]
+            return ctx.tape.backward(Stops(*stops))
+
+        present = [g for g in upstream[:-1] if g is not None]
+        pairs = zip(
+            guarded(pull_back, present, ctx.status, ctx.throw),
+            ctx.needs_input_grad[2:],
+            strict=True,
+        )
+        return None, None, *(g if need else None for g, need in pairs)
 
 
-def solve_fused(block: native.Block, x0: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Stats]:
-    """Each row's x, mean-field readout, T and status at its stop, and the work done."""
-    layers = block.field.layers + block.halting.layers
-    inputs = [x0, *(tensor for layer in layers for tensor in (layer.weight, layer.bias))]
+def solve_fused(kernel: Kernel, task: Task, x0: Tensor) -> tuple[Stops, Counts]:
+    inputs = [x0, *(tensor for layer in task.layers for tensor in (layer.weight, layer.bias))]
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        outputs = FusedGaussAdjoint.apply(block, *inputs)
-    else:
-        outputs, _ = native.forward(block, _method(block.settings.method), x0, record=False)
-    state, mean_field, time, counts = outputs
-    status, steps, rejected, evaluations = counts.unbind()
-    return state, mean_field, time, status, Stats(steps, rejected, evaluations, "fused")
+        *stops, counts = FusedAdjoint.apply(kernel, task, *inputs)
+        return Stops(*stops), counts
+    return kernel(task, x0, False)[:2]

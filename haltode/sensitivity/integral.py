@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from haltode.sensitivity.rules import Rule
 from haltode.sensitivity.sweep import AdjointSteps
 from haltode.sensitivity.vjp import Gradients, add, dot, vjp
 from haltode.solvers.dense import find_steps
 from haltode.solvers.eager import run_eagerly
 from haltode.solvers.legs import Run
 from haltode.solvers.results import Status, raise_for_failures
+from haltode.solvers.rules import Rule
 from haltode.solvers.stepper import shortest_step
 from haltode.solvers.system import Rows, Times
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from haltode.sensitivity import rules
 from haltode.sensitivity.integral import ParameterIntegral
 from haltode.sensitivity.sweep import AdjointSteps
 from haltode.sensitivity.vjp import Gradients
+from haltode.solvers import rules
 from haltode.solvers.legs import Run
 
 _STEPS_IN_A_KRONROD_PANEL = 8

@@ -4,19 +4,18 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_double, c_int, c_int32, c_int64, c_void_p
-from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from haltode.solvers import rules
 from haltode.solvers.fused.recognise import Net
+from haltode.solvers.fused.task import Counts, Stops, Task
 from haltode.solvers.results import raise_for_failures
-from haltode.solvers.settings import Settings
-from haltode.solvers.tableaus import Tableau
+from haltode.solvers.tableaus import TABLEAUS
 
 _ACTIVATIONS = ("identity", "tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid")
 # By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
@@ -73,13 +72,14 @@ def kernel() -> ctypes.CDLL | None:
     return None
 
 
-def describe_method(
-    tableau: Tableau,
-    nodes: NDArray[np.float64],
-    weights: NDArray[np.float64],
-    check: NDArray[np.float64] | None,
-) -> ctypes.Structure:
+@cache
+def _describe_method(name: str) -> ctypes.Structure:
     """A method and its quadrature rule, as the kernel takes them."""
+    tableau = TABLEAUS[name]
+    rule = rules.gauss(tableau.order, checked=tableau.adaptive)
+    # The kernel has the integrand at both ends of a step already, from the adjoint's own stages.
+    inside = (rule.nodes > 0) & (rule.nodes < 1)
+    nodes, weights, check = rule.nodes[inside], rule.weights[inside], rule.checks
     degree = len(tableau.dense)
     assert tableau.stages <= _MOST_STAGES
     assert degree <= _MOST_DEGREE
@@ -89,31 +89,18 @@ def describe_method(
     return _Method(*copies, tableau.order, tableau.stages, degree, len(nodes))
 
 
-@dataclass(frozen=True)
-class Block:
-    """A halting block that the kernel can run. It stops where A reaches `threshold`."""
-
-    field: Net
-    halting: Net
-    t_max: float
-    threshold: float
-    h_min: float
-    detach_time: bool
-    settings: Settings
-
-
 class Tape:
     """The kernel's copy of the weights, and its record of every step."""
 
-    def __init__(self, library: ctypes.CDLL, handle: c_void_p, block: Block) -> None:
-        self._library, self._handle, self._max_steps = library, handle, block.settings.max_steps
-        weights = [layer.weight for layer in block.field.layers + block.halting.layers]
+    def __init__(self, library: ctypes.CDLL, handle: c_void_p, task: Task) -> None:
+        self._library, self._handle, self._max_steps = library, handle, task.settings.max_steps
+        weights = [layer.weight for layer in task.layers]
         self._shapes = [shape for w in weights for shape in (w.shape, w.shape[:1])]
         weakref.finalize(self, library.haltode_free, handle)
 
-    def backward(self, *upstream: Tensor) -> list[Tensor | None]:
-        """From the gradients in x, the readout and T, those in x0 and in each weight and bias."""
-        upstream = tuple(gradient.contiguous() for gradient in upstream)
+    def backward(self, given: Stops) -> list[Tensor | None]:
+        assert given.mean_field is not None
+        upstream = tuple(g.contiguous() for g in (given.x, given.mean_field, given.time))
         x, sizes = upstream[0], [shape.numel() for shape in self._shapes]
         grad_x0, flat = x.new_zeros(x.shape), x.new_zeros(sum(sizes))
         status = x.new_zeros(x.shape[0], dtype=torch.int64)
@@ -127,36 +114,42 @@ class Tape:
         return [grad_x0, *(part if len(shape) == 1 else part.view(shape) for part, shape in parts)]
 
 
-def forward(
-    block: Block, method: ctypes.Structure, x0: Tensor, record: bool
-) -> tuple[tuple[Tensor, ...], Tape | None]:
-    """Each row's x, mean-field readout, T, and (status, steps, rejected, evaluations); the tape."""
-    library, settings = kernel(), block.settings
+def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape | None]:
+    """The CPU's `Kernel`."""
+    library, settings, halting = kernel(), task.settings, task.halting
     assert library is not None
+    assert halting is not None
     resolution = torch.finfo(torch.float32).eps
     options = _Options(
-        *(block.t_max, block.threshold, block.h_min, settings.rtol, settings.least_atol),
+        *(task.t1, halting.threshold, halting.h_min, settings.rtol, settings.least_atol),
         *(settings.adjoint_floor(resolution), settings.integral_tolerance(resolution)),
         *(settings.dt or 0.0, settings.longest_step, settings.adjoint_rtol),
-        *(min(settings.max_steps, 2**62), block.detach_time),
+        *(min(settings.max_steps, 2**62), halting.detach_time),
     )
     x0 = x0.contiguous()
     batch, dim = x0.shape
     held: list[Tensor] = []
-    nets = [byref(_describe_net(net, dim, held)) for net in (block.field, block.halting)]
+    nets = [byref(_describe_net(net, dim, held)) for net in (task.field, halting.net)]
     stops = x0.new_empty(batch, dim), x0.new_empty(batch, dim), x0.new_empty(batch)
     counts = x0.new_empty(4, batch, dtype=torch.int64)
     handle = c_void_p()
     failed = _failed(
         library.haltode_forward(
-            *(*nets, byref(method), byref(options), x0.data_ptr(), batch, _stops(stops)),
+            *(
+                *nets,
+                byref(_describe_method(settings.method)),
+                byref(options),
+                x0.data_ptr(),
+                batch,
+                _stops(stops),
+            ),
             *(counts.data_ptr(), torch.get_num_threads(), byref(handle) if record else None),
         )
     )
-    tape = Tape(library, handle, block) if record else None
+    tape = Tape(library, handle, task) if record else None
     if failed and settings.throw:
         raise_for_failures(counts[0], stops[2], settings.max_steps)
-    return (*stops, counts), tape
+    return Stops(stops[0], stops[2], stops[1], None), counts, tape
 
 
 def _describe_net(net: Net, dim: int, held: list[Tensor]) -> ctypes.Structure:

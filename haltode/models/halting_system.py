@@ -1,0 +1,102 @@
+"""A halting block as a problem for the PyTorch engines."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from haltode.solvers.results import Stats
+from haltode.solvers.settings import Settings
+from haltode.solving.api import pose, solve_problem
+
+if TYPE_CHECKING:
+    from haltode.models.halting import HaltingODE
+
+
+def solve_in_torch(
+    block: "HaltingODE", x: Tensor, settings: Settings, seed: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Stats]:
+    """Each row's x, mean-field readout, T and status at its stop, and the work done."""
+    size, threshold = x.shape[1:].numel(), 1 - block.eps
+    flat = x.reshape(len(x), size)
+    shape, timed = x.shape[1:], block.time_dependent
+    problem = pose(
+        _Dynamics(block.field, block.halting, shape, block.h_min, timed),
+        torch.cat([flat, flat.new_zeros(len(x), size + 1)], dim=1),
+        *(0.0, block.t_max, lambda t, z: z[:, size] - threshold),
+        diffusion=None if block.diffusion is None else _Noise(block.diffusion, shape, timed),
+        seed=seed,
+        rising=True,
+    )
+    sol = solve_problem(replace(problem, detach_time=block.detach_time), settings)
+    state, mass, mean = sol.y.split([size, 1, size], dim=1)
+    mean_field = torch.addcmul(mean, 1 - mass, state)
+    return state.reshape(x.shape), mean_field.reshape(x.shape), sol.t, sol.status, sol.stats
+
+
+class _OfState(nn.Module):
+    """A function of the flat state z = [x, A, x̄], made from a user's functions of x."""
+
+    def __init__(self, shape: torch.Size, time_dependent: bool) -> None:
+        super().__init__()
+        self.shape, self.time_dependent = shape, time_dependent
+
+    def inputs(self, t: Tensor, z: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """x as a flat tensor, and the arguments of the user's functions."""
+        # A copy, so that a module can `view` it, and so that both nets read it in order.
+        flat = z[:, : self.shape.numel()].contiguous()
+        x = flat if len(self.shape) == 1 else flat.view(len(z), *self.shape)
+        return flat, (t, x) if self.time_dependent else (x,)
+
+    def flatten(self, name: str, out: Tensor, x: Tensor) -> Tensor:
+        if out.shape != x.shape:
+            raise ValueError(
+                f"`{name}` returned shape {tuple(out.shape)} for x of shape {tuple(x.shape)}; "
+                "they must be equal."
+            )
+        return out if len(self.shape) == 1 else out.reshape(len(x), self.shape.numel())
+
+
+class _Noise(_OfState):
+    def __init__(
+        self, diffusion: Callable[..., Tensor], shape: torch.Size, time_dependent: bool
+    ) -> None:
+        super().__init__(shape, time_dependent)
+        self.diffusion = diffusion
+
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
+        _, inputs = self.inputs(t, z)
+        noise = self.flatten("diffusion", self.diffusion(*inputs), inputs[-1])
+        return nn.functional.pad(noise, (0, z.shape[1] - noise.shape[1]))
+
+
+class _Dynamics(_OfState):
+    def __init__(
+        self,
+        field: Callable[..., Tensor],
+        halting: Callable[..., Tensor],
+        shape: torch.Size,
+        h_min: float,
+        time_dependent: bool,
+    ) -> None:
+        super().__init__(shape, time_dependent)
+        self.field, self.halting, self.h_min = field, halting, h_min
+
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
+        rows = z.shape[0]
+        flat, inputs = self.inputs(t, z)
+        velocity = self.flatten("field", self.field(*inputs), inputs[-1])
+        rate = self.halting(*inputs)
+        if rate.shape != (rows, 1):
+            # A bare `squeeze()` leaves no axis at all once a single row remains.
+            if rate.ndim > 1 or rate.numel() != rows:
+                raise ValueError(
+                    f"`halting` returned shape {tuple(rate.shape)} for {rows} rows. It must give "
+                    f"one rate for each: ({rows},) or ({rows}, 1)."
+                )
+            rate = rate.reshape(rows, 1)
+        if self.h_min:
+            rate = rate + self.h_min
+        return torch.cat([velocity, rate, rate * flat], dim=1)

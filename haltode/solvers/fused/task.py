@@ -1,0 +1,61 @@
+"""What a fused kernel is asked to do, and what it answers. The CPU's and the GPU's are alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+from haltode.solvers.fused.recognise import Layer, Net
+from haltode.solvers.settings import Settings
+
+
+class Halting(NamedTuple):
+    """A row stops where A = ∫ (net(x) + h_min) dt reaches `threshold`."""
+
+    net: Net
+    threshold: float
+    h_min: float
+    detach_time: bool
+
+
+class Task(NamedTuple):
+    """Without `halting` it is a plain ODE, whose rows may run backwards and have saved times.
+
+    Times in tensors are float64 and contiguous, and none requires grad. Each row's `saved_times`
+    lie within its span, in the order in which it meets them, and may repeat.
+    """
+
+    field: Net
+    halting: Halting | None
+    t0: float | Float[Tensor, " batch"]
+    t1: float | Float[Tensor, " batch"]
+    saved_times: Float[Tensor, "batch times"] | None
+    settings: Settings
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.field.layers + (() if self.halting is None else self.halting.net.layers)
+
+
+class Stops(NamedTuple):
+    """What each row has where it stopped, in float32, or the gradients of the loss in those."""
+
+    x: Float[Tensor, "batch state"]
+    time: Float[Tensor, " batch"]
+    mean_field: Float[Tensor, "batch state"] | None  # x̄ + (1 − A) x, with `halting`
+    saved: Float[Tensor, "batch times state"] | None  # after a failure, the last good state
+
+
+class Tape(Protocol):
+    def backward(self, upstream: Stops) -> list[Tensor | None]:
+        """The gradients in x0, and in the weight and the bias of each of the task's `layers`.
+
+        Raises `SolveError` if a row's adjoint fails. It may be called more than once.
+        """
+
+
+# Each row's status, steps, rejected steps and evaluations.
+Counts = Int64[Tensor, "4 batch"]
+# (task, x0, whether to keep a tape). With `throw`, it raises `SolveError` if a row fails.
+Kernel = Callable[[Task, Tensor, bool], tuple[Stops, Counts, Tape | None]]
