@@ -16,7 +16,7 @@ from haltode.solvers import compiled
 @pytest.fixture(autouse=True)
 def fresh():
     torch.compiler.reset()
-    compiled._graphs.cache_clear()
+    compiled._graph.cache_clear()
 
 
 @pytest.fixture

@@ -136,3 +136,14 @@ def test_a_continuous_normalising_flow(setup, solve, tensor, careful):
             sol = solve(flow, (x0 + 0, start[1]), t1=1.0)
         assert not sol.y[1].requires_grad
         close(sol.y[1], exact[1])
+
+
+@pytest.mark.only(adjoint=["gauss"])
+def test_a_field_may_write_every_result_into_one_buffer(solve, tensor):
+    buffer = tensor([0.0, 0.0])
+
+    def field(t, y):
+        return torch.neg(y, out=buffer[: len(y)])
+
+    with torch.no_grad():
+        close(solve(field, tensor([1.0, 2.0]), t1=1.0).y, [1 / math.e, 2 / math.e])

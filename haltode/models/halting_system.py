@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from haltode.solvers.results import Stats
 from haltode.solvers.settings import Settings
+from haltode.solvers.system import Level
 from haltode.solving.api import pose, solve_problem
 
 if TYPE_CHECKING:
@@ -25,12 +26,12 @@ def solve_in_torch(
     problem = pose(
         _Dynamics(block.field, block.halting, shape, block.h_min, timed),
         torch.cat([flat, flat.new_zeros(len(x), size + 1)], dim=1),
-        *(0.0, block.t_max, lambda t, z: z[:, size] - threshold),
+        *(0.0, block.t_max, Level(size, threshold)),
         diffusion=None if block.diffusion is None else _Noise(block.diffusion, shape, timed),
         seed=seed,
-        rising=True,
     )
-    sol = solve_problem(replace(problem, detach_time=block.detach_time), settings)
+    system = replace(problem.system, reads=size)
+    sol = solve_problem(replace(problem, system=system, detach_time=block.detach_time), settings)
     state, mass, mean = sol.y.split([size, 1, size], dim=1)
     mean_field = torch.addcmul(mean, 1 - mass, state)
     return state.reshape(x.shape), mean_field.reshape(x.shape), sol.t, sol.status, sol.stats
@@ -43,12 +44,14 @@ class _OfState(nn.Module):
         super().__init__()
         self.shape, self.time_dependent = shape, time_dependent
 
-    def inputs(self, t: Tensor, z: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """x as a flat tensor, and the arguments of the user's functions."""
-        # A copy, so that a module can `view` it, and so that both nets read it in order.
-        flat = z[:, : self.shape.numel()].contiguous()
-        x = flat if len(self.shape) == 1 else flat.view(len(z), *self.shape)
-        return flat, (t, x) if self.time_dependent else (x,)
+    def part(self, z: Tensor) -> Tensor:
+        """x, as a copy, so that a module can `view` it and both nets read it in order."""
+        return z[:, : self.shape.numel()].contiguous()
+
+    def inputs(self, t: Tensor, flat: Tensor) -> tuple[Tensor, ...]:
+        """The arguments of the user's functions."""
+        x = flat if len(self.shape) == 1 else flat.view(flat.shape[0], *self.shape)
+        return (t, x) if self.time_dependent else (x,)
 
     def flatten(self, name: str, out: Tensor, x: Tensor) -> Tensor:
         if out.shape != x.shape:
@@ -56,7 +59,8 @@ class _OfState(nn.Module):
                 f"`{name}` returned shape {tuple(out.shape)} for x of shape {tuple(x.shape)}; "
                 "they must be equal."
             )
-        return out if len(self.shape) == 1 else out.reshape(len(x), self.shape.numel())
+        out = out if out.dtype == x.dtype else out.to(x.dtype)
+        return out if len(self.shape) == 1 else out.reshape(x.shape[0], self.shape.numel())
 
 
 class _Noise(_OfState):
@@ -67,7 +71,7 @@ class _Noise(_OfState):
         self.diffusion = diffusion
 
     def forward(self, t: Tensor, z: Tensor) -> Tensor:
-        _, inputs = self.inputs(t, z)
+        inputs = self.inputs(t, self.part(z))
         noise = self.flatten("diffusion", self.diffusion(*inputs), inputs[-1])
         return nn.functional.pad(noise, (0, z.shape[1] - noise.shape[1]))
 
@@ -85,10 +89,16 @@ class _Dynamics(_OfState):
         self.field, self.halting, self.h_min = field, halting, h_min
 
     def forward(self, t: Tensor, z: Tensor) -> Tensor:
-        rows = z.shape[0]
-        flat, inputs = self.inputs(t, z)
-        velocity = self.flatten("field", self.field(*inputs), inputs[-1])
-        rate = self.halting(*inputs)
+        x = self.part(z)
+        return torch.cat([self.velocity(t, x), self.integrand(t, x)], dim=1)
+
+    def velocity(self, t: Tensor, x: Tensor) -> Tensor:
+        inputs = self.inputs(t, x)
+        return self.flatten("field", self.field(*inputs), inputs[-1])
+
+    def integrand(self, t: Tensor, x: Tensor) -> Tensor:
+        """The slopes of A and x̄."""
+        rows, rate = x.shape[0], self.halting(*self.inputs(t, x))
         if rate.shape != (rows, 1):
             # A bare `squeeze()` leaves no axis at all once a single row remains.
             if rate.ndim > 1 or rate.numel() != rows:
@@ -99,4 +109,4 @@ class _Dynamics(_OfState):
             rate = rate.reshape(rows, 1)
         if self.h_min:
             rate = rate + self.h_min
-        return torch.cat([velocity, rate, rate * flat], dim=1)
+        return torch.cat([rate, rate * x], dim=1).to(x.dtype)

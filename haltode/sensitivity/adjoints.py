@@ -17,7 +17,7 @@ from haltode.sensitivity.parameters import used_by
 from haltode.sensitivity.quadrature import Integrator, integrate_afterwards, integrate_each_step
 from haltode.sensitivity.route import Route
 from haltode.sensitivity.stop import correct_for_event
-from haltode.sensitivity.sweep import sweep
+from haltode.sensitivity.sweep import constant_adjoints, sweep
 from haltode.sensitivity.vjp import Gradients, add, dot, hooks_suspended
 from haltode.sensitivity.weights import Weights
 from haltode.solvers.eager import run_eagerly
@@ -188,7 +188,7 @@ def _pull_back(
     a.index_add_(0, saves.rows[at_stop], grad_saves[at_stop])
     route = Route.plan(run, saves, ~(at_start | at_stop), grad_saves)
     path = sweep(run, saves, route, a, dense=bool(leaves))
-    gradients = add(gradients, integrator(run, leaves, path))
+    gradients = add(gradients, integrator(run, leaves, path, constant_adjoints(run, route, a)))
     a.index_add_(0, saves.rows[at_start], grad_saves[at_start])
 
     if needed[1] and len(rows := (a != 0).any(1).nonzero()[:, 0]):

@@ -7,6 +7,7 @@ every shared parameter.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ from haltode.sensitivity.adjoints import Solved, check_same_slopes
 from haltode.sensitivity.backward import warn_of_lost_gradient, zero_rows
 from haltode.sensitivity.stop import follow_root, glide, no_slope
 from haltode.sensitivity.vjp import dot
-from haltode.solvers.batched import functional_step
 from haltode.solvers.dense import Steps, Tape
+from haltode.solvers.explicit import runge_kutta
 from haltode.solvers.forward import retrace
 from haltode.solvers.legs import Run
 from haltode.solvers.results import Status
@@ -130,10 +131,13 @@ def _method(run: Run) -> tuple[Advance, Tensor]:
 
     tableau = run.leg.settings.tableau
 
-    def runge_kutta(system: System, start: Times, end: Times, y: States, f: States) -> Any:
-        return functional_step(system, tableau.later_stages, start, end, y, f)
+    def without_noise(system: System, start: Times, end: Times, y: States, f: States) -> Any:
+        times = [end if c == 1 else torch.lerp(start, end, c) for c in tableau.nodes[1:].tolist()]
+        stages, h = [partial(system, t) for t in times], (end - start).to(y.dtype)[:, None]
+        states, slopes = runge_kutta(stages, tableau.lines, h, y, f)
+        return states[-1], slopes
 
-    return runge_kutta, run.y.new_tensor(tableau.dense)
+    return without_noise, run.y.new_tensor(tableau.dense)
 
 
 class _Nearby:

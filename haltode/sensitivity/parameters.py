@@ -26,10 +26,10 @@ class Finder:
         self._strict, self._period, self._calls = strict, period, 0
         self._check_none_is_computed_from_another()
 
-    def spy(self, call: Callable[[], Tensor]) -> Tensor:
+    def spy(self, call: Callable[[], Tensor], always: bool = False) -> Tensor:
         """Make a call of the field. Looking at one in each step finds what is used only later."""
-        self._calls += 1
-        if self._calls % self._period or torch.is_grad_enabled():
+        self._calls += not always
+        if (self._calls % self._period and not always) or torch.is_grad_enabled():
             return call()
         return self.look_at(call).detach()
 
@@ -79,6 +79,8 @@ def used_by(out: Tensor, params: Sequence[Tensor]) -> set[int]:
 
 
 def _edge(tensor: Tensor) -> Edge:
+    if (node := tensor.grad_fn) is not None:
+        return node, tensor.output_nr
     edge = get_gradient_edge(tensor)
     return edge.node, edge.output_nr
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 Gradients = list[Tensor | None]
 
@@ -13,13 +15,23 @@ def vjp(
     output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, create_graph: bool = False
 ) -> Gradients:
     """cotangentᵀ ∂output/∂input for each input, or None where the output does not use it."""
-    if not output.requires_grad or not inputs:
+    return joint_vjp([output], inputs, [cotangent], create_graph)
+
+
+def joint_vjp(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | GradientEdge],
+    cotangents: Sequence[Tensor],
+    create_graph: bool = False,
+) -> Gradients:
+    """The sum of `vjp` over several outputs."""
+    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+    if not pairs or not inputs:
         return [None] * len(inputs)
-    return list(
-        torch.autograd.grad(
-            output, inputs, cotangent, True, create_graph=create_graph, allow_unused=True
-        )
-    )
+    # This is `torch.autograd.grad` without its checks, which take longer than a small field does.
+    engine: Any = torch.autograd.Variable._execution_engine
+    roots, seeds = zip(*pairs, strict=True)
+    return list(engine.run_backward(roots, seeds, True, create_graph, tuple(inputs), True, False))
 
 
 @contextmanager

@@ -38,15 +38,24 @@ class Callback:
 
     def __call__(self, t: Tensor, y: Tensor, extra: Sequence[Any]) -> Any:
         if self._vetted:
-            return self._call(t, y, extra)
+            return self._call(self.function, t, y, extra)
         if isinstance(self.function, nn.Module) and not self._one_system:
             _check_layers(self.function)
         with run_eagerly(), _Vetting(self.name, self._one_system):
-            out = self._call(t, y, extra)
+            out = self._call(self.function, t, y, extra)
         self._vetted = True
         return out
 
-    def _call(self, t: Tensor, y: Tensor, extra: Sequence[Any]) -> Any:
+    def call_part(self, method: str, t: Tensor, x: Tensor) -> Tensor:
+        """A method of the function, which has been called whole before."""
+        function = getattr(self.function, method)
+        if self._uses_autograd:
+            return self._call(function, t, x, ())
+        return function(t, x if x.requires_grad else x.detach())
+
+    def _call(
+        self, function: Callable[..., Any], t: Tensor, y: Tensor, extra: Sequence[Any]
+    ) -> Any:
         # The function may turn on `requires_grad`, which must not reach the solver's tensors.
         tracking = torch.is_grad_enabled()
         t = t if tracking and t.requires_grad else t.detach()
@@ -54,9 +63,9 @@ class Callback:
         if self._uses_autograd:
             with torch.enable_grad():
                 state = self.layout.unflatten(y.requires_grad_())
-                return self.function(t.requires_grad_(), state, *extra)
+                return function(t.requires_grad_(), state, *extra)
         try:
-            return self.function(t, self.layout.unflatten(y), *extra)
+            return function(t, self.layout.unflatten(y), *extra)
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 if "size" in str(error) and not self._one_system:
@@ -64,7 +73,7 @@ class Callback:
                 raise
         # It differentiates in its inputs, as a normalising flow does, and expects autograd on.
         self._uses_autograd = True
-        return self._call(t, y, extra)
+        return self._call(function, t, y, extra)
 
 
 def _check_layers(module: nn.Module) -> None:

@@ -1,12 +1,10 @@
-"""`compile=True`: each Runge–Kutta step, with the field inside it, as one compiled graph.
-
-A field takes part through `unpacked()`, which gives (f, function, data) such that it is
-f(function, data, t, y). `function` is the user's, and the compiler can follow `f`.
-"""
+"""`compile=True`: each Runge–Kutta step, with the field inside it, as one compiled graph."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -14,86 +12,82 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from haltode.solvers.batched import ExplicitStepper, functional_step
-from haltode.solvers.stepper import rms
-from haltode.solvers.system import States, Times
+from haltode.solvers.dense import Steps
+from haltode.solvers.explicit import ExplicitStepper
+from haltode.solvers.system import PlainSystem
 
 
-def _step(
-    field: Callable[..., States],
-    function: Callable[..., Any],
-    data: tuple[Any, ...],
-    method: tuple[Any, tuple[float, ...] | None],
-    state: tuple[Times, Times, Tensor, States, States],
-    tolerances: tuple[Tensor, Tensor, Tensor | None],
-) -> tuple[States, Tensor, Tensor]:
-    (stages, error), (t, end, h, y, f), (rtol, atol, weights) = method, state, tolerances
-    y1, slopes = functional_step(lambda t, y: field(function, data, t, y), stages, t, end, y, f)
-    size = torch.zeros_like(h[:, 0])
-    if error is not None:
-        estimate = h * sum(w * slope for w, slope in zip(error, slopes, strict=True))
-        size = rms(estimate / (atol + rtol * torch.maximum(y.abs(), y1.abs())), weights)
-    # The compiler would fold the x · 0 of `nan_unless_finite` away.
-    finite = (y1 + slopes[-1]).isfinite().all(1)
-    return y1, torch.stack(slopes), torch.where(finite, size, torch.nan)
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
-class _Graphs:
-    """The compiled forms of `_step` for one kind of problem, or None if it has none."""
+class _Graph:
+    """The compiled form of a method for one kind of problem, or None if it has none."""
 
     def __init__(self, name: str) -> None:
         # The compiler keeps a few graphs for each code object, so each kind gets a copy of its own.
-        copy = FunctionType(_step.__code__.replace(co_name=name), _step.__globals__)
-        self.step: Callable[..., Any] | None = torch.compile(copy, fullgraph=True)
+        copy = FunctionType(_call.__code__.replace(co_name=name), _call.__globals__)
+        self.call: Callable[..., Any] | None = torch.compile(copy, fullgraph=True)
 
 
 @lru_cache(maxsize=64)
-def _graphs(kind: Hashable) -> _Graphs:
-    return _Graphs(f"step_{hash(kind) % 2**32}")
+def _graph(kind: object) -> _Graph:
+    return _Graph(f"step_{hash(kind) % 2**32}")
 
 
-def _structure(function: Callable[..., Any]) -> Hashable:
-    if isinstance(function, nn.Module):
+def _structure(field: Any) -> object:
+    if not isinstance(field, PlainSystem):
+        return type(field), _structure(field.system)
+    if isinstance(function := field.function, nn.Module):
         return tuple(map(type, function.modules())), tuple(p.shape for p in function.parameters())
     return getattr(function, "__code__", None) or type(function).__qualname__
 
 
+def _size_oblivious() -> AbstractContextManager[Any]:
+    """Without this, the compiler starts again once the rows are few enough for some shortcut."""
+    config: Any = import_module("torch.fx.experimental._config")
+    return config.patch(backed_size_oblivious=True)
+
+
+def _mark_rows(thing: Any, rows: int) -> None:
+    """Tell the compiler that the number of rows will change."""
+    for leaf in tree_leaves(thing):
+        if isinstance(leaf, Steps):
+            _mark_rows(list(vars(leaf).values()), rows)
+        elif isinstance(leaf, Tensor):
+            axes = [axis for axis, size in enumerate(leaf.shape) if size == rows]
+            torch._dynamo.maybe_mark_dynamic(leaf, axes)
+
+
 class CompiledStepper(ExplicitStepper):
-    _graphs: _Graphs | None = None
+    _graph: _Graph | None = None
 
-    def _try(
-        self, rhs: Any, end: Times, h: Tensor, atol: float | Tensor
-    ) -> tuple[States, Tensor, Tensor]:
-        settings, y = self.settings, self.y
-        field, function, data = rhs.unpacked()
-        if self._graphs is None:
-            self._graphs = _graphs(
-                (field, _structure(function), settings.method, y.shape[1], y.dtype)
-            )
-            self._rtol = y.new_tensor(settings.rtol)
-        # A single row would be compiled for on its own.
-        if self._graphs.step is None or len(y) == 1:
-            return super()._try(rhs, end, h, atol)
-
-        state = tuple(x.clone() if x._is_view() else x for x in (self.t, end, h, y, self.f))
-        atol = torch.as_tensor(atol, dtype=y.dtype, device=y.device)
-        for x in (*state, *tree_leaves(data), *([atol] if atol.ndim == 2 else [])):
-            if isinstance(x, Tensor) and x.shape[:1] == y.shape[:1]:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-        method = settings.tableau.later_stages, settings.tableau.error
+    def _run(self, function: Callable[..., Any], field: Any, *inputs: Any) -> Any:
+        if len(self.y) == 1:  # It would be compiled for on its own.
+            return function(self, field, *inputs)
+        # The compiler would follow a view to its base, whose size is of no concern.
+        plain, inputs = (
+            field.plain(),
+            tuple(x.detach() if isinstance(x, Tensor) else x for x in inputs),
+        )
+        context: AbstractContextManager[Any] = nullcontext()
+        if self._graph is None:
+            kind = function, _structure(plain), self.settings.method, self.y.shape[1], self.y.dtype
+            self._graph = _graph(kind)
+            _mark_rows((plain, inputs, self.snapshot()), len(self.y))
+            context = _size_oblivious()
+        if self._graph.call is None:
+            return function(self, field, *inputs)
         try:
-            out = self._graphs.step(
-                field, function, data, method, state, (self._rtol, atol, settings.weights)
-            )
+            with context:
+                return self._graph.call(function, self, plain, *inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            out = super()._try(rhs, end, h, atol)  # A fault of the field's own is raised here.
-            self._graphs.step = None
+            out = function(self, field, *inputs)  # A fault of the field's own is raised here.
+            self._graph.call = None
             reason = str(error).strip().splitlines()[0]
             warnings.warn(
                 f"The field cannot be compiled, and runs as it is: {reason}", stacklevel=2
             )
             return out
-        self.calls += len(method[0])
-        return out

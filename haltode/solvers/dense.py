@@ -20,6 +20,8 @@ class Steps(Record):
 
     @staticmethod
     def join(parts: Sequence["Steps"]) -> "Steps":
+        if len(parts) == 1:
+            return parts[0]
         return Steps(
             torch.cat([part.start for part in parts]),
             torch.cat([part.end for part in parts]),
@@ -27,8 +29,12 @@ class Steps(Record):
         )
 
     def take(self, index: Int64[Tensor, "..."]) -> "Steps":
-        coefficients = self.coefficients.index_select(1, index.flatten()).unflatten(1, index.shape)
-        return Steps(self.start[index], self.end[index], coefficients)
+        if index.ndim > 1:
+            flat = self.take(index.flatten())
+            start, end = flat.start.view_as(index), flat.end.view_as(index)
+            return Steps(start, end, flat.coefficients.unflatten(1, index.shape))
+        start, end = self.start.index_select(0, index), self.end.index_select(0, index)
+        return Steps(start, end, self.coefficients.index_select(1, index))
 
     def time(self, theta: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps"]:
         return torch.lerp(self.start, self.end, theta)
@@ -37,8 +43,9 @@ class Steps(Record):
         """Evaluate each step at its own fraction θ, without calling the field."""
         theta = theta.to(self.coefficients.dtype)[..., None]
         *lower, y = self.coefficients.unbind()
-        for coefficient in reversed(lower):
-            y = torch.addcmul(coefficient, y, theta)
+        reuse = not (theta.requires_grad or y.requires_grad or torch.compiler.is_compiling())
+        for i, coefficient in enumerate(reversed(lower)):
+            y = torch.addcmul(coefficient, y, theta, out=y if i and reuse else None)
         return y
 
     def at(self, t: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps state"]:
@@ -75,6 +82,40 @@ class Tape(Record):
 
     def around(self, rows: Tensor, t: Tensor) -> Steps:
         return self.steps.take(self.order[self.find(rows, t)])
+
+
+class Recorder:
+    """Makes the tape: of every step, or only of those that hold one of the `wanted` times.
+
+    Args:
+        wanted: Each row's times, multiplied by its direction and sorted.
+    """
+
+    def __init__(self, wanted: Tensor | None = None) -> None:
+        self._wanted, self._sifted = wanted, 0
+        self._parts: list[tuple[Steps, Tensor, Tensor]] = []
+
+    def add(self, steps: Steps, rows: Tensor, accepted: Tensor) -> None:
+        self._parts.append((steps, rows, accepted))
+
+    def sift(self) -> None:
+        """Let go of the new steps that are not wanted. This makes the host wait."""
+        if self._wanted is None:
+            return
+        steps, rows, accepted = self._pop(self._sifted)
+        ends = torch.stack([steps.start, steps.end], 1) * (steps.end - steps.start).sign()[:, None]
+        passed = torch.searchsorted(self._wanted[rows], ends, right=True)
+        if len(useful := (accepted & (passed[:, 1] > passed[:, 0])).nonzero()[:, 0]):
+            self.add(steps.take(useful), rows[useful], accepted[useful])
+        self._sifted = len(self._parts)
+
+    def tape(self, batch: int) -> Tape | None:
+        return Tape.sort(*self._pop(0), batch) if self._parts else None
+
+    def _pop(self, first: int) -> tuple[Steps, Tensor, Tensor]:
+        steps, rows, accepted = zip(*self._parts[first:], strict=True)
+        del self._parts[first:]
+        return Steps.join(steps), torch.cat(rows), torch.cat(accepted)
 
 
 def find_steps(start: Tensor, end: Tensor, low: Tensor, high: Tensor, t: Tensor) -> Tensor:

@@ -136,6 +136,20 @@ class Watch:
             self._stop_leaning(rows, raw, found)
         return found
 
+    def suspects(self, rows: Rows, steps: Steps, y: States, movable: Tensor) -> Tensor:
+        """Which steps `crossed` must see. The other `movable` rows are followed without a look."""
+        low, width, first = (
+            torch.zeros_like(steps.start),
+            torch.ones_like(steps.start),
+            self.sides.gap[rows],
+        )
+        _, samples = self._sample(rows, steps, low, width, first, y)
+        leaning = (self.sides.level[rows] != 0) | (self.sides.lean[rows] != 0)
+        plain = (samples * first.sign()[:, None] > 0).all(1) & ~leaning
+        suspect = ~plain.all(1) | _dips(samples).any(1)
+        self.sides.gap[rows] = torch.where((movable & ~suspect)[:, None], samples[:, -1], first)
+        return suspect
+
     def _sample(
         self, rows: Rows, steps: Steps, low: Times, width: Times, first: Gaps, y: States | None
     ) -> tuple[Gaps, Tensor]:

@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from haltode.solvers.batched import BatchedStepper
+from haltode.solvers.batched import BatchedStepper, Trial
 from haltode.solvers.dense import Steps
 from haltode.solvers.eager import run_eagerly
 from haltode.solvers.settings import Settings
 from haltode.solvers.stepper import nan_unless_finite, rms
-from haltode.solvers.system import Rhs, States, Times
+from haltode.solvers.system import Field, Stage, States, Times
 
 Jacobians = Float[Tensor, "rows outputs inputs"]
 
@@ -34,11 +34,12 @@ _MOST_ITERATIONS = 10
 _UNCONVERGED = 10.0  # An error that halves the step.
 
 
-def linearise(rhs: Rhs, t: Times, y: States) -> tuple[States, Jacobians]:
+def linearise(rhs: Field, t: Times, y: States) -> tuple[States, Jacobians]:
     """The field and ∂f/∂y. A field that is linear in y can say so, and be spared autograd."""
     basis = torch.eye(y.shape[1], dtype=y.dtype, device=y.device)[:, None].expand(-1, *y.shape)
     if getattr(rhs, "linear", False):
-        return rhs(t, y), torch.stack([rhs(t, unit) for unit in basis], 2)
+        (stage,) = rhs.at(t[None])
+        return stage(y), torch.stack([stage(unit) for unit in basis], 2)
     y = y.detach().requires_grad_()
     with torch.enable_grad(), run_eagerly():
         f = rhs(t, y)
@@ -48,7 +49,7 @@ def linearise(rhs: Rhs, t: Times, y: States) -> tuple[States, Jacobians]:
     return f.detach(), torch.stack(lines, 1)
 
 
-def steady_slope(rhs: Rhs, steps: Steps, t: Times, y: States) -> States:
+def steady_slope(rhs: Field, steps: Steps, t: Times, y: States) -> States:
     """dy/dt within these steps: the field's in slow components, and the cubic's in stiff ones.
 
     The field magnifies a stiff component's error by λ, and the cubic's slope is an order short.
@@ -69,28 +70,26 @@ class RadauStepper(BatchedStepper):
         self._enough = min(0.03, math.sqrt(settings.rtol))  # Of the tolerance, for Newton's method.
         self._rounding = 10 * torch.finfo(y.dtype).eps
 
-    def _try(
-        self, rhs: Rhs, end: Times, h: Tensor, atol: float | Tensor
-    ) -> tuple[States, Tensor, Tensor]:
+    def _try(self, rhs: Field, end: Times, h: Tensor, atol: float | Tensor) -> Trial:
         y = self.y
-        *times, check_time = torch.lerp(self.t, end, self._c).unbind()
+        *stages, at_check = rhs.at(torch.lerp(self.t, end, self._c))
         f, jacobian = linearise(rhs, self.t, y)
         # Newton's method needs only a rough Jacobian, and LAPACK needs a finite one.
         jacobian = (jacobian * h[..., None]).nan_to_num_(0.0, 0.0, 0.0)
-        slopes, converged = self._collocate(rhs, times, h, jacobian, atol)
+        slopes, converged = self._collocate(stages, h, jacobian, atol)
         y1 = y + h * (self._a[-1] @ slopes)
 
-        inside = rhs(check_time, y + h * (self._state_at_check @ slopes))
+        inside = at_check(y + h * (self._state_at_check @ slopes))
         self.calls += 2
         defects = self._slope_at_checks @ slopes - torch.stack([f, inside], 1)
         # (I − γhJ)⁻¹ γh turns a defect into an error, in slow and stiff components alike.
         errors = _solve(_factor(_GAMMA * jacobian), (_GAMMA * h[..., None] * defects).mT).mT
         error = rms(errors / self._tolerance(y1, atol)[:, None], self.settings.weights).amax(1)
         error = torch.where(converged, error, error.clamp(min=_UNCONVERGED))
-        return y1, slopes.transpose(0, 1), error + nan_unless_finite(y1)
+        return Trial(y1, slopes.transpose(0, 1), error + nan_unless_finite(y1))
 
     def _collocate(
-        self, rhs: Rhs, times: list[Times], h: Tensor, jacobian: Jacobians, atol: float | Tensor
+        self, stages: list[Stage], h: Tensor, jacobian: Jacobians, atol: float | Tensor
     ) -> tuple[Float[Tensor, "rows nodes state"], Tensor]:
         """Solve k = f(y + hAk) by Newton's method with one matrix. Also, which rows converged."""
         y, (rows, size) = self.y, self.y.shape
@@ -101,7 +100,7 @@ class RadauStepper(BatchedStepper):
         going = torch.ones_like(h[:, 0], dtype=torch.bool)
         converged, previous = ~going, torch.full_like(h[:, 0], math.inf)
         for _ in range(_MOST_ITERATIONS):
-            wanted = [rhs(t, states[:, i].contiguous()) for i, t in enumerate(times)]
+            wanted = [stage(states[:, i].contiguous()) for i, stage in enumerate(stages)]
             self.calls += 3
             residual = (torch.stack(wanted, 1) - slopes).view(rows, -1, 1)
             change = _solve(factors, residual).reshape(slopes.shape)

@@ -32,6 +32,12 @@ def stop_at_roots(brackets: Brackets, run: Run) -> None:
     def nearest(theta: Times) -> Tensor:
         return distances(system.gap(steps.time(theta), steps.state(theta))).amin(1)
 
+    if (level := events.level) is not None:  # One polynomial says it all.
+        entry = Steps(steps.start, steps.end, steps.coefficients[..., level.column, None].clone())
+
+        def nearest(theta: Times) -> Tensor:
+            return level.value - entry.state(theta)[:, 0]
+
     low, high = _first_root(nearest, brackets.low, brackets.high, limits.eps)
     t, y = steps.time(high), steps.state(high)
     status, event = torch.full_like(rows, Status.EVENT), torch.zeros_like(rows)

@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +13,10 @@ from torch import Tensor
 from haltode.solvers.dense import Steps
 from haltode.solvers.results import Status
 from haltode.solvers.settings import Settings
-from haltode.solvers.system import Rhs, Rows, States, Times
+from haltode.solvers.system import Field, Rhs, Rows, States, Times
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     """One try at a step, for each row that is still going."""
 
     start: Times
@@ -30,11 +28,17 @@ class Attempt:
     landed: Bool[Tensor, " rows"]  # accepted, and at its limit
     stuck: Bool[Tensor, " rows"]  # no shorter step is possible
     error: Float[Tensor, " rows"]  # in tolerances; not finite if the step was not
+    read: Tensor | None = None  # the `slopes` of the entries that the field reads, if not all
 
-    def failure(self) -> Tensor:
-        """The status of each row, supposing that it has to give up after this attempt."""
-        stuck = torch.where(self.error.isfinite(), Status.STEP_TOO_SMALL, Status.NONFINITE)
-        return torch.where(self.stuck, stuck, Status.MAX_STEPS)
+    def take(self, rows: Rows) -> "Attempt":
+        parts = {name: x for name, x in self._asdict().items() if name != "read"}
+        return Attempt(**{k: x.index_select(int(k == "slopes"), rows) for k, x in parts.items()})
+
+
+def failure(stuck: Tensor, error: Tensor) -> Tensor:
+    """The status of each row, supposing that it has to give up after such an attempt."""
+    cause = torch.where(error.isfinite(), Status.STEP_TOO_SMALL, Status.NONFINITE)
+    return torch.where(stuck, cause, Status.MAX_STEPS)
 
 
 class Stepper(ABC):
@@ -55,6 +59,7 @@ class Stepper(ABC):
         self.spent = torch.zeros_like(t)
         self.calls = 0  # of the field
         self.follow = False
+        self.look_every = 1
         self._dense = y.new_tensor(dense)
 
     @abstractmethod
@@ -66,31 +71,48 @@ class Stepper(ABC):
         """The length of the step that each row would try next."""
 
     @abstractmethod
-    def step(self, rhs: Rhs, limit: Times, atol: float | Tensor) -> Attempt:
+    def step(self, rhs: Field, limit: Times, atol: float | Tensor) -> Attempt:
         """Try one step towards `limit`, never past it, and move the rows that accept it."""
 
     def keep(self, rows: Rows) -> None:
-        self.t, self.spent = self.t[rows], self.spent[rows]
+        self.t, self.spent = self.t.index_select(0, rows), self.spent.index_select(0, rows)
         self.y, self.f = self.y.index_select(0, rows), self.f.index_select(0, rows)
 
     def dense(self, attempt: Attempt) -> Steps:
-        powers = (self._dense @ attempt.slopes.flatten(1)).view(-1, *attempt.y.shape)
-        powers *= attempt.h
-        return Steps(attempt.start, attempt.end, torch.cat([attempt.y[None], powers]))
+        return self._polynomials(attempt, attempt.y, attempt.slopes)
+
+    def for_tape(self, attempt: Attempt) -> Steps:
+        """The polynomials of the entries that the field reads, which are all an adjoint needs."""
+        if (slopes := attempt.read) is None:
+            return self.dense(attempt)
+        return self._polynomials(attempt, attempt.y[:, : slopes.shape[2]], slopes)
+
+    def _polynomials(self, attempt: Attempt, y: States, slopes: Tensor) -> Steps:
+        powers = weigh(self._dense, slopes).mul_(attempt.h)
+        return Steps(attempt.start, attempt.end, torch.cat([y[None], powers]))
 
     def _reaches(self, remaining: float | Tensor, h: float | Tensor) -> Any:
         """Whether to stretch a step of `h` to the limit, rather than leave a sliver behind it."""
         rounding = 1 + 1e-9
         stretch = 1.05 if self.adaptive else rounding
+        if self.settings.dt_max is None:
+            return remaining <= stretch * h
         return (remaining <= stretch * h) & (remaining <= rounding * self.longest_step)
 
     def _move(self, accepted: Tensor, t: Times, y: States, f: States) -> None:
-        if accepted.is_cpu and accepted.all():  # Elsewhere, asking would cost more than it saves.
+        if self.look_every == 1 and not torch.compiler.is_compiling() and accepted.all():
             self.t, self.y, self.f = t, y, f
             return
         self.t = torch.where(accepted, t, self.t)
-        self.y = torch.where(accepted[:, None], y, self.y)
-        self.f = torch.where(accepted[:, None], f, self.f)
+        accepted = accepted[:, None]
+        self.y, self.f = torch.where(accepted, y, self.y), torch.where(accepted, f, self.f)
+
+
+def weigh(weights: Tensor, slopes: Tensor) -> Tensor:
+    """Sums of a step's slopes: one for a vector of weights, or one for each line of a matrix."""
+    if torch.compiler.is_compiling():  # This fuses with its neighbours, which a product does not.
+        return sum(weights[..., i, None, None] * slope for i, slope in enumerate(slopes.unbind()))  # type: ignore[return-value]
+    return (weights @ slopes.flatten(1)).view(*weights.shape[:-1], *slopes.shape[1:])
 
 
 def rms(x: States, weights: Tensor | None = None) -> Float[Tensor, " rows"]:
@@ -100,12 +122,14 @@ def rms(x: States, weights: Tensor | None = None) -> Float[Tensor, " rows"]:
 
 def nan_unless_finite(x: States) -> Float[Tensor, " rows"]:
     """Zero for each finite row. Several times cheaper than `isfinite().all()`."""
-    return (x * 0).sum(1)
+    if torch.compiler.is_compiling():  # It would fold x · 0 away.
+        return torch.where(x.isfinite().all(1), 0, torch.full_like(x[:, 0], math.nan))
+    return (x - x).sum(1)
 
 
 def shortest_step(t: Times) -> Times:
     """Below this, a step no longer moves the clock reliably."""
-    return (4 * torch.finfo(t.dtype).eps * t.abs()).clamp_(min=1e-30)
+    return t.abs().mul_(4 * torch.finfo(t.dtype).eps).clamp_min_(1e-30)
 
 
 def first_step(rhs: Rhs, t: Times, y: States, f: States, limit: Times, settings: Settings) -> Times:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float, Int64
@@ -11,13 +11,37 @@ from torch import Tensor
 
 from haltode.solvers.callback import Callback
 from haltode.solvers.eager import run_eagerly
-from haltode.solvers.layout import SUBSET_HINT, as_numbers
+from haltode.solvers.layout import SUBSET_HINT, Layout, as_numbers
 
 Times = Float[Tensor, " rows"]
 States = Float[Tensor, "rows state"]
 Rows = Int64[Tensor, " rows"]
 Gaps = Float[Tensor, "rows events"]
 Rhs = Callable[[Times, States], States]
+Stage = Callable[[States], States]
+
+
+class Field(Protocol):
+    """What a stepper follows."""
+
+    def __call__(self, t: Times, y: States, /) -> States: ...
+
+    def at(self, times: Float[Tensor, "times rows"], /) -> Sequence[Stage]:
+        """The field at each of a step's times. Knowing them all lets it share work among them."""
+
+    def plain(self) -> Any:
+        """The same, with nothing that the compiler cannot follow."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """The event that one entry of the state, which can only rise, reaches a value."""
+
+    column: int
+    value: float
+
+    def __call__(self, t: Times, y: States) -> Float[Tensor, " rows"]:
+        return y[:, self.column] - self.value
 
 
 def clock_dtype(device: torch.device) -> torch.dtype:
@@ -26,11 +50,7 @@ def clock_dtype(device: torch.device) -> torch.dtype:
 
 
 class Events:
-    """The event functions, whose results stand side by side as columns.
-
-    Args:
-        rising: There is one column, and it can only rise, so it crosses zero at most once.
-    """
+    """The event functions, whose results stand side by side as columns."""
 
     def __init__(
         self,
@@ -39,7 +59,9 @@ class Events:
         resets: Sequence[Callback | None],
         rising: bool = False,
     ) -> None:
-        self.functions, self.resets, self.rising = functions, resets, rising
+        self.functions, self.resets = functions, resets
+        first = functions[0].function
+        self.level = first if isinstance(first, Level) else None
         self._directions = directions
         self._known = False
 
@@ -65,11 +87,14 @@ class System:
     # The times that the field may see: just inside the jumps on either side.
     window: Float[Tensor, "rows 2"] | None = None
     # Makes each call of the field, to see what it depends on.
-    spy: Callable[[Callable[[], Tensor]], Tensor] | None = None
+    spy: Callable[..., Tensor] | None = None
+    # If set, the field reads only so many entries x of the state, and the rest are integrals along
+    # x. Its function then has the methods `velocity(t, x)` and `integrand(t, x)` for the two parts.
+    reads: int | None = None
 
     def take(self, rows: Rows) -> "System":
         window = None if self.window is None else self.window[rows]
-        return replace(self, rows=self.rows[rows], window=window)
+        return replace(self, rows=self.rows.index_select(0, rows), window=window)
 
     def functions(self) -> list[Callable[..., Any]]:
         """Those of the user's that a backward pass may call again."""
@@ -84,14 +109,33 @@ class System:
         """The field."""
         t = self._inside(t.to(y.dtype))
         if self.spy is None:
-            return self.like_state(self.field, t, y)
-        return self.spy(lambda: self.like_state(self.field, t, y))
+            return _kept(self.like_state(self.field, t, y))
+        return _kept(self.spy(partial(self.like_state, self.field, t, y)))
 
-    def unpacked(self) -> tuple[Callable[..., States], Callable[..., Any], tuple[Any, ...]]:
-        """For the compiler. A field that it can follow has no branch that a `spy` would find."""
-        # The rows are here so that their number is marked as dynamic: an interpolant holds them.
-        data = self.field.layout, self.select(self.data, self.rows), self.window, self.rows
-        return plain_field, self.field.function, data
+    slope = __call__
+
+    def at(self, times: Tensor) -> list[Stage]:
+        return [partial(self, t) for t in times.unbind()]
+
+    def each(self, times: Float[Tensor, "steps times rows"]) -> list["System"]:
+        """The field for each step of a stride."""
+        return [self] * len(times)
+
+    def velocity(self, t: Times, x: States) -> States:
+        """The slope of the entries that the field `reads`. `t` has the type of `x`."""
+        if self.spy is None:
+            return _kept(self.field.call_part("velocity", t, x))
+        return _kept(self.spy(partial(self.field.call_part, "velocity", t, x)))
+
+    def integrand(self, t: Times, x: States) -> Tensor:
+        """The slope of the other entries, at any number of points."""
+        call = partial(self.field.call_part, "integrand", t, x)
+        return _tracked(call() if self.spy is None else self.spy(call, always=True))
+
+    def plain(self) -> "PlainSystem":
+        """A field that the compiler can follow has no branch that a `spy` would find."""
+        extra = self.select(self.data, self.rows)
+        return PlainSystem(self.field.function, self.field.layout, extra, self.window, self.rows)
 
     def noise(self, t: Times, y: States) -> States:
         assert self.diffusion is not None
@@ -144,14 +188,50 @@ class System:
         return inside + (t - t.detach()) if t.requires_grad else inside
 
 
-def plain_field(function: Callable[..., Any], data: Any, t: Times, y: States) -> States:
-    layout, extra, window, _ = data
-    t = t.to(y.dtype) if window is None else t.to(y.dtype).clamp(window[:, 0], window[:, 1])
-    return layout.flatten("field", function(t, layout.unflatten(y), *extra), y.shape[0], y.dtype)
+class PlainSystem(NamedTuple):
+    """A `System`'s field, without the checks."""
+
+    function: Any
+    layout: Layout
+    extra: tuple[Any, ...]
+    window: Tensor | None
+    rows: Rows  # Here so that their number is marked as dynamic: an interpolant holds them.
+
+    def slope(self, t: Times, y: States) -> States:
+        t = t.to(y.dtype)
+        t = t if self.window is None else t.clamp(self.window[:, 0], self.window[:, 1])
+        out = self.function(t, self.layout.unflatten(y), *self.extra)
+        return self.layout.flatten("field", out, y.shape[0], y.dtype)
+
+    def at(self, times: Tensor) -> list[Stage]:
+        return [partial(self.slope, t) for t in times.unbind()]
+
+    def velocity(self, t: Times, x: States) -> States:
+        return self.function.velocity(t, x)
+
+    def integrand(self, t: Times, x: States) -> Tensor:
+        return self.function.integrand(t, x)
+
+
+class Driving(NamedTuple):
+    """The field of the entries that a system's field reads."""
+
+    system: Any
+
+    def at(self, times: Tensor) -> list[Stage]:
+        return [partial(self.system.velocity, t) for t in times.unbind()]
+
+    def plain(self) -> "Driving":
+        return Driving(self.system.plain())
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype
+
+
+def _kept(slope: States) -> States:
+    """A step holds on to its slopes, and a field may write each into the same buffer."""
+    return slope if torch.is_grad_enabled() else _tracked(slope).clone()
 
 
 def _tracked(out: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+# (w, i, ((j, r), ...)) stands for w (kᵢ + Σ r kⱼ).
+Line = tuple[float, int, tuple[tuple[int, float], ...]]
+
 
 @dataclass(frozen=True)
 class Tableau:
@@ -49,9 +52,17 @@ class Tableau:
         return np.array([[*row, *[0.0] * (self.stages - len(row))] for row in rows])
 
     @cached_property
-    def later_stages(self) -> tuple[tuple[float, tuple[float, ...]], ...]:
-        """The node and the weights of each stage after the first."""
-        return tuple(zip((*self.c[1:], 1.0), (*self.a, self.b), strict=True))
+    def lines(self) -> tuple[Line, ...]:
+        """The weights of each stage after the first, in the form that takes fewest operations."""
+        terms = [[(j, w) for j, w in enumerate(line) if w] for line in (*self.a, self.b)]
+        return tuple((w, i, tuple((j, v / w) for j, v in rest)) for (i, w), *rest in terms)
+
+    @cached_property
+    def distinct_nodes(self) -> tuple[list[float], list[int]]:
+        """The nodes of those stages without repeats, and which of them each stage has."""
+        later = self.nodes[1:].tolist()
+        distinct = sorted(set(later))
+        return distinct, [distinct.index(c) for c in later]
 
     @cached_property
     def dense(self) -> NDArray[np.float64]:

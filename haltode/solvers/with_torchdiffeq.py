@@ -8,6 +8,7 @@ This is the only file that uses torchdiffeq's private names, which is why its ve
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch import Tensor
 from torchdiffeq._impl.bosh3 import Bosh3Solver
 from torchdiffeq._impl.dopri5 import Dopri5Solver
 from torchdiffeq._impl.fixed_grid import Euler, Heun2
-from torchdiffeq._impl.misc import Perturb
 from torchdiffeq._impl.rk_common import (
     RKAdaptiveStepsizeODESolver,
     _ButcherTableau,
@@ -26,7 +26,7 @@ from torchdiffeq._impl.solvers import FixedGridODESolver
 
 from haltode.solvers.settings import Settings
 from haltode.solvers.stepper import Attempt, Stepper, nan_unless_finite, rms, shortest_step
-from haltode.solvers.system import Rhs, States, Times
+from haltode.solvers.system import Field, Stage, States, Times
 from haltode.solvers.tableaus import TSIT5
 
 
@@ -77,20 +77,13 @@ _SOLVERS = {
 class _Rescaled:
     """The field over one step of the shared clock, from 0 to `dt`. It keeps each stage's slope."""
 
-    def __init__(self, rhs: Rhs, start: Times, end: Times, dt: float, f: States) -> None:
-        self.rhs, self.start, self.end, self.dt = rhs, start, end, dt
-        self.pace = ((end - start) / dt).to(f.dtype)[:, None]
-        self.slopes = [f]
-        # Stages at the same time get the same tensor, which lets a field notice and reuse work.
-        self._times = {dt: end}
+    def __init__(self, stages: Sequence[Stage], pace: Tensor, f: States) -> None:
+        self.stages, self.pace, self.slopes = iter(stages), pace, [f]
 
     def __call__(self, s: Tensor | float, y: States, perturb: Any = None) -> States:
-        s = self.dt if perturb is Perturb.PREV else float(s)
-        if s == 0:  # The fixed-step solvers ask for the slope that the last step ended with.
-            return self.slopes[0] * self.pace
-        if s not in self._times:
-            self._times[s] = torch.lerp(self.start, self.end, s / self.dt)
-        self.slopes.append(self.rhs(self._times[s], y))
+        # The fixed-step solvers first ask for the slope that the last step ended with.
+        if isinstance(s, Tensor) or s != 0:
+            self.slopes.append(next(self.stages)(y))
         return self.slopes[-1] * self.pace
 
     def callback_step(self, *_: Tensor) -> None:
@@ -114,6 +107,8 @@ class TorchdiffeqStepper(Stepper):
     def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
         super().__init__(settings, t, y, f, settings.tableau.dense)
         self._norm, self._zero = _WorstRow(settings.weights), t.new_zeros(())
+        nodes, self._time_of_stage = settings.tableau.distinct_nodes
+        self._c = t.new_tensor(nodes)[:, None]
         options = {"norm": self._norm, "dtype": t.dtype, "step_t": [], "jump_t": []}
         self._solver = _SOLVERS[settings.method](
             None, y, rtol=settings.rtol, atol=0.0, **(options if self.adaptive else {})
@@ -125,7 +120,7 @@ class TorchdiffeqStepper(Stepper):
     def next_steps(self) -> Times:
         return torch.full_like(self.t, self.h)
 
-    def step(self, rhs: Rhs, limit: Times, atol: float | Tensor) -> Attempt:
+    def step(self, rhs: Field, limit: Times, atol: float | Tensor) -> Attempt:
         t, y = self.t, self.y
         remaining = limit - t
         longest = float(remaining.abs().max())
@@ -134,11 +129,13 @@ class TorchdiffeqStepper(Stepper):
         else:
             dt = self.h
             end = torch.where(self._reaches(remaining.abs(), dt), limit, t + dt * remaining.sign())
-        field = _Rescaled(rhs, t, end, dt, self.f)
+        fields = rhs.at(torch.lerp(t, end, self._c))
+        pace = ((end - t) / dt).to(y.dtype)[:, None]
+        field = _Rescaled([fields[i] for i in self._time_of_stage], pace, self.f)
 
         if self.adaptive:
             self._solver.func, self._solver.atol = field, atol
-            f = self.f * field.pace
+            f = self.f * pace
             state = _RungeKuttaState(y, f, self._zero, self._zero, self._zero + dt, None)
             state = self._solver._adaptive_step(state)
             y1, taken = state.y1, state.interp_coeff is not None
@@ -161,7 +158,7 @@ class TorchdiffeqStepper(Stepper):
         accepted = ~error.isnan() & (end != t) & taken
         self._move(accepted, end, y1, field.slopes[-1])
         landed = accepted & (end == limit)
-        slopes, span = torch.stack(field.slopes), field.pace * dt
+        slopes, span = torch.stack(field.slopes), pace * dt
         return Attempt(t, end, y, slopes, span, accepted, landed, stuck & ~landed, error)
 
     def _share_of_step(self, error: Tensor, dt: float) -> Tensor:

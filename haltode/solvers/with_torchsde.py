@@ -17,10 +17,10 @@ from torchsde._core.base_sde import ForwardSDE
 from torchsde._core.methods.euler import Euler
 from torchsde._core.methods.milstein import MilsteinIto
 
-from haltode.solvers.batched import BatchedStepper
+from haltode.solvers.batched import BatchedStepper, Trial
 from haltode.solvers.legs import Leg
 from haltode.solvers.stepper import nan_unless_finite
-from haltode.solvers.system import Rhs, States, System, Times
+from haltode.solvers.system import Field, States, System, Times
 
 _SOLVERS = {"euler": Euler, "milstein": MilsteinIto}
 # One interval must know its end, which a solve may not, so they are laid end to end.
@@ -104,10 +104,8 @@ class NoisyStepper(BatchedStepper):
         super().__init__(leg.settings, t, y, f, np.ones((1, 1)))
         self._advance = NoisySteps(leg)
 
-    def _try(
-        self, rhs: Rhs, end: Times, h: Tensor, atol: float | Tensor
-    ) -> tuple[States, Tensor, Tensor]:
+    def _try(self, rhs: Field, end: Times, h: Tensor, atol: float | Tensor) -> Trial:
         assert isinstance(rhs, System)
         y1 = self._advance(rhs, self.t, h, self.y)
         self.calls += 1
-        return y1, ((y1 - self.y) / h)[None], nan_unless_finite(y1)
+        return Trial(y1, ((y1 - self.y) / h)[None], nan_unless_finite(y1))

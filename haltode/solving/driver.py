@@ -14,7 +14,8 @@ from torch import Tensor
 
 from haltode.sensitivity.parameters import Finder, used_by
 from haltode.sensitivity.weights import Weights, owners
-from haltode.solvers.forward import Recorder, integrate
+from haltode.solvers.dense import Recorder
+from haltode.solvers.forward import integrate
 from haltode.solvers.legs import PAUSED, Leg, Momentum, Run
 from haltode.solvers.results import Solution, Stats, Status, name_rows, raise_for_failures
 from haltode.solvers.settings import Settings

@@ -1,0 +1,180 @@
+"""The parameter integrand aᵀ ∂F/∂θ at many points: its weighted sum, and a scalar s at each.
+
+s = aᵀ (∂F/∂θ) v, for a fixed random v, is what the error of the integral is judged by.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from haltode.sensitivity.vjp import Gradients, dot, joint_vjp
+
+Weights = Float[Tensor, "nodes panels"]  # Zero at the first and the last node: see `Rule`.
+# Operations whose result's row is made from the same row of each operand, and from no other.
+_ROW_BY_ROW = {
+    f"{name}Backward{number}"
+    for name in (
+        *("Tanh", "Sigmoid", "Silu", "Softplus", "Relu", "LeakyRelu", "Gelu", "Elu", "Mish"),
+        *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Exp", "Sin", "Cos", "Abs", "Clone"),
+    )
+    for number in (0, 1)
+}
+_VIEWS = {"ViewBackward0", "SqueezeBackward0", "SqueezeBackward1", "UnsqueezeBackward0"}
+
+
+class Reading(NamedTuple):
+    s: Float[Tensor, " points"]
+    # The sum under the weights that it was read with, or with None under some of them set to zero.
+    total: Callable[[Weights | None], Gradients]
+
+
+class _Linear(NamedTuple):
+    node: Any
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Probe:
+    def __init__(self, leaves: Sequence[Tensor]) -> None:
+        self._leaves = leaves
+        self._plain_leaves = all(leaf.grad_fn is None for leaf in leaves)
+        self._direction: list[Tensor] | None = None
+        self._rank_one: dict[tuple[int, int, int], tuple[Tensor, ...]] = {}
+        self._twice_differentiable = True
+
+    def read(self, outputs: Sequence[Tensor], a: Sequence[Tensor], weights: Weights) -> Reading:
+        """`outputs` are the parts of F and `a` those of the adjoint, with a row for each weight."""
+        if self._plain_leaves and (layers := _linear_layers(outputs)) is not None:
+            return self._through_layers(layers, outputs, a, weights)
+
+        def weighted(weights: Weights) -> list[Tensor]:
+            return [part * weights.view(-1, 1) for part in a]
+
+        terms, changes = self._sum_and_changes(outputs, weighted(weights))
+        s: Any = sum(map(dot, a, changes))
+        return Reading(
+            s, lambda w: terms if w is None else joint_vjp(outputs, self._leaves, weighted(w))
+        )
+
+    def _sum_and_changes(
+        self, outputs: Sequence[Tensor], u: Sequence[Tensor]
+    ) -> tuple[Gradients, Sequence[Tensor]]:
+        """uᵀ ∂F/∂θ, and (∂F/∂θ) v at every point.
+
+        The first is linear in u, so differentiating its product with v in u gives the second.
+        Unlike forward mode, this works for tensors that the field merely closes over.
+        """
+        if self._twice_differentiable:
+            self._direction = self._direction or [
+                random_direction(x, x.shape, i) for i, x in enumerate(self._leaves)
+            ]
+            try:
+                with torch.enable_grad():
+                    u = [part.requires_grad_() for part in u]
+                    terms = joint_vjp(outputs, self._leaves, u, create_graph=True)
+                    pairs = zip(terms, self._direction, strict=True)
+                    along = [(term * v).sum() for term, v in pairs if term is not None]
+                    if not along:
+                        return terms, [torch.zeros_like(part) for part in u]
+                    changes = torch.autograd.grad(along, u, None, True, allow_unused=True)
+                    if all(change is None for change in changes):
+                        raise RuntimeError("its gradient is not in the graph")
+                    pairs = zip(changes, u, strict=True)
+                    return terms, [0 * part.detach() if c is None else c for c, part in pairs]
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._twice_differentiable = False
+                warnings.warn(
+                    f"The field cannot be differentiated twice ({error}), so the error of its "
+                    "parameter gradient is judged from the field's values. If the gradient varies "
+                    "faster than they do, set `dt_max`.",
+                    stacklevel=2,
+                )
+        terms = joint_vjp(outputs, self._leaves, [part.detach() for part in u])
+        return terms, [out.detach() for out in outputs]
+
+    def _through_layers(
+        self,
+        layers: list[_Linear],
+        outputs: Sequence[Tensor],
+        a: Sequence[Tensor],
+        weights: Weights,
+    ) -> Reading:
+        """A point's gradient in a layer is the outer product of the layer's δ and its input.
+
+        So with v of rank one in each layer, s takes two dot products, and no second derivative.
+        """
+        deltas = joint_vjp(outputs, [GradientEdge(layer.node, 0) for layer in layers], a)
+        inputs = [layer.node._saved_mat1.detach() for layer in layers]
+        s = weights.new_zeros(weights.numel())
+        for i, (delta, x) in enumerate(zip(deltas, inputs, strict=True)):
+            assert delta is not None
+            if (key := (i, delta.shape[1], x.shape[1])) not in self._rank_one:
+                self._rank_one[key] = random_direction(x, [sum(key[1:])], i).split(key[1:])
+            left, right = self._rank_one[key]
+            s.addcmul_(delta @ left, (x @ right).add_(1))
+
+        def total(fewer: Weights | None) -> Gradients:
+            w = weights if fewer is None else fewer
+            used = slice(w.shape[1], -w.shape[1])
+            w = w[1:-1].view(-1, 1)
+            sums: dict[int, Tensor] = {}
+            for layer, delta, x in zip(layers, deltas, inputs, strict=True):
+                assert delta is not None
+                weighted = delta[used] * w
+                terms = (layer.weight, weighted.T @ x[used]), (layer.bias, weighted.sum(0))
+                for leaf, term in terms:
+                    sums[id(leaf)] = sums[id(leaf)] + term if id(leaf) in sums else term
+            return [sums.get(id(leaf)) for leaf in self._leaves]
+
+        return Reading(s, total)
+
+
+def _linear_layers(outputs: Sequence[Tensor]) -> list[_Linear] | None:
+    """The graph's linear layers, if leaves enter in no other way and each row is one point's."""
+    if any(out.requires_grad and out.grad_fn is None for out in outputs):
+        return None
+    layers: dict[Any, _Linear | None] = {}
+    # With the number of axes that each must have, lest broadcasting turn its rows into columns.
+    pending: list[tuple[Any, int | None]] = [(out.grad_fn, 2) for out in outputs]
+    while pending:
+        node, axes = pending.pop()
+        if node is None:
+            continue
+        name, shape = type(node).__name__, node._input_metadata[0].shape
+        if shape[:1] != [len(outputs[0])] or axes not in (None, len(shape)):
+            return None
+        if node in layers:
+            continue
+        layers[node], operands = None, [edge[0] for edge in node.next_functions]
+        joins = name == "CatBackward0" and len(shape) == 2 and node._saved_dim % 2 == 1
+        if name == "AddmmBackward0" and (layer := _as_layer(node, *operands)):
+            layers[node], operands = layer, operands[1:2]
+        elif not (joins or name in _ROW_BY_ROW or name in _VIEWS):
+            return None
+        pending += [(operand, None if name in _VIEWS else len(shape)) for operand in operands]
+    return [layer for layer in layers.values() if layer]
+
+
+def _as_layer(node: Any, bias: Any, _: Any, transposed: Any) -> _Linear | None:
+    """The node as `bias + x @ weight.T`, if that is what it is, and those two are leaves."""
+    if type(transposed).__name__ != "TBackward0" or not node._saved_alpha == node._saved_beta == 1:
+        return None
+    weight = getattr(transposed.next_functions[0][0], "variable", None)
+    offset = getattr(bias, "variable", None)
+    if weight is None or not (bias is None or getattr(offset, "shape", 0) == weight.shape[:1]):
+        return None
+    return _Linear(node, weight, offset)
+
+
+def random_direction(like: Tensor, shape: Sequence[int], seed: int) -> Tensor:
+    """Entries of random sign and of size 0.5 to 1.5: none vanishes, and no two cancel."""
+    v = np.random.default_rng(seed).uniform(-1, 1, shape)
+    return like.new_tensor(v + np.sign(v) / 2)
