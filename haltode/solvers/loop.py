@@ -11,7 +11,7 @@ from haltode.solvers.events import Brackets, Watch
 from haltode.solvers.explicit import ExplicitStepper, Stride
 from haltode.solvers.legs import PAUSED, Run
 from haltode.solvers.results import Status
-from haltode.solvers.roots import stop_at_roots
+from haltode.solvers.roots import stop_at_level, stop_at_roots
 from haltode.solvers.stepper import (
     Attempt,
     Stepper,
@@ -163,9 +163,6 @@ class Loop:
         status = torch.where(failed, failure(stuck, error), PAUSED)
         run.status[rows] = status.masked_fill_(landed, Status.REACHED_END)
         if self.level and len(i := (y[:, self.level.column] >= self.level.value).nonzero()[:, 0]):
-            steps, low = Steps.join(self.last_steps).take(i), t.new_zeros(len(i))
-            self.crossings.append(
-                Brackets(rows[i], steps, low, low + 1, y.new_full((len(i), 1), -1))
-            )
+            stop_at_level(self.level, rows[i], Steps.join(self.last_steps).take(i), run)
         if self.crossings:
             stop_at_roots(Brackets.join(self.crossings), run)

@@ -11,7 +11,7 @@ from haltode.solvers.events import Brackets
 from haltode.solvers.legs import Run
 from haltode.solvers.results import Status
 from haltode.solvers.settings import Settings
-from haltode.solvers.system import Gaps, Rows, System, Times
+from haltode.solvers.system import Gaps, Level, Rows, System, Times
 
 _FAST_ITERATIONS, _MOST_ITERATIONS = 12, 200
 # How far to either side of a root, in steps, an event's slope is looked at as well.
@@ -24,50 +24,64 @@ def stop_at_roots(brackets: Brackets, run: Run) -> None:
     system, settings = run.leg.system.take(rows), run.leg.settings
     events, limits = system.events, torch.finfo(signs.dtype)
     assert events is not None
+    assert sides is not None
 
     def distances(gap: Gaps) -> Gaps:
-        gap = gap if sides is None else sides.read(rows, gap)
-        return torch.where(signs == 0, torch.inf, gap * signs)
+        return torch.where(signs == 0, torch.inf, sides.read(rows, gap) * signs)
 
     def nearest(theta: Times) -> Tensor:
         return distances(system.gap(steps.time(theta), steps.state(theta))).amin(1)
 
-    if (level := events.level) is not None:  # One polynomial says it all.
-        entry = Steps(steps.start, steps.end, steps.coefficients[..., level.column, None].clone())
-
-        def nearest(theta: Times) -> Tensor:
-            return level.value - entry.state(theta)[:, 0]
-
     low, high = _first_root(nearest, brackets.low, brackets.high, limits.eps)
     t, y = steps.time(high), steps.state(high)
-    status, event = torch.full_like(rows, Status.EVENT), torch.zeros_like(rows)
-    if sides is not None:
-        gap = system.gap(t, y)
-        distance = distances(gap)
-        event = distance.clamp(min=0).argmin(1)  # Of several at once, the first in the list.
-        own = distance.gather(1, event[:, None])[:, 0]
-        if sides.past is not None:
-            # A row that carries on stops just short of the root, so no ball is under the floor.
-            sides.past[rows] = y
-            y = steps.state(torch.where(events.carries_on[event] & (own < 0), low, high))
-            sides.at_stop[rows] = short = system.gap(t, y)
-            sides.rounding[rows] = (gap - short).abs()
-            # One reset deals with all its own columns. Another's stay on their old side, and so
-            # fire as the next leg begins.
-            ours = events.owner == events.owner[event][:, None]
-            sides.fired[rows] = ours & (distance <= own.clamp(min=0)[:, None])
-            due = distances(short) <= 0
-            sides.gap[rows] = torch.where(due, signs * limits.tiny, sides.read(rows, short))
+    status, gap = torch.full_like(rows, Status.EVENT), system.gap(t, y)
+    distance = distances(gap)
+    event = distance.clamp(min=0).argmin(1)  # Of several at once, the first in the list.
+    own = distance.gather(1, event[:, None])[:, 0]
+    if sides.past is not None:
+        # A row that carries on stops just short of the root, so no ball is under the floor.
+        sides.past[rows] = y
+        y = steps.state(torch.where(events.carries_on[event] & (own < 0), low, high))
+        sides.at_stop[rows] = short = system.gap(t, y)
+        sides.rounding[rows] = (gap - short).abs()
+        # One reset deals with all its own columns. Another's stay on their old side, and so
+        # fire as the next leg begins.
+        ours = events.owner == events.owner[event][:, None]
+        sides.fired[rows] = ours & (distance <= own.clamp(min=0)[:, None])
+        due = distances(short) <= 0
+        sides.gap[rows] = torch.where(due, signs * limits.tiny, sides.read(rows, short))
 
-        if not settings.noisy:
-            bouncing = sides.lean[rows, event] != 0  # However low a bounce is, it comes down.
-            grazing = _grazes(system, settings, steps, high, event) & ~bouncing
-            status.masked_fill_(grazing, Status.GRAZING)
-        # The event became NaN before it reached zero, or it crossed the way that does not count.
-        wrong_way = signs.gather(1, event[:, None])[:, 0] == events.direction[event]
-        status.masked_fill_(own.isnan() | wrong_way, Status.NONFINITE)
-        event = event.masked_fill(status == Status.NONFINITE, -1)
+    if not settings.noisy:
+        bouncing = sides.lean[rows, event] != 0  # However low a bounce is, it comes down.
+        grazing = _grazes(system, settings, steps, high, event) & ~bouncing
+        status.masked_fill_(grazing, Status.GRAZING)
+    # The event became NaN before it reached zero, or it crossed the way that does not count.
+    wrong_way = signs.gather(1, event[:, None])[:, 0] == events.direction[event]
+    status.masked_fill_(own.isnan() | wrong_way, Status.NONFINITE)
+    event = event.masked_fill(status == Status.NONFINITE, -1)
     run.y[rows], run.t[rows], run.event[rows], run.status[rows] = y, t, event, status
+    run.momentum.h[rows] = (steps.end - steps.start).abs()
+
+
+def stop_at_level(level: Level, rows: Rows, steps: Steps, run: Run) -> None:
+    """The same for a `Level`, which is a root of one polynomial: Newton's method in a bracket."""
+    c = steps.coefficients[..., level.column].to(steps.start.dtype, copy=True)
+    c[0] -= level.value
+    degrees = torch.arange(len(c), device=c.device)[:, None]
+    both = torch.stack([c, (c * degrees).roll(-1, 0)])  # The polynomial and its derivative.
+    low, high = torch.zeros_like(c[0]), torch.ones_like(c[0])
+    theta = (c[0] / (c[0] - c.sum(0))).nan_to_num_(1.0).clamp_(0, 1)
+    resolution = torch.finfo(run.y.dtype).eps
+    for _ in range(_MOST_ITERATIONS):
+        gap, slope = (both * theta**degrees).sum(1).unbind()
+        short = gap < 0
+        low, high = torch.where(short, theta, low), torch.where(short, high, theta)
+        newton, previous = torch.addcdiv(theta, gap, slope, value=-1), theta
+        theta = torch.where(newton.clamp(low, high) == newton, newton, torch.lerp(low, high, 0.5))
+        if torch.allclose(theta, previous, 4 * resolution, 0):
+            break
+    run.y[rows], run.t[rows] = steps.state(theta), steps.time(theta)
+    run.event[rows], run.status[rows] = 0, Status.EVENT
     run.momentum.h[rows] = (steps.end - steps.start).abs()
 
 
