@@ -1,74 +1,132 @@
-"""Time loss plus gradient on the CPU in haltode, diffrax and the torchdiffeq per-sample loop.
+"""Time loss plus gradient in each of haltode's engines, beside diffrax and torchdiffeq.
 
 Exits with 1 if a gradient is not accurate enough for its timing to count, or a target is missed.
 """
 
 import argparse
 import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 import with_diffrax
 import with_haltode
 import with_torchdiffeq
-from timing import describe_machine, take_turns
-from workloads import WORKLOADS
+from timing import describe_machine, sgemm_rate, take_turns
+from torch._dynamo.utils import counters
+from workloads import WORKLOADS, Workload
 
-LOOP = "torchdiffeq loop"
-# Each engine, the peer that it must beat, and by what factor.
-TARGETS = {"fused": ("diffrax", 4), "batched": (LOOP, 15), "torchdiffeq": (LOOP, 15)}
+COMPILED, LOOP, NO_EVENTS = "batched, compiled", "torchdiffeq loop", "torchdiffeq, no events"
+# Each engine, the peer that it is held to, and how many times as fast as that it must be.
+Targets = dict[str, tuple[str, float]]
+CPU_TARGETS: Targets = {
+    "fused": ("diffrax", 10),
+    "batched": ("diffrax", 1),
+    COMPILED: ("diffrax", 2),
+    "torchdiffeq": (NO_EVENTS, 0.5),
+}
+CUDA_TARGETS: dict[int, Targets] = {
+    128: {"fused": ("diffrax", 10)},
+    8192: {"fused": ("diffrax", 3)},
+}
 
 
-def compare(name: str, rounds: int, seconds: float) -> list[str]:
+def exact_gradient(name: str, w: Workload, device: str) -> np.ndarray:
+    """At another batch size it is our own float64 answer, which diffrax's error then checks."""
+    if w == WORKLOADS[name]:
+        return np.load(Path(__file__).with_name("exact.npz"))[name.removesuffix("-rk4") + ".grad"]
+    tight = replace(w, method="tsit5", dt=None, tol=1e-10)
+    return with_haltode.build(tight, "batched", device=device, dtype=torch.float64)()["grad"]
+
+
+def compare(name: str, w: Workload, targets: Targets, options: argparse.Namespace) -> list[str]:
     """Print one workload's rows of the table, and return what it missed."""
-    w = WORKLOADS[name]
-    contenders = {
-        "diffrax": with_diffrax.build(w),
-        **{engine: with_haltode.build(w, engine) for engine in TARGETS},
-        LOOP: with_torchdiffeq.build(w, events=True),
-        "torchdiffeq, no events": with_torchdiffeq.build(w, events=False),
+    device, label = options.device, name if w == WORKLOADS[name] else f"{name}, batch {w.batch}"
+    contenders: dict[str, Callable[[], dict]] = {
+        "diffrax": with_diffrax.build(w, device=device),
+        "fused": with_haltode.build(w, "fused", device=device),
+        "batched": with_haltode.build(w, "batched", device=device),
+        COMPILED: with_haltode.build(w, "batched", compile=True, device=device),
+        "torchdiffeq": with_haltode.build(w, "torchdiffeq", device=device),
+        NO_EVENTS: with_torchdiffeq.build(w, events=False, device=device),
     }
-    exact = np.load(Path(__file__).with_name("exact.npz"))[name.removesuffix("-rk4") + ".grad"]
-    # This first call also compiles, and warms up.
+    if device == "cpu" and w == WORKLOADS[name]:
+        contenders[LOOP] = with_torchdiffeq.build(w, events=True)
+    contenders = {who: run for who, run in contenders.items() if who not in options.skip}
+    exact, graphs = exact_gradient(name, w, device), counters["stats"]["unique_graphs"]
+    first, results = {}, {}
+    for who, run in contenders.items():
+        start = time.perf_counter()
+        results[who], first[who] = run(), time.perf_counter() - start
     errors = {
-        who: np.linalg.norm(run()["grad"] - exact) / np.linalg.norm(exact)
-        for who, run in contenders.items()
+        k: np.linalg.norm(v["grad"] - exact) / np.linalg.norm(exact) for k, v in results.items()
     }
-    ms = take_turns(contenders, rounds, seconds)
+    # The loop takes seconds, and has nothing to warm up.
+    timed = {who: run for who, run in contenders.items() if who != LOOP}
+    ms = {who: 1e3 * s for who, s in first.items()} | take_turns(
+        timed, options.rounds, options.seconds
+    )
 
     for who in contenders:
         # Without events it is another problem, timed only as a yardstick.
-        error = "" if "no events" in who else f"{errors[who]:.1e}"
-        speedups = f"{ms['diffrax'] / ms[who]:.3g} | {ms[LOOP] / ms[who]:.0f}"
-        print(f"| {name} | {who} | {ms[who]:.1f} | {speedups} | {error} |", flush=True)
+        error = "" if who == NO_EVENTS else f"{errors[who]:.1e}"
+        cells = f"{ms[who]:,.1f}", f"{ms['diffrax'] / ms[who]:.3g}", error, f"{first[who]:.2f}"
+        print("|", " | ".join([label, who, *cells]), "|", flush=True)
+    if device == "cpu" and "fused" in contenders:
+        work, best = with_haltode.flops(w, results["fused"]["stats"]) / 1e9, sgemm_rate()
+        rate = 1e3 * work / ms["fused"]
+        options.notes.append(
+            f"{label}: fused does {work:.2f} GFLOP at {rate:.0f} GFLOP/s, which is "
+            f"{rate / best:.0%} of sgemm's {best:.0f}."
+        )
 
-    missed = []
-    for engine, (peer, factor) in TARGETS.items():
-        if not errors[engine] <= max(2 * errors["diffrax"], 1e-4):
-            missed.append(f"{name}: the gradient of {engine} is off by {errors[engine]:.1e}")
-        if ms[peer] / ms[engine] < factor:
-            missed.append(f"{name}: {engine} is {ms[peer] / ms[engine]:.1f}× {peer}, not {factor}×")
+    missed = [
+        f"{label}: the gradient of {who} is off by {errors[who]:.1e}"
+        for who in CPU_TARGETS
+        if who in errors and not errors[who] <= max(2 * errors["diffrax"], 1e-4)
+    ]
+    for who, (peer, factor) in targets.items():
+        if who in ms and peer in ms and ms[peer] / ms[who] < factor:
+            missed.append(f"{label}: {who} is {ms[peer] / ms[who]:.2f}× {peer}, not {factor}×")
+    if (made := counters["stats"]["unique_graphs"] - graphs) > 2:
+        missed.append(f"{label}: {made} graphs were compiled, not one each way")
     return missed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"from {', '.join(WORKLOADS)}; default all")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--seconds", type=float, default=1.5, help="least length of a turn")
-    options = parser.parse_args()
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--batch", type=int, help="by default the workload's; 128 and 8192 on CUDA")
+    parser.add_argument(
+        "--skip", action="append", default=[], choices=[*CPU_TARGETS, LOOP, NO_EVENTS]
+    )
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    parser.add_argument("--seconds", type=float, default=0.7, help="least length of a turn")
+    options = parser.parse_args(namespace=argparse.Namespace(notes=[]))
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} finds no CUDA device")
 
-    print(describe_machine(), end="\n\n")
-    print("| workload | contender | ms | × diffrax | × loop | gradient error |")
+    print(describe_machine(options.device), end="\n\n")
+    print("| workload | contender | ms | × diffrax | gradient error | first call, s |")
     print("|---|---|--:|--:|--:|--:|")
+    cases = {None: CPU_TARGETS} if options.device == "cpu" else CUDA_TARGETS
+    if options.batch:
+        cases = {options.batch: cases.get(options.batch, {})}
     missed = []
     for name in options.workloads or WORKLOADS:
-        missed += compare(name, options.rounds, options.seconds)
-    print("", *(f"MISSED {line}" for line in missed), sep="\n")
-    if not missed:
-        print("Every gradient agrees, and every target is met.")
+        for batch, targets in cases.items():
+            w = replace(WORKLOADS[name], batch=batch or WORKLOADS[name].batch)
+            missed += compare(name, w, targets, options)
+    verdict = [f"MISSED {line}" for line in missed] or [
+        "Every gradient agrees, and every target is met."
+    ]
+    print("", *options.notes, "", *verdict, sep="\n")
     return bool(missed)
 
 

@@ -75,7 +75,7 @@ def with_diffrax(w: Workload, max_steps: int, backsolve: bool) -> Callable[[], d
         ).ys[-1]
 
     step = jax.jit(jax.grad(lambda inputs: jnp.mean(jax.vmap(end, (None, 0))(*inputs) ** 2)))
-    layers, _, x0 = jax.tree.map(jnp.asarray, w.arrays())
+    layers, _, x0 = jax.device_put(w.arrays(), jax.devices("cpu")[0])
 
     def run() -> dict:
         grads = jax.tree.leaves(jax.block_until_ready(step((layers, x0))))

@@ -1,10 +1,14 @@
 """Timing contenders fairly on a noisy machine."""
 
+import math
+import operator
 import os
 import platform
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -28,8 +32,19 @@ def take_turns(
     return {who: statistics.median(samples) for who, samples in times.items()}
 
 
-def describe_machine() -> str:
+def sgemm_rate() -> float:
+    """The best GFLOP/s of torch's and NumPy's float32 matrix products, on large square matrices."""
+    size = 1536
+    matrix, best = torch.randn(size, size), math.inf
+    for x in (matrix, matrix.numpy()):
+        best = min(best, *timeit.repeat(partial(operator.matmul, x, x), number=1, repeat=10))
+    return 2 * size**3 / best / 1e9
+
+
+def describe_machine(device: str = "cpu") -> str:
     versions = ", ".join(f"{p} {version(p)}" for p in ("torch", "torchdiffeq", "jax", "diffrax"))
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}; {versions}, triton {version('triton')}"
     kernel = next(iter(native.usable_builds()), "no")
     return (
         f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} torch threads, "
