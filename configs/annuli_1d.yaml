@@ -27,4 +27,4 @@ train:
   epochs: 100
   batch_size: 256
   seed: 42
-  device: cpu  # Where the fused engine runs.
+  device: cpu

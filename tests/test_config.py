@@ -64,7 +64,8 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(raw):
         ("train: {lr: 0.1}", "train.lr", "Did you mean optimizer.lr"),
         ("solver: {method: tsit}", "solver.method", "Did you mean 'tsit5'"),
         ("solver: {method: rk4}", "solver.dt", "fixed steps"),
-        ("solver: {engine: fused, adjoint: quadrature}", "solver.adjoint", "gauss"),
+        ("solver: {engine: fused, adjoint: backsolve}", "solver.adjoint", "gauss and quadrature"),
+        ("solver: {engine: fused}\ntrain: {device: mps}", "train.device", "CPU and on CUDA"),
         ("solver: {engine: fused, checkpoint_every: 8}", "solver.checkpoint_every", "auto"),
         ("solver: {method: radau5, engine: torchdiffeq}", "solver.engine", "explicit"),
         ("solver: {adjoint: backprop, adjoint_rtol: 1e-3}", "solver.adjoint_rtol", "Remove"),
@@ -91,6 +92,14 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(raw):
 )
 def test_a_problem_names_its_field_and_the_way_out(extra, field, words):
     assert words in problems("data: {name: mnist}\n" + extra)[field]
+
+
+@pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
+@pytest.mark.parametrize("where", ["auto", "cpu", "cuda", "cuda:1"])
+def test_the_fused_engine_takes_both_its_adjoints_on_both_its_devices(adjoint, where):
+    changes = ["solver.engine=fused", f"solver.adjoint={adjoint}", f"train.device={where}"]
+    config = load("ait_mnist", changes)
+    assert (config.solver.adjoint, config.train.device) == (adjoint, where)
 
 
 def test_every_problem_is_reported_at_once():

@@ -181,14 +181,15 @@ class Config(Section):
                 "The fused engine has no checkpoints. Set solver.engine to auto.",
             ),
             (
-                fused and solver.adjoint != "gauss",
+                fused and solver.adjoint not in ("gauss", "quadrature"),
                 "solver.adjoint",
-                "The fused engine has the gauss adjoint only. Set solver.engine to auto.",
+                "The fused engine has the gauss and quadrature adjoints only. Set solver.engine "
+                "to auto.",
             ),
             (
-                fused and self.train.device not in ("auto", "cpu"),
+                fused and self.train.device == "mps",
                 "train.device",
-                "The fused engine runs on the CPU only. Set solver.engine to auto.",
+                "The fused engine runs on the CPU and on CUDA only. Set solver.engine to auto.",
             ),
             (
                 points and self.model.stem == "conv",
