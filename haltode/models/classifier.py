@@ -27,6 +27,22 @@ def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+class _ConvStem(nn.Sequential):
+    """Convolves with the channels last in memory, which on the CPU shortens the backward pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # With one channel the two layouts coincide, and only a copy is marked as the second.
+        x = input.clone(memory_format=torch.channels_last) if input.is_cpu else input
+        layers = list(self)
+        for layer in layers[:-4]:
+            x = layer(x)
+        # Back before the last ReLU, which is slow if its gradient, from Flatten, is laid out apart.
+        x = x.contiguous()
+        for layer in layers[-4:]:
+            x = layer(x)
+        return x
+
+
 def conv_stem(shape: Sequence[int], channels: Sequence[int], dim: int) -> nn.Sequential:
     """From images of `shape`, (channels, height, width), to `dim` features."""
     depth, height, width = shape
@@ -34,7 +50,7 @@ def conv_stem(shape: Sequence[int], channels: Sequence[int], dim: int) -> nn.Seq
     for following in channels:
         layers += [nn.Conv2d(depth, following, 3, stride=2, padding=1), nn.ReLU()]
         depth, height, width = following, (height + 1) // 2, (width + 1) // 2
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * height * width, dim), nn.SiLU())
+    return _ConvStem(*layers, nn.Flatten(), nn.Linear(depth * height * width, dim), nn.SiLU())
 
 
 class WithTime(nn.Module):
@@ -73,6 +89,10 @@ class Classifier(nn.Module):
         self.register_buffer("mean", torch.tensor(0.0))
         self.register_buffer("std", torch.tensor(1.0))
 
+    def encode(self, inputs: Tensor) -> Tensor:
+        """The state from which the block starts."""
+        return self.stem((inputs - self.mean) / self.std)
+
     def forward(self, inputs: Tensor, seed: int | None = None) -> tuple[Tensor, HaltingOutput]:
-        out = self.block(self.stem((inputs - self.mean) / self.std), seed)
+        out = self.block(self.encode(inputs), seed)
         return self.head(out.readout), out

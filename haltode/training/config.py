@@ -122,6 +122,7 @@ class Train(Section):
     batch_size: Count = 128
     seed: Annotated[int, Field(ge=0, lt=2**32), _NUMBER] = 42
     device: Annotated[str, AfterValidator(_device)] = "auto"
+    compile: bool = False
 
 
 class Config(Section):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from haltode.errors import SolveError, TrainingError
 from haltode.models.classifier import Classifier
 from haltode.training import model_file
+from haltode.training.adam import Adam
+from haltode.training.compiling import compile_encoder
 from haltode.training.config import Config
 from haltode.training.data.datasets import Split, load_dataset
 from haltode.training.records import MODEL_FILE, Record
@@ -29,9 +31,13 @@ def train(config: Config, out: Path) -> Iterator[Record]:
     model.mean.fill_(data.mean)
     model.std.fill_(data.std)
     model.to(device)
-    optimizer = torch.optim.Adam(model.parameters(), config.optimizer.lr, fused=True)
+    optimizer = Adam(model.parameters(), config.optimizer.lr)
     shuffle = torch.Generator().manual_seed(config.train.seed)
     training, test = data.train.to(device), data.test.to(device)
+    encode: Callable[[Tensor], Tensor] = model.encode
+    if config.train.compile:
+        first = torch.arange(min(config.train.batch_size, len(training)), device=device)
+        encode = compile_encoder(model, training.take(first).inputs)
 
     per_epoch = math.ceil(len(training) / config.train.batch_size)
     total = per_epoch * config.train.epochs
@@ -49,7 +55,7 @@ def train(config: Config, out: Path) -> Iterator[Record]:
         try:
             for rows in order.split(config.train.batch_size)[: total - step]:
                 step += 1
-                metrics = _step(model, optimizer, training.take(rows), config, step)
+                metrics = _step(model, encode, optimizer, training.take(rows), config, step)
                 record = {"type": "step", "step": step, "epoch": epoch, **metrics}
                 yield record | {"run": run} if step == 1 else record
             yield {"type": "eval", "step": step, "epoch": epoch, **_evaluate(model, test, config)}
@@ -91,6 +97,12 @@ def _noise_seed(config: Config, index: int) -> int:
     return config.train.seed << 64 | index % 2**64
 
 
+@torch.no_grad()
+def _read(*scalars: Tensor) -> list[float]:
+    """All in one copy, because on a GPU each copy waits for the device."""
+    return torch.stack([x.to(scalars[0]) for x in scalars]).tolist()
+
+
 def _finite(loss: float) -> float:
     if not math.isfinite(loss):
         raise TrainingError(f"The loss is {loss}.")
@@ -98,23 +110,31 @@ def _finite(loss: float) -> float:
 
 
 def _step(
-    model: Classifier, optimizer: torch.optim.Optimizer, batch: Split, config: Config, step: int
+    model: Classifier,
+    encode: Callable[[Tensor], Tensor],
+    optimizer: Adam,
+    batch: Split,
+    config: Config,
+    step: int,
 ) -> Record:
     start = time.perf_counter()
-    scores, out = model(batch.inputs, _noise_seed(config, step))
+    out = model.block(encode(batch.inputs), _noise_seed(config, step))
     halt_time = out.time.mean()
-    task, ponder = _task_loss(scores, batch.labels, config), config.loss.ponder_weight * halt_time
+    task = _task_loss(model.head(out.readout), batch.labels, config)
+    ponder = config.loss.ponder_weight * halt_time
     loss = task + ponder
-    optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+    total, task_loss, ponder_loss, halt_time_mean, halted, solver_steps = _read(
+        loss, task, ponder, halt_time, out.halted.sum(), out.stats.steps.sum()
+    )
     return {
-        "loss": _finite(loss.item()),
-        "task_loss": task.item(),
-        "ponder_loss": ponder.item(),
-        "halt_time_mean": halt_time.item(),
-        "halted_fraction": out.halted.sum().item() / len(batch),
-        "solver_steps_mean": out.stats.steps.sum().item() / len(batch),
+        "loss": _finite(total),
+        "task_loss": task_loss,
+        "ponder_loss": ponder_loss,
+        "halt_time_mean": halt_time_mean,
+        "halted_fraction": halted / len(batch),
+        "solver_steps_mean": solver_steps / len(batch),
         "engine": out.stats.engine,
         "samples_per_second": len(batch) / (time.perf_counter() - start),
     }
@@ -127,9 +147,10 @@ def _evaluate(model: Classifier, test: Split, config: Config) -> Record:
     batches = zip(test.inputs.split(size), test.labels.split(size), strict=True)
     for number, (inputs, labels) in enumerate(batches, 1):
         scores, out = model(inputs, _noise_seed(config, -number))
-        task += _task_loss(scores, labels, config).item() * len(labels)
-        halt_time += out.time.sum().item()
-        correct += (_predict(scores) == labels).sum().item()
+        loss, times, hits = _read(
+            _task_loss(scores, labels, config), out.time.sum(), (_predict(scores) == labels).sum()
+        )
+        task, halt_time, correct = task + loss * len(labels), halt_time + times, correct + hits
     return {
         "loss": _finite((task + config.loss.ponder_weight * halt_time) / len(test)),
         "halt_time_mean": halt_time / len(test),
