@@ -1,6 +1,6 @@
 """One function for each command, which returns whether it succeeded.
 
-torch and the server are imported only by the commands that need them.
+torch, the server and the config schema are imported only by the commands that need them.
 """
 
 import signal
@@ -10,25 +10,28 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from haltode.cli import display
 from haltode.client import Client
 from haltode.errors import HaltodeError
-from haltode.training import config_files
-from haltode.training.config import Config
 from haltode.training.files import write_atomically
 from haltode.training.records import MODEL_FILE, Record, encode
+
+if TYPE_CHECKING:
+    from haltode.training.config import Config
 
 _METRICS_FILE = "metrics.jsonl"
 
 
 def train(options: Namespace) -> bool:
+    from haltode.training.startup import load_trainer
+
     config = _load(options)
     out = _output_folder(options)
 
     def records() -> Iterator[Record]:
-        from haltode.training.outcome import run_to_the_end
-
+        run_to_the_end = load_trainer()
         with (out / _METRICS_FILE).open("w") as log:
             for seq, record in enumerate(run_to_the_end(config, out), 1):
                 numbered = {"seq": seq, **record}
@@ -82,10 +85,10 @@ def cancel(options: Namespace) -> bool:
 
 
 def demo(options: Namespace) -> bool:
-    from haltode.service.server import serving
-
     config = _load(options)
     out = _output_folder(options)
+    from haltode.service.server import serving
+
     allowed = [Path(config.data.path)] if config.data.path else []
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving("127.0.0.1", options.port, options.data_dir or out / "server", 1, allowed) as url:
@@ -104,7 +107,9 @@ def demo(options: Namespace) -> bool:
     return True
 
 
-def _load(options: Namespace) -> Config:
+def _load(options: Namespace) -> "Config":
+    from haltode.training import config_files
+
     config = config_files.load(options.config, options.set)
     if config.data.path is None:
         return config

@@ -1,26 +1,30 @@
-"""The process that trains: reads `config.json` in a folder, and prints records, one a line."""
+"""The process that trains. It loads torch ahead of time, and waits to be sent a folder.
+
+It then runs the `config.json` in there, and prints records, one a line.
+"""
 
 import json
 import os
-import sys
 from pathlib import Path
 
 from haltode.service.children import when_parent_leaves
 from haltode.training.config import Config
 from haltode.training.records import encode
+from haltode.training.startup import load_trainer
 
 
-def main(folder: Path) -> None:
-    when_parent_leaves(lambda: os._exit(1))
+def main() -> None:
+    messages = when_parent_leaves(lambda: os._exit(1))
     # Records get the pipe to themselves. Anything that a library prints goes to the log.
     with os.fdopen(os.dup(1), "w") as pipe:
         os.dup2(2, 1)
-        from haltode.training.outcome import run_to_the_end
-
+        run_to_the_end = load_trainer()
+        folder = Path(messages.get())
         config = Config.check(json.loads((folder / "config.json").read_bytes()))
         for record in run_to_the_end(config, folder):
-            print(encode(record), file=pipe, flush=True)
+            pipe.write(encode(record) + "\n")
+            pipe.flush()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

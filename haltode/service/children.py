@@ -3,11 +3,14 @@
 The parent holds the child's standard input open. The system closes it when the parent dies.
 """
 
+import json
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from queue import SimpleQueue
 
 
 def spawn(
@@ -24,9 +27,23 @@ def spawn(
     )
 
 
-def when_parent_leaves(action: Callable[[], object]) -> None:
+def send(child: subprocess.Popen[bytes], message: str) -> None:
+    """A child that has died gets nothing, and its exit status tells why."""
+    assert child.stdin is not None
+    with suppress(BrokenPipeError):
+        os.write(child.stdin.fileno(), json.dumps(message).encode() + b"\n")
+
+
+def when_parent_leaves(action: Callable[[], object]) -> SimpleQueue[str]:
+    """Returns the queue in which whatever the parent sends until then arrives."""
+    messages: SimpleQueue[str] = SimpleQueue()
+
     def wait() -> None:
-        os.read(0, 1)
+        # Unbuffered, since Python cannot exit cleanly while a thread holds a buffer's lock.
+        with open(0, "rb", buffering=0, closefd=False) as pipe:
+            for line in pipe:
+                messages.put(json.loads(line))
         action()
 
     threading.Thread(target=wait, daemon=True).start()
+    return messages

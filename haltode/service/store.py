@@ -48,6 +48,19 @@ class Store:
         schema = sa.MetaData()
         schema.reflect(self._engine)
         self._jobs, self._records = schema.tables["jobs"], schema.tables["records"]
+        # These run ten times a second beside training, and cost more to build than to run.
+        job, record, given = self._jobs.c, self._records.c, sa.bindparam
+        self._page = (
+            sa.select(record.body)
+            .where(record.job_id == given("job"), record.seq > given("after"))
+            .order_by(record.seq)
+            .limit(given("limit"))
+        )
+        self._change = self._jobs.update().where(job.id == given("job"))
+        self._renew = self._change.where(
+            job.attempt == given("in_attempt"), job.state == given("in_state")
+        ).returning(job.reported, job.last_seq)
+        self._insert = self._records.insert()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -67,10 +80,9 @@ class Store:
 
     def records(self, job_id: str, after: int, limit: int) -> list[str]:
         """The records that follow `seq` = `after`, as JSON."""
-        c = self._records.c
-        query = sa.select(c.body).where(c.job_id == job_id, c.seq > after).order_by(c.seq)
         with self._engine.connect() as connection:
-            return list(connection.scalars(query.limit(limit)))
+            page = {"job": job_id, "after": after, "limit": limit}
+            return list(connection.scalars(self._page, page))
 
     def create(self, config: dict[str, Any], idempotency_key: str | None = None) -> Job:
         """Queue a job, or return the one that already has this key."""
@@ -109,12 +121,14 @@ class Store:
         The attempt made `earlier` records before these. Those that a previous attempt already
         stored are skipped, so that the stream has each step once.
         """
+        fence = {"job": job.id, "in_attempt": job.attempt, "in_state": job.state}
         with self._engine.begin() as connection:
-            current = self._update(connection, self._unchanged(job), heartbeat_at=time.time())
-            if current and (new := records[max(0, current.reported - earlier) :]):
+            now = connection.execute(self._renew, fence | {"heartbeat_at": time.time()}).first()
+            if now and (new := records[max(0, now.reported - earlier) :]):
                 run = {"run": new[0]["run"]} if "run" in new[0] else {}
-                self._append(connection, current, new, reported=current.reported + len(new), **run)
-            return current is not None
+                reported = now.reported + len(new)
+                self._append(connection, job.id, now.last_seq, new, reported=reported, **run)
+            return now is not None
 
     def finish(self, job: Job, state: State, error: str | None = None) -> None:
         self._end(self._unchanged(job), state, error)
@@ -143,22 +157,27 @@ class Store:
         with self._engine.begin() as connection:
             job = self._update(connection, fence, state=state, error=error, finished_at=time.time())
             if job:
-                self._append(connection, job, [state_record(state, error)])
+                self._append(connection, job.id, job.last_seq, [state_record(state, error)])
 
     def _append(
-        self, connection: sa.Connection, job: Job, records: Sequence[Record], **values: Any
+        self,
+        connection: sa.Connection,
+        job_id: str,
+        after: int,
+        records: Sequence[Record],
+        **values: Any,
     ) -> None:
         rows = [
-            {"job_id": job.id, "seq": seq, "body": encode({"seq": seq, **record})}
-            for seq, record in enumerate(records, job.last_seq + 1)
+            {"job_id": job_id, "seq": seq, "body": encode({"seq": seq, **record})}
+            for seq, record in enumerate(records, after + 1)
         ]
-        connection.execute(self._records.insert(), rows)
-        self._update(connection, self._jobs.c.id == job.id, last_seq=rows[-1]["seq"], **values)
+        connection.execute(self._insert, rows)
+        connection.execute(self._change, {"job": job_id, "last_seq": rows[-1]["seq"], **values})
 
     def _update(
         self, connection: sa.Connection, fence: sa.ColumnElement[bool], **values: Any
     ) -> Job | None:
-        """Every transaction begins with one of these, which also locks the job until it ends."""
+        """Every transaction begins with an update, which locks the job until it ends."""
         update = self._jobs.update().where(fence).values(**values).returning(self._jobs)
         row = connection.execute(update).one_or_none()
         return None if row is None else Job(**row._asdict())

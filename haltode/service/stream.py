@@ -5,6 +5,7 @@ never waits for one.
 """
 
 import asyncio
+import json
 from contextlib import suppress
 
 from fastapi import WebSocket, WebSocketDisconnect
@@ -22,18 +23,22 @@ async def stream(socket: WebSocket, store: Store, job_id: str, after: int) -> No
     try:
         with suppress(WebSocketDisconnect):
             while not gone.done():
-                job = await run_in_threadpool(store.get, job_id)
-                if job and after < job.last_seq:
-                    for body in await run_in_threadpool(store.records, job_id, after, _PAGE):
-                        if gone.done():
-                            return
-                        await socket.send_text(body)
-                        after += 1
-                elif job and job.state in ACTIVE:
-                    await asyncio.wait([gone], timeout=_POLL_SECONDS)
-                elif not gone.done():
-                    await (socket.close() if job else socket.close(NO_SUCH_JOB, "No such job."))
-                    return
+                bodies = await run_in_threadpool(store.records, job_id, after, _PAGE)
+                for body in bodies:
+                    if gone.done():
+                        return
+                    await socket.send_text(body)
+                after += len(bodies)
+                if len(bodies) == _PAGE:
+                    continue
+                # While steps keep coming, one query a round is enough. Each takes from training.
+                if not bodies or json.loads(bodies[-1])["type"] == "state":
+                    job = await run_in_threadpool(store.get, job_id)
+                    if job is None or (job.state not in ACTIVE and after >= job.last_seq):
+                        break
+                await asyncio.wait([gone], timeout=_POLL_SECONDS)
+            if not gone.done():
+                await (socket.close() if job else socket.close(NO_SUCH_JOB, "No such job."))
     finally:
         gone.cancel()
 

@@ -7,6 +7,7 @@ memory is nobody else's.
 import json
 import logging
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ from queue import SimpleQueue
 from dbos import DBOS
 
 from haltode.service import dispatch
-from haltode.service.children import spawn, when_parent_leaves
+from haltode.service.children import send, spawn, when_parent_leaves
 from haltode.service.store import Job, Store
 from haltode.training.files import write_atomically
 from haltode.training.records import Record
@@ -29,14 +30,33 @@ _HEARTBEAT_SECONDS = 0.5  # Also how soon a cancelled job that reports nothing i
 log = logging.getLogger(__name__)
 
 
-def supervise(store: Store, job: Job, stopping: threading.Event) -> None:
+class _Standby:
+    """The process for the next attempt, started early so that no job waits for torch to load."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def prepare(self) -> subprocess.Popen[bytes]:
+        if self._child is None or self._child.poll() is not None:
+            self.close()
+            self._child = spawn("haltode.service.attempt", capture=True)
+        return self._child
+
+    def close(self) -> None:
+        if self._child is not None:
+            with self._child as child:
+                child.kill()
+
+
+def supervise(store: Store, job: Job, standby: _Standby, stopping: threading.Event) -> None:
     folder = store.attempt_folder(job)
     write_atomically(folder / "config.json", json.dumps(job.config).encode())
     inbox: SimpleQueue[Record] = SimpleQueue()
-    with spawn("haltode.service.attempt", str(folder), capture=True) as child:
+    with standby.prepare() as child:
         reader = threading.Thread(target=_read, args=(child.stdout, inbox), daemon=True)
         reader.start()
         try:
+            send(child, str(folder))
             made, reported_at = 0, time.monotonic()
             while not stopping.wait(_BATCH_SECONDS):
                 ended = not reader.is_alive()
@@ -75,7 +95,8 @@ def main(folder: Path) -> None:
     stopping, busy = threading.Event(), threading.Lock()
     when_parent_leaves(stopping.set)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    store = Store(folder)
+    store, standby = Store(folder), _Standby()
+    standby.prepare()
 
     @DBOS.workflow(name=dispatch.WORKFLOW)
     def attempt(job_id: str, number: int) -> None:
@@ -83,10 +104,12 @@ def main(folder: Path) -> None:
             if stopping.is_set() or not (job := store.claim(job_id, number)):
                 return
             try:
-                supervise(store, job, stopping)
+                supervise(store, job, standby, stopping)
             except Exception as error:
                 log.exception("Job %s could not be supervised", job.id)
                 store.requeue(job, crash=f"{error}.")
+            if not stopping.is_set():
+                standby.prepare()  # Only now: any sooner, it would take a core from the job.
 
     DBOS(
         config={
@@ -102,7 +125,7 @@ def main(folder: Path) -> None:
     DBOS.register_queue(dispatch.QUEUE, worker_concurrency=1, polling_interval_sec=0.2)
     stopping.wait()
     with busy:  # The attempt in hand has gone back to the queue.
-        pass
+        standby.close()
     DBOS.destroy()
     store.close()
 
