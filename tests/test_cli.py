@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
-from servers import ENDLESS, HALTODE, Server, haltode, have_ended
+from servers import ENDLESS, HALTODE, haltode, have_ended
 
 from haltode.service.store import Store
 
@@ -47,21 +47,6 @@ def test_a_terminal_gets_a_live_bar_with_the_three_losses(tmp_path):
     assert process.returncode == 0
     assert re.search(r"3/3  loss [\d.]+  task [\d.]+  ponder [\d.]+ .*━", screen.decode())
     assert len(list(tmp_path.glob("runs/annuli_2d-*/model.safetensors"))) == 1
-
-
-def test_submit_watch_jobs_and_cancel(tmp_path, monkeypatch):
-    with Server(tmp_path) as server:
-        monkeypatch.setenv("HALTODE_SERVER", server.url)
-        job_id = haltode("submit", *SHORT, "--set", "name=[red]<b>%s{} 👩‍🔬").stdout.strip()
-        watched = haltode("watch", job_id)
-        assert watched.returncode == 0
-        assert "Test accuracy" in watched.stdout
-        assert server.http.get(watched.stdout.split()[-1]).status_code == 200
-        assert re.search(rf"{job_id}  succeeded .*\[red\]<b>%s{{}}", haltode("jobs").stdout)
-        narrow = haltode("jobs", env=os.environ | {"PYTHONIOENCODING": "ascii"})
-        assert "\\U0001f469" in narrow.stdout
-        assert "had already succeeded" in haltode("cancel", job_id).stderr
-        assert "There is no job 'a?b'" in haltode("watch", "a?b").stderr
 
 
 def test_interrupting_the_demo_cancels_its_job_and_leaves_no_process(tmp_path):

@@ -33,6 +33,12 @@ def test_the_public_names():
     ("code", "absent"),
     [
         ("import haltode.cli.commands, haltode.service.server, haltode.service.worker", {"torch"}),
+        ("import haltode.cli.commands", {"pydantic"}),
+        (
+            "from haltode.training.loop import Adam, torch; p = torch.ones(1); p.grad = -p; "
+            "Adam([p], 0.1).step()",
+            {"torch._dynamo"},
+        ),
         ("from haltode import *", {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq", "torchsde"}),
     ],
 )
@@ -53,8 +59,9 @@ def test_the_python_examples_run(page):
 
 
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, monkeypatch):
     """A copy of the project, without anything that was built in the checkout."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It could hide the installed package.
     copy = tmp_path / "source"
     for folder in ("haltode", "configs"):
         built = shutil.ignore_patterns("*.so", "__pycache__")
@@ -86,11 +93,18 @@ def install(requirement, tmp_path, **options):
 
 
 def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
-    run(sys.executable, "-m", "build", source, "--outdir", tmp_path)  # By way of the sdist.
+    # The compiler heeds the last -O, and optimising is most of its work.
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
+    compiler.chmod(0o755)
+    # By way of the sdist. The install from git is the one that fetches the build's requirements.
+    build = (sys.executable, "-m", "build", source, "--no-isolation", "--outdir", tmp_path)
+    run(*build, env=os.environ | {"CXX": str(compiler)})
     shutil.rmtree(source)
     command = install(next(tmp_path.glob("haltode-*.whl")), tmp_path)
 
-    output = run(command, "demo", "--set", "data.download=false", cwd=tmp_path)
+    coarse = ("--set", "solver.dt=1")  # For a kernel that is not optimised.
+    output = run(command, "demo", "--set", "data.download=false", *coarse, cwd=tmp_path)
     assert re.search(r"Data: mnist\w*, [\d,]+ training and [\d,]+ test samples", output)
     assert "Engine: fused on cpu" in output
     assert re.search(r"\[#+\] +\d+/\d+  loss [\d.]+  task [\d.]+  ponder [\d.]+", output)

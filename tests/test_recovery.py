@@ -3,78 +3,75 @@
 import json
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 import safetensors.torch
-import torch
-from servers import ENDLESS, HALTODE, Server, haltode, have_ended, wait_for
+from servers import HALTODE, Server, haltode, have_ended, wait_for
+from torch.testing import assert_close
 
 from haltode.errors import ServiceError
-from haltode.service.store import MOST_CRASHES, Store
+from haltode.service.dispatch import SILENCE_SECONDS
+from haltode.service.store import Store
 
-JOB = ("annuli_2d", "train.epochs=25")
+JOB = ("annuli_2d", "train.epochs=25", "data.test_samples=50")
 
 
-def comparable(records):
+def comparable(lines):
+    records = map(json.loads, lines)
     return [{k: v for k, v in record.items() if k != "samples_per_second"} for record in records]
 
 
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    """The records and weights of the job under `haltode train`."""
-    out = tmp_path_factory.mktemp("undisturbed")
-    lines = haltode("train", JOB[0], "--set", JOB[1], "--out", out, "--json").stdout.splitlines()
-    return comparable(map(json.loads, lines)), safetensors.torch.load_file(
-        out / "model.safetensors"
-    )
+def catch_at_new_work(server, job_id):
+    """Pause the training process once it has added to the stream, so that it cannot finish."""
+    before = server.job(job_id)["last_seq"]
+    wait_for(lambda: server.job(job_id)["last_seq"] > before)
+    (training,) = server.children("attempt")
+    training.suspend()
+    return training
 
 
-def assert_undisturbed(server, job_id, records, undisturbed):
-    assert comparable(records) == undisturbed[0]
-    assert server.job(job_id)["attempt"] > 1
-    weights = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
-    assert all(torch.equal(weights[name], want) for name, want in undisturbed[1].items())
+def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_killed_worker(tmp_path):
+    overrides = [word for override in JOB[1:] for word in ("--set", override)]
+    undisturbed = haltode("train", JOB[0], *overrides, "--out", tmp_path, "--json").stdout
 
-
-@pytest.mark.parametrize("how", ["terminate", "kill"])
-def test_a_job_and_its_watcher_survive_a_server_restart(tmp_path, undisturbed, how):
-    with Server(tmp_path) as server:
-        job_id = server.submit(*JOB)
-        command = [*HALTODE, "watch", job_id, "--json", "--server", server.url]
-        watcher = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        first = watcher.stdout.readline()
+    def interrupt(server, how):
         children = server.children()
-        getattr(server.process, how)()
         assert len(children) == 2
+        how()
         wait_for(lambda: have_ended(children))
 
-    with Server(tmp_path, port=server.port) as server, watcher:
-        records = [json.loads(line) for line in [first, *watcher.stdout]]
-        assert watcher.wait() == 0
-        assert_undisturbed(server, job_id, records, undisturbed)
+    with ExitStack() as stack:
+        with Server(tmp_path) as server:
+            job_id = server.submit(*JOB)
+            catch_at_new_work(server, job_id)
+            command = [*HALTODE, "watch", job_id, "--json", "--server", server.url]
+            watcher = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(watcher.kill)
+            first = watcher.stdout.readline()
+            interrupt(server, server.process.terminate)
 
+        with Server(tmp_path, port=server.port) as server:
+            catch_at_new_work(server, job_id)
+            interrupt(server, server.process.kill)
 
-def test_a_job_survives_its_worker_being_killed(tmp_path, undisturbed):
-    with Server(tmp_path) as server:
-        job_id = server.submit(*JOB)
-        wait_for(lambda: server.job(job_id)["last_seq"])
-        (worker,), training = server.children("worker"), server.children("attempt")
-        worker.kill()
-        wait_for(lambda: have_ended(training))
-        assert_undisturbed(server, job_id, server.follow(job_id), undisturbed)
+        with Server(tmp_path, port=server.port) as server:
+            training, (worker,) = catch_at_new_work(server, job_id), server.children("worker")
+            worker.kill()
+            training.resume()
+            wait_for(lambda: have_ended([worker, training]))
+            with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database, database:
+                database.execute(  # As if the silence had lasted long enough already.
+                    "UPDATE jobs SET heartbeat_at = heartbeat_at - ?", [SILENCE_SECONDS]
+                )
+            lines = [first, *watcher.stdout]
+            assert watcher.wait() == 0
+            assert server.job(job_id)["attempt"] >= 4
+            weights = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
 
-
-def test_a_job_that_keeps_crashing_fails_and_the_next_one_runs(tmp_path):
-    with Server(tmp_path) as server:
-        doomed = server.submit("annuli_2d", ENDLESS)
-        for _ in range(MOST_CRASHES):
-            (training,) = wait_for(lambda: server.children("attempt"))
-            training.kill()
-            wait_for(lambda: have_ended([training]))  # noqa: B023
-        assert "after 3 crashes" in server.follow(doomed)[-1]["error"]
-        following = server.submit("annuli_2d", "train.max_steps=1")
-        assert server.follow(following)[-1]["state"] == "succeeded"
+    assert comparable(lines) == comparable(undisturbed.splitlines())
+    want = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_close(weights, want, rtol=0, atol=0)
 
 
 def test_jobs_accepted_without_a_worker_or_a_queue_run_later_once_each(tmp_path):

@@ -1,6 +1,9 @@
 """The HTTP interface, against a real server with a real worker."""
 
 import json
+import os
+import re
+from functools import partial
 from importlib.resources import files
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 from servers import ENDLESS, Server, haltode, have_ended, wait_for
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
+from haltode.service.store import MOST_CRASHES
 from haltode.training import model_file
 from haltode.training.config_files import load
 
@@ -100,6 +104,43 @@ def test_cancel_stops_a_running_job_and_a_queued_one(server):
     wait_for(lambda: have_ended(training))
     assert (last["state"], last["seq"]) == ("cancelled", server.job(running)["last_seq"])
     assert server.follow(queued) == [{"seq": 1, "type": "state", "state": "cancelled"}]
+
+
+def test_a_job_that_keeps_crashing_fails_and_the_next_one_runs(server):
+    doomed = server.submit("annuli_2d", ENDLESS)
+
+    def is_running(attempt):
+        job = server.job(doomed)
+        return (job["state"], job["attempt"]) == ("running", attempt)
+
+    for attempt in range(1, MOST_CRASHES + 1):
+        wait_for(partial(is_running, attempt))
+        (training,) = wait_for(lambda: server.children("attempt"))
+        training.kill()
+    assert "after 3 crashes" in server.follow(doomed)[-1]["error"]
+
+    # The process that waits for the next job is no part of it yet, so its death is no crash.
+    (waiting,) = wait_for(lambda: server.children("attempt"))
+    waiting.kill()
+    wait_for(lambda: have_ended([waiting]))
+    following = server.submit("annuli_2d", "train.max_steps=1")
+    assert server.follow(following)[-1]["state"] == "succeeded"
+    assert server.job(following)["attempt"] == 1
+
+
+def test_the_commands_submit_watch_list_and_cancel(server, monkeypatch):
+    monkeypatch.setenv("HALTODE_SERVER", server.url)
+    changes = ("--set", "train.max_steps=3", "--set", "name=[red]<b>%s{} 👩‍🔬")
+    job_id = haltode("submit", "annuli_2d", *changes).stdout.strip()
+    watched = haltode("watch", job_id)
+    assert watched.returncode == 0
+    assert "Test accuracy" in watched.stdout
+    assert server.http.get(watched.stdout.split()[-1]).status_code == 200
+    assert re.search(rf"{job_id}  succeeded .*\[red\]<b>%s{{}}", haltode("jobs").stdout)
+    narrow = haltode("jobs", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "\\U0001f469" in narrow.stdout
+    assert "had already succeeded" in haltode("cancel", job_id).stderr
+    assert "There is no job 'a?b'" in haltode("watch", "a?b").stderr
 
 
 def test_a_failed_job_says_why(server, allowed):

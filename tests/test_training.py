@@ -1,5 +1,7 @@
 """The training loop, and the model that it saves."""
 
+import copy
+import functools
 import os
 from pathlib import Path
 
@@ -7,14 +9,18 @@ import pytest
 import safetensors.torch
 import torch
 from conftest import needs_cuda
+from torch import nn
+from torch.testing import assert_close
 
 from haltode.errors import HaltodeError
+from haltode.models.classifier import conv_stem
 from haltode.training import model_file
+from haltode.training.adam import Adam
 from haltode.training.config_files import load
 from haltode.training.data.datasets import load_dataset
 from haltode.training.outcome import run_to_the_end
 
-SMALL = ("data.name=mnist_5k", "data.fallback=null", "data.test_samples=200")
+SMALL = ("data.name=mnist_5k", "data.fallback=null", "data.test_samples=200", "solver.dt=0.1")
 
 
 def run(tmp_path, name, *overrides):
@@ -48,6 +54,32 @@ def test_the_main_experiment_is_the_published_model():
     assert (config.optimizer.lr, config.loss.ponder_weight) == (1e-3, 0.01)
 
 
+@pytest.mark.parametrize("channels", [[], [3], [3, 5]])
+def test_the_stem_computes_what_its_layers_do_in_order(channels):
+    stem, images = conv_stem((1, 9, 6), channels, 4).double(), torch.randn(7, 1, 9, 6).double()
+    got, want = (
+        (y := net(images), torch.autograd.grad(y.square().sum(), stem.parameters()))
+        for net in (stem, nn.Sequential(*stem))
+    )
+    assert_close(got, want)
+
+
+def test_the_optimiser_is_torchs_adam_bit_for_bit(device):
+    ours = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)]).to(device)
+    theirs = copy.deepcopy(ours)
+    adam, reference = (
+        Adam(ours.parameters(), 0.1),
+        torch.optim.Adam(theirs.parameters(), 0.1, fused=True),
+    )
+    for step, x in enumerate(torch.randn(6, 4, 5, device=device)):
+        reference.zero_grad()
+        for layers, optimizer in ((ours, adam), (theirs, reference)):
+            # On every other step, the second layer gets no gradient.
+            sum(layer(x).square().sum() for layer in layers[: 1 + step % 2]).backward()
+            optimizer.step()
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(
     not (os.environ.get("CI") or Path("/usr/share/datasets/fashion-mnist").is_dir()),
     reason="needs Debian's dataset-fashion-mnist",
@@ -73,9 +105,10 @@ def test_a_heavier_ponder_weight_halts_sooner_unless_the_time_is_detached(tmp_pa
 
 @pytest.mark.parametrize("name", ["annuli_1d", "annuli_2d"])
 def test_the_small_configs_learn(tmp_path, name):
-    steps, evaluations = run(tmp_path, name, "train.max_steps=1000")
-    assert [(e["epoch"], e["step"]) for e in evaluations[-2:]] == [(83, 996), (84, 1000)]
-    assert [step["step"] for step in steps] == list(range(1, 1001))
+    brief = ("train.max_steps=250", "train.batch_size=128", "optimizer.lr=3e-3")
+    steps, evaluations = run(tmp_path, name, *brief, "data.test_samples=300")
+    assert [(e["epoch"], e["step"]) for e in evaluations[-2:]] == [(10, 240), (11, 250)]
+    assert [step["step"] for step in steps] == list(range(1, 251))
     assert evaluations[-1]["loss"] < 0.8 * evaluations[0]["loss"]
 
 
@@ -111,8 +144,10 @@ def test_every_solver_setting_trains_alike(tmp_path, changes):
 
 
 def test_an_sde_trains_from_a_config_and_its_seed_decides_the_noise(tmp_path):
+    brief = ("optimizer.lr=0.01", "solver.dt=0.1", "data.test_samples=300")
+
     def train(*more):
-        steps, evaluations = run(tmp_path, "annuli_sde", "optimizer.lr=0.01", *more)
+        steps, evaluations = run(tmp_path, "annuli_sde", *brief, *more)
         assert {step["engine"] for step in steps} == {"torchsde"}
         return [step["loss"] for step in steps], evaluations[-1]["accuracy"]
 
@@ -130,6 +165,52 @@ def test_the_seed_decides_the_run(tmp_path):
 
     assert torch.equal(weights(1), weights(1))
     assert not torch.equal(weights(1), weights(2))
+
+
+def test_auto_keeps_the_fused_engine_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    changes = ("solver.engine=fused", "train.device=auto", "train.max_steps=1")
+    (step,), _ = run(tmp_path, "annuli_2d", *changes)
+    assert step["run"]["device"] == "cpu"
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    """Swaps the compiler's backend, since generating code takes many times as long as tracing."""
+    torch.compiler.reset()
+    return lambda backend: monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=backend)
+    )
+
+
+@pytest.mark.parametrize("stem", ["conv", "none"])
+def test_a_compiled_run_traces_once_and_saves_the_same_model(tmp_path, compile_with, stem):
+    graphs, calls = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
+    def train(*more):
+        uneven = ("data.train_samples=40", "train.batch_size=16", "train.epochs=2")
+        steps, _ = run(tmp_path, "ait_mnist", *SMALL, *uneven, f"model.stem={stem}", *more)
+        weights = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+        return [step["loss"] for step in steps], weights
+
+    compile_with(backend)
+    assert_close(train("train.compile=true"), train())
+    assert (len(graphs), len(calls)) == (1, 5)  # The trial, and two full batches in each epoch.
+
+
+def test_a_compiler_that_does_not_work_fails_the_run_with_the_way_out(tmp_path, compile_with):
+    def backend(*_):
+        raise RuntimeError("No working C++ compiler found")
+
+    compile_with(backend)
+    (outcome,) = run_to_the_end(load("annuli_2d", ["train.compile=true"]), tmp_path)
+    assert outcome["state"] == "failed"
+    assert "No working C++ compiler found" in outcome["error"]
+    assert "set train.compile to false" in outcome["error"]
 
 
 def test_the_saved_model_alone_reproduces_the_reported_accuracy(tmp_path):
