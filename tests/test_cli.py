@@ -19,7 +19,10 @@ SHORT = ("annuli_2d", "--set", "train.max_steps=3")
 
 
 def test_train_prints_records_keeps_them_and_never_overwrites_a_model(tmp_path):
-    result = haltode("train", *SHORT, "--out", tmp_path, "--json")
+    listing_imports = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = haltode("train", *SHORT, "--out", tmp_path, "--json", env=listing_imports)
+    assert "torch.optim" in result.stderr
+    assert "torch._dynamo" not in result.stderr  # It takes as long to load as torch.
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert [(r["seq"], r["type"]) for r in records] == list(
         enumerate(["step", "step", "step", "eval", "state"], 1)

@@ -34,11 +34,6 @@ def test_the_public_names():
     [
         ("import haltode.cli.commands, haltode.service.server, haltode.service.worker", {"torch"}),
         ("import haltode.cli.commands", {"pydantic"}),
-        (
-            "from haltode.training.loop import Adam, torch; p = torch.ones(1); p.grad = -p; "
-            "Adam([p], 0.1).step()",
-            {"torch._dynamo"},
-        ),
         ("from haltode import *", {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq", "torchsde"}),
     ],
 )
@@ -103,7 +98,7 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
     shutil.rmtree(source)
     command = install(next(tmp_path.glob("haltode-*.whl")), tmp_path)
 
-    coarse = ("--set", "solver.dt=1")  # For a kernel that is not optimised.
+    coarse = ("--set", "solver.dt=1", "--set", "data.test_samples=300")  # For that slow kernel.
     output = run(command, "demo", "--set", "data.download=false", *coarse, cwd=tmp_path)
     assert re.search(r"Data: mnist\w*, [\d,]+ training and [\d,]+ test samples", output)
     assert "Engine: fused on cpu" in output
@@ -120,6 +115,6 @@ def test_an_install_from_git_works_even_without_a_compiler(source, tmp_path):
     no_compiler = os.environ | {"CC": "false", "CXX": "false"}
     command = install(f"git+{source.as_uri()}", tmp_path, env=no_compiler)
 
-    output = run(command, "demo", "annuli_2d", "--set", "train.max_steps=2", cwd=tmp_path)
+    output = run(command, "train", "annuli_2d", "--set", "train.max_steps=2", cwd=tmp_path)
     assert "Engine: batched on cpu" in output
     assert "Test accuracy" in output

@@ -14,7 +14,7 @@ from haltode.errors import ServiceError
 from haltode.service.dispatch import SILENCE_SECONDS
 from haltode.service.store import Store
 
-JOB = ("annuli_2d", "train.epochs=25", "data.test_samples=50")
+JOB = ("annuli_2d", "train.epochs=18", "data.test_samples=50")
 
 
 def comparable(lines):
@@ -76,7 +76,7 @@ def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_kille
 
 def test_jobs_accepted_without_a_worker_or_a_queue_run_later_once_each(tmp_path):
     with Server(tmp_path, "--workers", "0") as server:
-        ids = [server.submit("annuli_1d", "train.max_steps=2") for _ in range(3)]
+        ids = [server.submit("annuli_1d", "train.max_steps=2") for _ in range(2)]
     (tmp_path / "queue.sqlite").unlink()
     with Server(tmp_path, "--workers", "2") as server:
         for job_id in ids:

@@ -81,7 +81,7 @@ def test_the_model_downloads(server, main_job, tmp_path):
 
 
 def test_the_torchdiffeq_experiment_runs_through_the_server(server, main_job):
-    short = ("data.download=false", "train.max_steps=3", "data.test_samples=100")
+    short = ("data.download=false", "train.max_steps=3", "data.test_samples=100", "solver.dt=0.1")
     *steps, _, outcome = server.follow(server.submit("ait_mnist_torchdiffeq", *short))
     assert outcome["state"] == "succeeded"
     assert [step["engine"] for step in steps] == ["torchdiffeq"] * 3
@@ -160,6 +160,7 @@ def test_an_idempotency_key_makes_one_job(server):
     assert post().json()["id"] == job_id
     assert post("train.seed=1").status_code == 409
     assert server.http.get("/v1/jobs", params={"limit": 1}).json()[0]["id"] == job_id
+    server.http.post(f"/v1/jobs/{job_id}/cancel")
 
 
 def test_jobs_are_listed_newest_first_in_pages(server):
