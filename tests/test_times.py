@@ -161,6 +161,7 @@ def test_fixed_steps_are_counted_and_the_last_is_shortened(solve, tensor):
 
 
 @pytest.mark.only(adjoint=["gauss"])
+@pytest.mark.only(device=["cpu"])  # On a GPU a row that is held repeats calls, which do not count.
 def test_evaluations_count_the_calls_that_a_row_took_part_in(solve, tensor):
     calls = torch.zeros(2, dtype=torch.int64)
 

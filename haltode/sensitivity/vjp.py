@@ -9,13 +9,16 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 Gradients = list[Tensor | None]
+# `torch.autograd.grad` without its checks, which take longer than a small field does. It takes
+# outputs, cotangents, retain_graph, create_graph, inputs, allow_unused and accumulate_grad.
+_run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 
 
-def vjp(
-    output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, create_graph: bool = False
-) -> Gradients:
+def vjp(output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor) -> Gradients:
     """cotangentᵀ ∂output/∂input for each input, or None where the output does not use it."""
-    return joint_vjp([output], inputs, [cotangent], create_graph)
+    if not output.requires_grad or not inputs:
+        return [None] * len(inputs)
+    return list(_run_backward((output,), (cotangent,), True, False, tuple(inputs), True, False))
 
 
 def joint_vjp(
@@ -28,10 +31,8 @@ def joint_vjp(
     pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
     if not pairs or not inputs:
         return [None] * len(inputs)
-    # This is `torch.autograd.grad` without its checks, which take longer than a small field does.
-    engine: Any = torch.autograd.Variable._execution_engine
     roots, seeds = zip(*pairs, strict=True)
-    return list(engine.run_backward(roots, seeds, True, create_graph, tuple(inputs), True, False))
+    return list(_run_backward(roots, seeds, True, create_graph, tuple(inputs), True, False))
 
 
 @contextmanager

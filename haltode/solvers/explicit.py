@@ -30,7 +30,8 @@ _LONGEST_STRIDE, _ENTRIES_IN_A_STRIDE = 32, 2**16
 class Stride(NamedTuple):
     """Several attempts of each row, as one of (steps × rows) rows, and where each of them led."""
 
-    attempt: Attempt
+    attempt: Attempt  # Its slopes leave out those of any integrals,
+    integrands: Tensor | None  # which are here.
     y: States
 
 
@@ -89,9 +90,8 @@ class ExplicitStepper(BatchedStepper):
 
     def stride_length(self, wanted: int) -> int:
         """As near to `wanted` as keeps a stride's slopes small."""
-        return max(
-            min(wanted, _LONGEST_STRIDE, _ENTRIES_IN_A_STRIDE // self.y.numel()), self.look_every
-        )
+        most = min(_LONGEST_STRIDE, _ENTRIES_IN_A_STRIDE // self.y.numel())
+        return max(min(wanted, most), self.look_every)
 
     def fixed_ends(self, limit: Times, count: int) -> Float[Tensor, "steps rows"]:
         """Where the next fixed steps end. Those after the limit has been reached have no length."""
@@ -120,29 +120,31 @@ class ExplicitStepper(BatchedStepper):
             joined = torch.cat([x for stage in zip(*steps, strict=True) for x in stage])
             return joined.view(-1, ends.numel(), joined.shape[1])
 
-        rows, read, h = len(self.y), None, h.view(-1, 1)
+        rows, k, rest, h = len(self.y), by_stage(slopes), None, h.view(-1, 1)
         if size is None:
-            y1, k = torch.cat([later[-1] for later in states]), by_stage(slopes)
+            y1 = torch.cat([later[-1] for later in states])
+            error = nan_unless_finite(y1 + k[-1])
         else:
-            points, read = by_stage(states), by_stage(slopes)
+            points = by_stage(states)
             rest = rhs.integrand(times.transpose(0, 1).flatten(), points.flatten(0, 1))
             first = [self.f[:, size:], rest[-ends.numel() : -rows]]
-            rest = torch.cat([*first, rest]).view(len(read), ends.numel(), -1)
+            rest = torch.cat([*first, rest]).view(len(k), ends.numel(), -1)
             gains = weigh(self._sums[0], rest).mul_(h).view(count, rows, -1)
             totals = torch.cat([*accumulate(gains.unbind(), initial=self.y[:, size:])][1:])
-            y1, k = torch.cat([points[-1], totals], 1), torch.cat([read, rest], 2)
-        error = nan_unless_finite(y1 + k[-1])
+            y1 = torch.cat([points[-1], totals], 1)
+            error = nan_unless_finite(points[-1] + k[-1]) + nan_unless_finite(totals + rest[-1])
         accepted = error <= 1
         y = torch.cat([self.y, y1[:-rows]])
-        attempt = Attempt(
-            starts.view(-1), ends.view(-1), y, k, h, accepted, accepted, ~accepted, error, read
-        )
-        return Stride(attempt, y1)
+        flags = accepted, torch.zeros_like(accepted), ~accepted
+        return Stride(Attempt(starts.view(-1), ends.view(-1), y, k, h, *flags, error, k), rest, y1)
 
     def stop_at(self, stride: Stride, last: Rows) -> Attempt:
         """Move each row as its attempts up to its `last` do, and return that one."""
         index = last * len(last) + torch.arange(len(last), device=last.device)
         attempt = stride.attempt.take(index)
+        if stride.integrands is not None:
+            parts = attempt.slopes, stride.integrands.index_select(1, index)
+            attempt = attempt._replace(slopes=torch.cat(parts, 2))
         self.t, self.y, self.f = attempt.start, attempt.y, attempt.slopes[0]
         self._move(
             attempt.accepted, attempt.end, stride.y.index_select(0, index), attempt.slopes[-1]

@@ -8,15 +8,11 @@ from torch import Tensor
 from haltode.solvers.batched import BatchedStepper
 from haltode.solvers.dense import Recorder, Steps
 from haltode.solvers.events import Brackets, Watch
-from haltode.solvers.explicit import ExplicitStepper, Stride
+from haltode.solvers.explicit import ExplicitStepper
 from haltode.solvers.legs import PAUSED, Run
 from haltode.solvers.results import Status
 from haltode.solvers.roots import stop_at_level, stop_at_roots
-from haltode.solvers.stepper import (
-    Attempt,
-    Stepper,
-    failure,
-)
+from haltode.solvers.stepper import Attempt, Stepper, failure
 from haltode.solvers.system import Rows, States, Times
 
 
@@ -42,9 +38,7 @@ class Loop:
         self.crossings: list[Brackets] = []
         self.last_steps: list[Steps] = []  # of the rows that left, if there is a `level`
         self.left: list[list[Tensor]] = []
-        self.left_at: list[
-            tuple[int, int, int]
-        ] = []  # how many, and the attempts and calls by then
+        self.left_at: list[tuple[int, int, int]] = []  # their number, the attempts and the calls
 
     def step(self, last: bool) -> None:
         """Make an attempt, and let go of the rows that it has brought to a stop."""
@@ -79,18 +73,19 @@ class Loop:
         """Take several fixed steps, and only then see which of them each row needed."""
         stepper, rows = self.stepper, self.rows
         assert isinstance(stepper, ExplicitStepper)
-        # The steps after a row's stop are wasted, so a short solve takes short strides.
-        count = stepper.stride_length(2 + self.attempts // 3)
+        # The steps after a row's stop are wasted, so where that may come soon, strides start short.
+        count = stepper.stride_length(2 + self.attempts // 3 if self.level else self.fixed_steps)
         count = min(count, max(1, self.fixed_steps - self.attempts))
         count = count if pause is None else min(count, pause - self.attempts)
         ends = stepper.fixed_ends(self.limit, count)
-        every, y = stepper.stride(self.system, ends)
+        stride = stepper.stride(self.system, ends)
+        every, y = stride.attempt, stride.y
         every = every._replace(landed=every.accepted & (ends == self.limit).view(-1))
         self.attempts += count
         number = torch.arange(count, device=rows.device)[:, None]
         _, done = self._judge(every, every.end, y, (stepper.spent + number + 1).view(-1))
         last = torch.where(done.view_as(ends), number, count - 1).amin(0)
-        attempt = stepper.stop_at(Stride(every, y), last)
+        attempt = stepper.stop_at(stride._replace(attempt=every), last)
         self.accepted += last + attempt.accepted
         self.held += count - 1 - last
         if self.recorder is not None:
