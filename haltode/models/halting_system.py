@@ -43,6 +43,8 @@ class _OfState(nn.Module):
     def __init__(self, shape: torch.Size, time_dependent: bool) -> None:
         super().__init__()
         self.shape, self.time_dependent = shape, time_dependent
+        # Whether a net changes its input in place, and so needs its own. The first call shows it.
+        self.copying: bool | None = None
 
     def part(self, z: Tensor) -> Tensor:
         """x, as a copy, so that a module can `view` it and both nets read it in order."""
@@ -50,7 +52,8 @@ class _OfState(nn.Module):
 
     def inputs(self, t: Tensor, flat: Tensor) -> tuple[Tensor, ...]:
         """The arguments of the user's functions."""
-        x = flat if len(self.shape) == 1 else flat.view(flat.shape[0], *self.shape)
+        x = flat.clone() if self.copying else flat
+        x = x if len(self.shape) == 1 else x.view(x.shape[0], *self.shape)
         return (t, x) if self.time_dependent else (x,)
 
     def flatten(self, name: str, out: Tensor, x: Tensor) -> Tensor:
@@ -89,7 +92,14 @@ class _Dynamics(_OfState):
         self.field, self.halting, self.h_min = field, halting, h_min
 
     def forward(self, t: Tensor, z: Tensor) -> Tensor:
-        x = self.part(z)
+        if self.copying is not None:
+            return self._slopes(t, self.part(z))
+        x = self.part(z).clone()
+        slopes = self._slopes(t, x)
+        self.copying = x._version > 0
+        return self.forward(t, z) if self.copying else slopes
+
+    def _slopes(self, t: Tensor, x: Tensor) -> Tensor:
         return torch.cat([self.velocity(t, x), self.integrand(t, x)], dim=1)
 
     def velocity(self, t: Tensor, x: Tensor) -> Tensor:
