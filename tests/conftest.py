@@ -88,7 +88,7 @@ def pytest_generate_tests(metafunc):
     dtypes = (torch.float64, torch.float32)
     rows = list(product(("batched", "torchdiffeq"), adjoints, dtypes, ("cpu", "cuda")))
     if metafunc.definition.get_closest_marker("fused"):
-        rows.append(("fused", "gauss", torch.float32, "cpu"))
+        rows += [("fused", adjoint, torch.float32, "cpu") for adjoint in ("gauss", "quadrature")]
     setups = [Setup(*row) for row in rows]
     for name, wanted in (("only", True), ("never", False)):
         for mark in metafunc.definition.iter_markers(name):

@@ -21,9 +21,9 @@ from torch import nn
 
 import haltode
 from haltode.choices import FIXED_STEP_METHODS
-from haltode.models import halting
 from haltode.models.classifier import ACTIVATIONS
 from haltode.solvers.fused import native
+from haltode.solving import fused
 
 
 @pytest.fixture(autouse=True, params=["portable", "avx2", "avx512"])
@@ -191,7 +191,7 @@ def test_a_row_that_overflows_keeps_its_last_finite_state(options):
 
 def test_without_the_kernel_auto_says_so_once_and_uses_batched(monkeypatch, recwarn):
     monkeypatch.setattr(native, "kernel", lambda: None)
-    halting._warn_once_that_the_kernel_is_missing.cache_clear()
+    fused._warn_once_that_the_kernel_is_missing.cache_clear()
     block, x = haltode.HaltingODE(nn.Linear(2, 2), nn.Linear(2, 1)), torch.ones(1, 2)
     assert [block(x).stats.engine for _ in range(2)] == ["batched"] * 2
     assert ["C++ compiler" in str(warning.message) for warning in recwarn] == [True]

@@ -142,5 +142,5 @@ def test_a_named_engine_says_why_it_cannot_run():
     x = torch.randn(2, 3)
     with pytest.raises(ValueError, match="takes float32"):
         make_block(3, engine="fused").double()(x.double())
-    with pytest.raises(ValueError, match="has the gauss adjoint"):
-        make_block(3, engine="fused", adjoint="quadrature")(x)
+    with pytest.raises(ValueError, match="has the gauss and quadrature adjoints"):
+        make_block(3, engine="fused", adjoint="backsolve")(x)

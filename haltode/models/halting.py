@@ -1,21 +1,14 @@
 """The halting block: a neural ODE that learns, for each sample, how long to integrate."""
 
-import warnings
 from dataclasses import dataclass
-from functools import cache
+from operator import attrgetter, is_
 
-import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from haltode.choices import AdjointName, Engine, Method, Readout, check_choice
-from haltode.errors import EngineError
 from haltode.models.halting_system import solve_in_torch
-from haltode.sensitivity.fused import solve_fused
 from haltode.solvers.eager import never_traced
-from haltode.solvers.fused import native
-from haltode.solvers.fused.recognise import recognise
-from haltode.solvers.fused.task import Halting, Task
 from haltode.solvers.results import Stats, Status
 from haltode.solvers.settings import (
     DEFAULT_ADJOINT,
@@ -24,12 +17,13 @@ from haltode.solvers.settings import (
     Settings,
     check_number,
 )
+from haltode.solving import fused
 from haltode.solving.arguments import check_states
 
-_NOT_BUILT = (
-    "haltode's native kernel was not built. Install a C++ compiler (g++ or clang++), then "
-    "reinstall haltode with `pip install --no-cache-dir --force-reinstall --no-deps`"
+_solver_options = attrgetter(
+    "method", "adjoint", "engine", "rtol", "atol", "dt", "dt_max", "max_steps", "throw"
 )
+_block_options = attrgetter("t_max", "eps", "h_min", "readout", "compile_steps")
 
 
 @dataclass(frozen=True)
@@ -65,6 +59,8 @@ class HaltingODE(nn.Module):
     The other arguments are those of `haltode.solve`.
     """
 
+    _checked: tuple[tuple[object, ...], Settings] | None = None
+
     def __init__(
         self,
         field: nn.Module,
@@ -96,7 +92,7 @@ class HaltingODE(nn.Module):
         self.rtol, self.atol, self.dt, self.dt_max = rtol, atol, dt, dt_max
         self.max_steps, self.throw = max_steps, throw
         self.compile_steps = compile  # `compile` is a method of every module.
-        self._settings()
+        self._settings(field, halting)
 
     def extra_repr(self) -> str:
         return f"t_max={self.t_max}, method={self.method!r}, engine={self.engine!r}"
@@ -105,11 +101,11 @@ class HaltingODE(nn.Module):
     def forward(self, x: Float[Tensor, "batch ..."], seed: int | None = None) -> HaltingOutput:
         """`seed` fixes the noise, if there is any."""
         x = check_states("x", x)
-        settings = self._settings()
-        if task := self._fused_task(x, settings):
-            (state, time, mean_field, _), counts = solve_fused(native.forward, task, x)
-            status, steps, rejected, evaluations = counts.unbind()
-            stats = Stats(steps, rejected, evaluations, "fused")
+        field, halting = self.field, self.halting
+        settings = self._settings(field, halting)
+        stop = halting, 1 - self.eps, self.h_min, self.detach_time
+        if plan := fused.plan(settings, field, x, 0.0, self.t_max, self.time_dependent, stop):
+            (state, time, mean_field, _), status, stats = plan.run(x)
             assert mean_field is not None
         else:
             state, mean_field, time, status, stats = solve_in_torch(self, x, settings, seed)
@@ -117,63 +113,22 @@ class HaltingODE(nn.Module):
         time = time.detach() if self.detach_time else time
         return HaltingOutput(readout, state, time, status == Status.EVENT.value, status, stats)
 
-    def _settings(self) -> Settings:
-        """Checked at every call, because the attributes may be changed between calls."""
-        noisy = self.diffusion is not None
-        for name in ("field", "halting", "diffusion")[: 2 + noisy]:
-            if not callable(getattr(self, name)):
-                raise TypeError(f"`{name}` must be an nn.Module, not {getattr(self, name)!r}.")
+    def _settings(self, field: object, halting: object) -> Settings:
+        """The attributes may be changed between calls, and are then checked again."""
+        diffusion = self.diffusion
+        noisy = diffusion is not None
+        for name, part in (("field", field), ("halting", halting), ("diffusion", diffusion)):
+            if not callable(part) and (noisy or name != "diffusion"):
+                raise TypeError(f"`{name}` must be an nn.Module, not {part!r}.")
+        options = *_solver_options(self), *_block_options(self), noisy
+        if self._checked is not None and all(map(is_, options, self._checked[0])):
+            return self._checked[1]
         for name in ("t_max", "eps", "atol"):
             check_number(name, getattr(self, name))
         check_number("h_min", self.h_min, zero=True)
         check_choice("readout", self.readout, Readout)
         if self.eps >= 1:
             raise ValueError(f"`eps` must be below 1, since A stops at 1 − eps; it is {self.eps}.")
-        return Settings.check(
-            *(self.method, self.adjoint, self.engine, self.rtol, self.atol),
-            *(self.dt, self.dt_max, self.max_steps, self.throw),
-            noisy=noisy,
-            compile=self.compile_steps,
-        )
-
-    def _fused_task(self, x: Tensor, settings: Settings) -> Task | None:
-        """This block as the kernel takes it, or None if another engine is to run."""
-        if settings.engine not in ("auto", "fused") or settings.noisy or settings.implicit:
-            return None
-        try:
-            if not x.is_cpu or x.dtype != torch.float32 or x.ndim != 2:
-                raise EngineError(
-                    "it takes float32 of shape (batch, features) on the CPU, and x is "
-                    f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
-                )
-            if settings.adjoint.name != "gauss":
-                raise EngineError(f"it has the gauss adjoint, not {settings.adjoint.name}")
-            if settings.adjoint.checkpoint_every is not None:
-                raise EngineError("it has no checkpoints")
-            dim = x.shape[1]
-            field = recognise("field", self.field, dim, dim, self.time_dependent)
-            halting = recognise("halting", self.halting, dim, 1, self.time_dependent)
-            if native.kernel() is None:
-                if settings.engine == "auto":
-                    _warn_once_that_the_kernel_is_missing()
-                raise EngineError(_NOT_BUILT)
-        except EngineError as reason:
-            if settings.engine == "auto":
-                return None
-            raise EngineError(
-                f"The fused engine cannot run this block: {reason}. Pass engine='auto' or "
-                "'batched', which take any module."
-            ) from None
-        return Task(
-            field,
-            Halting(halting, 1 - self.eps, self.h_min, self.detach_time),
-            0.0,
-            self.t_max,
-            None,
-            settings,
-        )
-
-
-@cache
-def _warn_once_that_the_kernel_is_missing() -> None:
-    warnings.warn(f"{_NOT_BUILT}. Until then the slower batched engine runs.", stacklevel=2)
+        settings = Settings.check(*_solver_options(self), noisy=noisy, compile=self.compile_steps)
+        self._checked = options, settings
+        return settings

@@ -1,5 +1,6 @@
 """The fused engine's adjoints, as one autograd Function over a kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from haltode.solvers.fused.task import Counts, Kernel, Stops, Task
 
 
 class FusedAdjoint(torch.autograd.Function):
-    """(kernel, task, x0, each layer's weight and bias) → (*stops, counts)."""
+    """(kernel, task, x0, each layer's weight and bias, unused tensors) → (*stops, counts)."""
 
     @staticmethod
     def forward(
-        ctx: Any, kernel: Kernel, task: Task, x0: Tensor, *weights: Tensor | None
+        ctx: Any, kernel: Kernel, task: Task, x0: Tensor, *parameters: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         stops, counts, ctx.tape = kernel(task, x0, True)
-        ctx.throw, ctx.status = task.settings.throw, counts[0].clone()
+        ctx.throw, ctx.unused = task.settings.throw, parameters[2 * len(task.layers) :]
+        # Without `throw` the values are read later, and by then the user may have changed them.
+        ctx.status = counts[0] if ctx.throw else counts[0].clone()
         return *stops, counts
 
     @staticmethod
@@ -29,17 +32,21 @@ class FusedAdjoint(torch.autograd.Function):
             return ctx.tape.backward(Stops(*stops))
 
         present = [g for g in upstream[:-1] if g is not None]
-        pairs = zip(
-            guarded(pull_back, present, ctx.status, ctx.throw),
-            ctx.needs_input_grad[2:],
-            strict=True,
-        )
-        return None, None, *(g if need else None for g, need in pairs)
+        gradients = guarded(pull_back, present, ctx.status, ctx.throw)
+        zeros = map(torch.zeros_like, ctx.unused)
+        pairs = zip((None, None, *gradients, *zeros), ctx.needs_input_grad, strict=True)
+        return tuple([g if need else None for g, need in pairs])
 
 
-def solve_fused(kernel: Kernel, task: Task, x0: Tensor) -> tuple[Stops, Counts]:
-    inputs = [x0, *(tensor for layer in task.layers for tensor in (layer.weight, layer.bias))]
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        *stops, counts = FusedAdjoint.apply(kernel, task, *inputs)
-        return Stops(*stops), counts
+def solve_fused(
+    kernel: Kernel, task: Task, x0: Tensor, parameters: Sequence[Tensor] = ()
+) -> tuple[Stops, Counts]:
+    """Those of the `parameters` that the task does not use get a gradient of zero."""
+    if torch.is_grad_enabled():
+        inputs = [x0, *[tensor for layer in task.layers for tensor in layer[:2]]]
+        used = set(map(id, inputs))
+        inputs += [p for p in parameters if id(p) not in used and p.requires_grad]
+        if any(x is not None and x.requires_grad for x in inputs):
+            *stops, counts = FusedAdjoint.apply(kernel, task, *inputs)
+            return Stops(*stops), counts
     return kernel(task, x0, False)[:2]

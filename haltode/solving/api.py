@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from haltode.choices import AdjointName, Engine, Method
-from haltode.errors import EngineError
 from haltode.solvers.callback import Callback
 from haltode.solvers.eager import never_traced
 from haltode.solvers.results import Solution
@@ -20,7 +19,7 @@ from haltode.solvers.settings import (
     check_count,
 )
 from haltode.solvers.system import System
-from haltode.solving import arguments
+from haltode.solving import arguments, fused
 from haltode.solving.arguments import Event, Span
 from haltode.solving.driver import Driver, Problem
 from haltode.solving.path import solver_mode
@@ -69,8 +68,9 @@ def solve(
         method: "tsit5", "dopri5" or "bosh3" (adaptive); "rk4", "heun" or "euler" (fixed step);
             "radau5" (adaptive, for small stiff systems). An SDE takes "euler" or "milstein".
         adjoint: "gauss", "quadrature", "backsolve" or "backprop"; or an `Adjoint`.
-        engine: "batched" (a step size for each sample), "torchdiffeq" (one for the batch), or
-            "auto".
+        engine: "batched" (a step size for each sample), "torchdiffeq" (one for the batch), "fused"
+            (native code, for a module of linear layers and no events), or "auto", which takes
+            "fused" wherever it can run and "batched" otherwise.
         rtol, atol: The error allowed in one step. `atol` may have one entry for each component.
         dt: The step of a fixed-step method, or the first step of an adaptive one.
         dt_max: The longest step allowed.
@@ -94,11 +94,6 @@ def solve(
     Raises:
         SolveError: Some samples failed, and `throw` is true.
     """
-    if engine == "fused":
-        raise EngineError(
-            "The fused engine runs halting blocks only. Use `haltode.HaltingODE`, or pass "
-            "engine='batched'."
-        )
     problem = pose(field, y0, t0, t1, event, jump_t, t_eval, args, params, diffusion, seed)
     atol = arguments.read_atol(atol, problem.system.field.layout, problem.y0)
     settings = Settings.check(
@@ -106,7 +101,8 @@ def solve(
         noisy=diffusion is not None,
         compile=compile,
     )
-    return solve_problem(problem, settings)
+    extras = {"event": event, "jump_t": jump_t, "args": args}
+    return fused.solve(field, y0, problem, extras, settings) or solve_problem(problem, settings)
 
 
 def pose(

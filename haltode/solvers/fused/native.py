@@ -1,48 +1,38 @@
 """Loading the kernel that suits this CPU, and calling it. The structs mirror `csrc/api.h`."""
 
 import ctypes
-import weakref
-from collections.abc import Sequence
-from ctypes import POINTER, byref, c_double, c_int, c_int32, c_int64, c_void_p
+from collections.abc import Iterable
+from ctypes import POINTER, c_double, c_int, c_int32, c_void_p
 from functools import cache
 from importlib.util import find_spec
+from struct import Struct, pack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from haltode.solvers import rules
-from haltode.solvers.fused.recognise import Net
 from haltode.solvers.fused.task import Counts, Stops, Task
 from haltode.solvers.results import raise_for_failures
 from haltode.solvers.tableaus import TABLEAUS
 
 _ACTIVATIONS = ("identity", "tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid")
+_INTEGRALS = (None, "gauss", "quadrature")
 # By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
 _BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
-_MOST_STAGES, _MOST_DEGREE, _MOST_NODES = 8, 4, 3
+_MOST_STAGES, _MOST_DEGREE, _MOST_NODES = 7, 4, {"gauss": 3, "quadrature": 15}
+_RESOLUTION = torch.finfo(torch.float32).eps
+
+# What is made at every call is packed as bytes, several times faster than a ctypes structure.
+_LAYER_SPEC, _TASK_SPEC = Struct("2P 4i"), Struct("3P 3q 11d 4i")
 
 
-def _struct(name: str, *groups: tuple[type, str]) -> type[ctypes.Structure]:
-    fields = [(field, kind) for kind, names in groups for field in names.split()]
-    return type(name, (ctypes.Structure,), {"_fields_": fields})
-
-
-_Layer = _struct("LayerSpec", (c_void_p, "weight bias"), (c_int32, "inputs outputs activation"))
-_Net = _struct("NetSpec", (POINTER(_Layer), "layers"), (c_int32, "depth time_column"))
-_Method = _struct(
-    "MethodSpec",
-    (POINTER(c_double), "c a error dense nodes weights check"),
-    (c_int32, "order stages degree node_count"),
-)
-_Options = _struct(
-    "Options",
-    (c_double, "t_max threshold h_min rtol atol adjoint_floor integral_tolerance dt dt_max"),
-    (c_double, "adjoint_rtol"),
-    (c_int64, "max_steps"),
-    (c_int32, "detach_time"),
-)
-_Stops = _struct("Stops", (c_void_p, "x mean_field time"))
+class _MethodSpec(ctypes.Structure):
+    _fields_ = (
+        *((name, POINTER(c_double)) for name in ("c", "a", "error", "dense")),
+        *((name, POINTER(c_double)) for name in ("nodes", "weights", "checks")),
+        *((name, c_int32) for name in ("order", "stages", "degree", "node_count", "check_count")),
+    )
 
 
 def usable_builds() -> dict[str, str]:
@@ -54,10 +44,9 @@ def usable_builds() -> dict[str, str]:
 
 def open_kernel(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
-    pointer = c_void_p
-    library.haltode_forward.argtypes = [*[pointer] * 5, c_int64, pointer, pointer, c_int, pointer]
-    library.haltode_backward.argtypes = [*[pointer] * 5, c_int]
-    library.haltode_free.argtypes, library.haltode_free.restype = [pointer], None
+    library.haltode_forward.argtypes = [*[c_void_p] * 6, c_int, c_void_p]
+    library.haltode_backward.argtypes = [*[c_void_p] * 4, c_int]
+    library.haltode_free.argtypes, library.haltode_free.restype = [c_void_p], None
     return library
 
 
@@ -72,105 +61,116 @@ def kernel() -> ctypes.CDLL | None:
     return None
 
 
-@cache
-def _describe_method(name: str) -> ctypes.Structure:
-    """A method and its quadrature rule, as the kernel takes them."""
-    tableau = TABLEAUS[name]
-    rule = rules.gauss(tableau.order, checked=tableau.adaptive)
-    # The kernel has the integrand at both ends of a step already, from the adjoint's own stages.
-    inside = (rule.nodes > 0) & (rule.nodes < 1)
-    nodes, weights, check = rule.nodes[inside], rule.weights[inside], rule.checks
-    degree = len(tableau.dense)
-    assert tableau.stages <= _MOST_STAGES
-    assert degree <= _MOST_DEGREE
-    assert len(nodes) <= _MOST_NODES
-    arrays = (tableau.nodes, tableau.matrix, tableau.error, tableau.dense, nodes, weights, check)
-    copies = [None if x is None else (c_double * np.size(x))(*np.ravel(x)) for x in arrays]
-    return _Method(*copies, tableau.order, tableau.stages, degree, len(nodes))
-
-
 class Tape:
     """The kernel's copy of the weights, and its record of every step."""
 
-    def __init__(self, library: ctypes.CDLL, handle: c_void_p, task: Task) -> None:
+    def __init__(self, library: ctypes.CDLL, handle: int, task: Task, integrates: bool) -> None:
         self._library, self._handle, self._max_steps = library, handle, task.settings.max_steps
-        weights = [layer.weight for layer in task.layers]
-        self._shapes = [shape for w in weights for shape in (w.shape, w.shape[:1])]
-        weakref.finalize(self, library.haltode_free, handle)
+        self._shapes, self._integrates = [layer.weight.shape for layer in task.layers], integrates
 
-    def backward(self, given: Stops) -> list[Tensor | None]:
-        assert given.mean_field is not None
-        upstream = tuple(g.contiguous() for g in (given.x, given.mean_field, given.time))
-        x, sizes = upstream[0], [shape.numel() for shape in self._shapes]
-        grad_x0, flat = x.new_zeros(x.shape), x.new_zeros(sum(sizes))
-        status = x.new_zeros(x.shape[0], dtype=torch.int64)
-        outputs = (out.data_ptr() for out in (grad_x0, flat, status))
-        threads = torch.get_num_threads()
-        if _failed(
-            self._library.haltode_backward(self._handle, _stops(upstream), *outputs, threads)
-        ):
+    def __del__(self) -> None:
+        self._library.haltode_free(self._handle)
+
+    def backward(self, upstream: Stops) -> list[Tensor | None]:
+        given = [None if g is None else g.contiguous() for g in upstream]
+        shape, empty = upstream.x.shape, upstream.x.new_empty
+        gradients: list[Tensor | None] = [empty(shape)]
+        for outputs, inputs in self._shapes:
+            if self._integrates:
+                gradients += empty(outputs, inputs), empty(outputs)
+            else:
+                gradients += None, None
+        status = empty(shape[0], dtype=torch.int64)
+        code = self._library.haltode_backward(
+            *(self._handle, _pointers(given), _pointers(gradients)),
+            *(status.data_ptr(), torch.get_num_threads()),
+        )
+        if _failed(code):
             raise_for_failures(status, None, self._max_steps)
-        parts = zip(flat.split_with_sizes(sizes), self._shapes, strict=True)
-        return [grad_x0, *(part if len(shape) == 1 else part.view(shape) for part, shape in parts)]
+        return gradients
 
 
 def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape | None]:
     """The CPU's `Kernel`."""
-    library, settings, halting = kernel(), task.settings, task.halting
+    library, settings, saved_times = kernel(), task.settings, task.saved_times
     assert library is not None
-    assert halting is not None
-    resolution = torch.finfo(torch.float32).eps
-    options = _Options(
-        *(task.t1, halting.threshold, halting.h_min, settings.rtol, settings.least_atol),
-        *(settings.adjoint_floor(resolution), settings.integral_tolerance(resolution)),
-        *(settings.dt or 0.0, settings.longest_step, settings.adjoint_rtol),
-        *(min(settings.max_steps, 2**62), halting.detach_time),
-    )
-    x0 = x0.contiguous()
+    x0, empty = x0.contiguous(), x0.new_empty
     batch, dim = x0.shape
-    held: list[Tensor] = []
-    nets = [byref(_describe_net(net, dim, held)) for net in (task.field, halting.net)]
-    stops = x0.new_empty(batch, dim), x0.new_empty(batch, dim), x0.new_empty(batch)
-    counts = x0.new_empty(4, batch, dtype=torch.int64)
-    handle = c_void_p()
-    failed = _failed(
-        library.haltode_forward(
-            *(
-                *nets,
-                byref(_describe_method(settings.method)),
-                byref(options),
-                x0.data_ptr(),
-                batch,
-                _stops(stops),
-            ),
-            *(counts.data_ptr(), torch.get_num_threads(), byref(handle) if record else None),
-        )
+    layers, weights = _describe_layers(task, dim)
+    integrates = any(weight.requires_grad for weight in weights)
+    stops = Stops(
+        empty(batch, dim),
+        empty(batch),
+        None if task.halting is None else empty(batch, dim),
+        None if saved_times is None else empty(batch, saved_times.shape[1], dim),
     )
-    tape = Tape(library, handle, task) if record else None
-    if failed and settings.throw:
-        raise_for_failures(counts[0], stops[2], settings.max_steps)
-    return Stops(stops[0], stops[2], stops[1], None), counts, tape
+    counts, handle = empty(4, batch, dtype=torch.int64), c_void_p()
+    code = library.haltode_forward(
+        _describe_task(task, batch, integrates),
+        layers,
+        ctypes.byref(_describe_method(settings.method, settings.adjoint.name)),
+        *(x0.data_ptr(), _pointers(stops), counts.data_ptr(), torch.get_num_threads()),
+        ctypes.byref(handle) if record else None,
+    )
+    tape = Tape(library, handle.value, task, integrates) if handle.value else None
+    if _failed(code) and settings.throw:
+        raise_for_failures(counts[0], stops.time, settings.max_steps)
+    return stops, counts, tape
 
 
-def _describe_net(net: Net, dim: int, held: list[Tensor]) -> ctypes.Structure:
-    """`held` keeps alive the tensors that the description points into."""
+@cache
+def _describe_method(name: str, adjoint: str) -> _MethodSpec:
+    tableau = TABLEAUS[name]
+    gauss = adjoint == "gauss"
+    rule = rules.gauss(tableau.order, tableau.adaptive) if gauss else rules.gauss_kronrod()
+    # The ends have no weight. The kernel takes them last, and for the checks alone.
+    inside = (rule.nodes > 0) & (rule.nodes < 1)
+    nodes, weights = rule.nodes[inside], rule.weights[inside]
+    checks = () if rule.checks is None else rule.checks[:, np.argsort(~inside, kind="stable")]
+    degree = len(tableau.dense)
+    assert tableau.stages <= _MOST_STAGES
+    assert degree <= _MOST_DEGREE
+    assert len(nodes) <= _MOST_NODES[adjoint]
+    arrays = (tableau.nodes, tableau.matrix, tableau.error, tableau.dense, nodes, weights, checks)
+    copies = [None if x is None else (c_double * np.size(x))(*np.ravel(x)) for x in arrays]
+    return _MethodSpec(*copies, tableau.order, tableau.stages, degree, len(nodes), len(checks))
 
-    def address(tensor: Tensor | None) -> int | None:
-        if tensor is None:
-            return None
-        held.append(tensor.contiguous())
-        return held[-1].data_ptr()
 
-    layers = (_Layer * len(net.layers))()
-    for i, layer in enumerate(net.layers):
-        outputs, inputs = layer.weight.shape
-        activation = _ACTIVATIONS.index(layer.activation)
-        layers[i] = _Layer(address(layer.weight), address(layer.bias), inputs, outputs, activation)
-    return _Net(layers, len(layers), net.inputs.index("t") * dim if "t" in net.inputs else -1)
+def _describe_task(task: Task, batch: int, integrates: bool) -> bytes:
+    _, halting, t0, t1, saved_times, settings = task
+    each_t0, t0 = (t0.data_ptr(), 0) if isinstance(t0, Tensor) else (0, t0)
+    each_t1, t1 = (t1.data_ptr(), 0) if isinstance(t1, Tensor) else (0, t1)
+    saved, saves = (0, 0) if saved_times is None else (saved_times.data_ptr(), saved_times.shape[1])
+    net, threshold, h_min, detach_time = halting or (None, 0, 0, False)
+    return _TASK_SPEC.pack(
+        *(each_t0, each_t1, saved, batch, saves, min(settings.max_steps, 2**62)),
+        *(t0, t1, threshold, h_min, settings.rtol, settings.atol, settings.adjoint_rtol),
+        *(settings.adjoint_floor(_RESOLUTION), settings.integral_tolerance(_RESOLUTION)),
+        *(settings.dt or 0, settings.longest_step),
+        *(len(task.field.layers), 0 if net is None else len(net.layers), bool(detach_time)),
+        _INTEGRALS.index(settings.adjoint.name if integrates else None),
+    )
 
 
-def _stops(tensors: Sequence[Tensor]) -> object:
-    return byref(_Stops(*(tensor.data_ptr() for tensor in tensors)))
+def _describe_layers(task: Task, dim: int) -> tuple[bytes, list[Tensor]]:
+    """The description, and the tensors that it points into, which must outlive the call."""
+    specs, held = b"", []
+    for net in (task.field,) if task.halting is None else (task.field, task.halting.net):
+        time_column = net.inputs.index("t") * dim if "t" in net.inputs else -1
+        for weight, bias, activation in net.layers:
+            addresses = [0, 0]
+            for i, given in enumerate((weight,) if bias is None else (weight, bias)):
+                held += given, (dense := given.contiguous())
+                addresses[i] = dense.data_ptr()
+            code = _ACTIVATIONS.index(activation)
+            specs += _LAYER_SPEC.pack(*addresses, *weight.shape, code, time_column)
+            time_column = -1
+    return specs, held
+
+
+def _pointers(tensors: Iterable[Tensor | None]) -> bytes:
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return pack(f"{len(addresses)}P", *addresses)
 
 
 def _failed(code: int) -> bool:

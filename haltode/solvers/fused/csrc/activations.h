@@ -90,7 +90,7 @@ void activate_each(float* values, float* slopes, int count) {
 }
 
 // Applies the activation in place. `slopes` may be null, and is untouched by the identity.
-inline void activate_all(int32_t kind, float* values, float* slopes, int count) {
+HALTODE_NOINLINE inline void activate_all(int32_t kind, float* values, float* slopes, int count) {
   switch (kind) {
     case kTanh: return activate_each<kTanh>(values, slopes, count);
     case kSilu: return activate_each<kSilu>(values, slopes, count);

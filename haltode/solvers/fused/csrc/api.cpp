@@ -1,4 +1,4 @@
-// The entry points: packing the block, and sharing its rows among threads.
+// The entry points, which share the rows among threads.
 #include "api.h"
 
 #include <memory>
@@ -45,9 +45,10 @@ void in_parallel(int count, Work work) {
 // A thread is worth waking for a few rows.
 int workers_for(int64_t rows, int threads) { return std::clamp<int64_t>(rows / 4, 1, std::max(threads, 1)); }
 
-bool has_gradient(const Stops& upstream, int64_t row, int dim) {
-  auto any = [&](const float* v) { return std::any_of(v, v + dim, [](float x) { return x != 0; }); };
-  return upstream.time[row] != 0 || any(upstream.x + row * dim) || any(upstream.mean_field + row * dim);
+bool has_gradient(const Problem& problem, const Stops& upstream, int64_t row) {
+  const int64_t dim = problem.dim, saved = problem.task.saves * dim;
+  if (any_nonzero(upstream.x + row * dim, dim) || any_nonzero(upstream.saved + row * saved, saved)) return true;
+  return problem.halts() && (upstream.time[row] != 0 || any_nonzero(upstream.mean_field + row * dim, dim));
 }
 
 bool any_failed(const int64_t* status, int64_t batch) {
@@ -56,8 +57,8 @@ bool any_failed(const int64_t* status, int64_t batch) {
 
 // Gives the longest path to the least loaded worker, and so on down. A fixed split, unlike a
 // shared queue, keeps the order of the gradient's sum the same from run to run.
-std::vector<std::vector<int64_t>> share_out(const Block& block, std::vector<int64_t> rows, int workers) {
-  auto steps = [&](int64_t row) { return block.paths[row].steps.size(); };
+std::vector<std::vector<int64_t>> share_out(const Problem& problem, std::vector<int64_t> rows, int workers) {
+  auto steps = [&](int64_t row) { return problem.paths[row].steps; };
   std::stable_sort(rows.begin(), rows.end(), [&](int64_t a, int64_t b) { return steps(a) > steps(b); });
   std::vector<std::vector<int64_t>> shares(workers);
   std::vector<int64_t> loads(workers);
@@ -71,42 +72,46 @@ std::vector<std::vector<int64_t>> share_out(const Block& block, std::vector<int6
 
 }  // namespace
 
-int haltode_forward(const NetSpec* field, const NetSpec* halting, const MethodSpec* method,
-                    const Options* options, const float* x0, int64_t batch, const Stops* stops,
-                    int64_t* counts, int threads, void** tape) try {
-  std::minstd_rand random;
-  const int dim = field->layers[field->depth - 1].outputs;
-  const int workers = workers_for(batch, threads);
-  std::unique_ptr<Block> block(new Block{pack(*field, random), pack(*halting, random), Method(*method),
-                                         *options, dim, padded(dim), std::vector<Path>(tape ? batch : 0), std::vector<Arena>(workers)});
-  const int capacity = std::clamp<int64_t>((batch + workers - 1) / workers, 1, kTile);
+int haltode_forward(const TaskSpec* task, const LayerSpec* layers, const MethodSpec* method, const float* x0,
+                    const Stops* stops, int64_t* counts, int threads, void** tape) try {
+  const int workers = workers_for(task->batch, threads);
+  auto problem = std::make_unique<Problem>(*task, layers, *method, tape != nullptr, workers);
+  const int capacity = std::clamp<int64_t>((task->batch + workers - 1) / workers, 1, kTile);
   std::atomic<int64_t> next{0};
-  in_parallel(workers, [&](int worker) { ForwardTile(*block, block->arenas[worker], x0, batch, *stops, counts).run(next, capacity); });
-  if (tape) *tape = block.release();
-  return any_failed(counts, batch);
-} catch (const std::bad_alloc&) {
-  return -1;
-}
-
-int haltode_backward(const void* tape, const Stops* upstream, float* grad_x0, float* grad_weights,
-                     int64_t* status, int threads) try {
-  const Block& block = *static_cast<const Block*>(tape);
-  std::vector<int64_t> rows;
-  for (size_t row = 0; row < block.paths.size(); ++row) {
-    if (block.paths[row].status <= kEvent && has_gradient(*upstream, row, block.dim)) rows.push_back(row);
-  }
-  const auto shares = share_out(block, rows, workers_for(rows.size(), threads));
-  std::vector<std::unique_ptr<BackwardTile>> tiles(shares.size());
-  in_parallel(shares.size(), [&](int worker) {
-    tiles[worker] = std::make_unique<BackwardTile>(block, *upstream, grad_x0, status);
-    tiles[worker]->run(shares[worker]);
+  in_parallel(workers, [&](int worker) {
+    ForwardTile(*problem, problem->arenas[worker], x0, *stops, counts).run(next, capacity);
   });
-  for (const auto& tile : tiles) {
-    tile->halting_gradient.add_to(block.halting, tile->field_gradient.add_to(block.field, grad_weights));
-  }
-  return any_failed(status, block.paths.size());
+  if (tape) *tape = problem.release();
+  return any_failed(counts, task->batch);
 } catch (const std::bad_alloc&) {
   return -1;
 }
 
-void haltode_free(void* tape) { delete static_cast<Block*>(tape); }
+int haltode_backward(const void* tape, const Stops* upstream, float* const* gradients, int64_t* status,
+                     int threads) try {
+  const Problem& problem = *static_cast<const Problem*>(tape);
+  std::vector<int64_t> rows;
+  for (int64_t row = 0; row < problem.task.batch; ++row) {
+    status[row] = kReachedEnd;
+    if (problem.paths[row].status <= kEvent && has_gradient(problem, *upstream, row)) {
+      rows.push_back(row);
+    } else {
+      std::fill_n(gradients[0] + row * problem.dim, problem.dim, 0.0f);
+    }
+  }
+  const auto shares = share_out(problem, rows, workers_for(rows.size(), threads));
+  std::vector<Gradient> sums(shares.size());
+  in_parallel(shares.size(), [&](int worker) {
+    if (problem.task.integral != kNoIntegral) sums[worker] = Gradient(problem);
+    BackwardTile(problem, *upstream, gradients[0], sums[worker], status).run(shares[worker]);
+  });
+  if (problem.task.integral != kNoIntegral) {
+    for (size_t worker = 1; worker < sums.size(); ++worker) sums[0].add(sums[worker]);
+    sums[0].write(problem, gradients + 1);
+  }
+  return any_failed(status, problem.task.batch);
+} catch (const std::bad_alloc&) {
+  return -1;
+}
+
+void haltode_free(void* tape) { delete static_cast<Problem*>(tape); }

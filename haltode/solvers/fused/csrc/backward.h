@@ -1,242 +1,247 @@
-// The Gauss adjoint of one thread.
+// The backward pass of one thread, which solves the adjoint equation of points.h.
 //
-// No derivative depends on A or on the mean, so their adjoints a_A and a_mean are constants, and
-// only the adjoint a of x is solved. In reversed time, with rate = h(x) + h_min:
-//
-//     da/ds = a . df/dx + (a_A + a_mean . x) dh/dx + rate a_mean
-//
-// and the parameter gradient is the integral of a . df/dp + (a_A + a_mean . x) dh/dp. A backward
-// step never spans two forward steps. With an adaptive method it is accepted only if both a and
-// the integral are accurate, the latter judged along one fixed direction in the parameters.
+// A backward step never spans two forward steps, or a saved time, at which a jumps. The Gauss
+// adjoint integrates over each step as it is taken, and with an adaptive method accepts it only if
+// both a and the integral are accurate. The quadrature adjoint integrates when a row is done.
 #pragma once
 
-#include "stepping.h"
+#include "points.h"
+#include "quadrature.h"
 
 class BackwardTile {
  public:
-  BackwardTile(const Block& block, const Stops& upstream, float* grad_x0, int64_t* status)
-      : field_gradient(block.field), halting_gradient(block.halting), block_(block),
-        method_(block.method), options_(block.options), upstream_(upstream), grad_x0_(grad_x0),
-        status_(status), width_(block.width), a_(kTile, width_), a1_(kTile, width_),
-        a_mean_(kTile, width_), x_(kPoints, width_), spare_(1, width_), fresh_(kTile, width_),
-        k_(method_.stages, width_), field_(block.field, kPoints, true),
-        halting_(block.halting, kPoints, true) {
-    for (int n = 0; n < method_.node_count; ++n) method_.weights_at(method_.nodes[n], at_node_[n]);
+  BackwardTile(const Problem& problem, const Stops& upstream, float* grad_x0, Gradient& gradient, int64_t* status)
+      : problem_(problem), method_(problem.method), rule_(problem.rule), task_(problem.task), upstream_(upstream),
+        grad_x0_(grad_x0), status_(status), dim_(problem.dim), width_(problem.width),
+        checked_(task_.integral == kGauss && method_.adaptive), a_(kTile, width_), a1_(kTile, width_),
+        a_mean_(kTile, width_), spare_(kTile, width_), k_(method_.stages, width_), points_(problem, kPoints, gradient) {
+    for (int n = 0; task_.integral == kGauss && n < rule_.count; ++n) at_node_[n] = method_.at(rule_.nodes[n]);
+    for (int r = 0; r < kTile; ++r) constants_[r] = {0, a_mean_[r]};
   }
 
   void run(const std::vector<int64_t>& indices) {
     for (size_t next = 0; next < indices.size() || count_ > 0;) {
-      if (const size_t free = kTile - count_; next < indices.size() && free >= kIntake) {
-        const int count = std::min(free, indices.size() - next);
-        admit(indices.data() + next, count);
-        next += count;
+      if (kTile - count_ >= kIntake) {
+        while (count_ < kTile && next < indices.size()) admit(indices[next++]);
       }
-      step();
+      if (count_ > 0) start_afresh(), step();
     }
   }
 
-  NetGradient field_gradient, halting_gradient;
-
  private:
-  static constexpr int kPoints = kTile * kMostNodes;
+  static constexpr int kMostGaussNodes = kPoints / kTile;
 
   struct Row {
     const Path* path;
-    int64_t index, step, attempts;
-    double t, h, end;
-    float a_mass, constants;  // a_A, and the largest magnitude in a_A and a_mean
-    float s_start, s_end;     // the integrand along the fixed direction, at the ends of the step
-    float s_total, s_size;    // its integral so far, and that of its magnitude
+    const Step* step;  // the forward step that it is in, or null once it is back at its start
+    int64_t index, saves;  // saves: how many of its saved times are still ahead of it
+    double t, h = INFINITY, end = 0, limit = 0;
+    int64_t attempts = 0;
+    bool fresh = true;             // a has just begun or jumped, so it has no slope yet
+    float largest_constant = 0;    // in a_A and a_mean
+    float s_start = 0, s_end = 0;  // the integrand along the fixed direction, at the ends of the step
+    Sums sums = {};
   };
 
-  // Reads a row's x at time t from the tape, into a point at which the nets will be evaluated.
-  void place(int point, const Row& row, double t) {
-    const Path::Step& step = row.path->steps[row.step];
-    const float theta = (t - step.start) / (step.end - step.start);
-    const int degree = method_.degree, n = width_;
-    const float* powers = step.powers;
-    float* out = x_[point];
-    for (int i = 0; i < n; i += kLanes) {
-      Vec x = load(powers + degree * n + i);
-      for (int j = degree - 1; j >= 0; --j) x = x * theta + load(powers + j * n + i);
-      store(out + i, x);
+  double saved_time(const Row& row) const { return problem_.saved_times[row.index * task_.saves + row.saves - 1]; }
+
+  HALTODE_NOINLINE void admit(int64_t index) {
+    const int r = count_++;
+    const Path& path = problem_.paths[index];
+    Row& row = rows_[r] = {&path, path.last, index, task_.saves, path.stop};
+    float* a = a_[r];
+    a_.clear_row(r);
+    std::copy_n(upstream_.x + index * dim_, dim_, a);
+    if (problem_.halts()) {  // Back through the readout, mean + (1 - A) x.
+      const float* given = upstream_.mean_field + index * dim_;
+      for (int j = 0; j < dim_; ++j) a_mean_[r][j] = given[j], a[j] += (1 - path.mass) * given[j];
     }
-    times_[point] = t;
+    arrive(r);
+    if (row.saves > 0 && !any_nonzero(a, dim_)) row.t = saved_time(row), arrive(r);  // a is zero until then.
+    if (!row.step) retire(r, kReachedEnd);
   }
 
-  void evaluate(int points) {
-    field_.forward(x_[0], width_, times_, points);
-    halting_.forward(x_[0], width_, times_, points);
+  // Adds the gradients of the states saved at a row's time, and finds where it must land next.
+  HALTODE_NOINLINE void arrive(int r) {
+    Row& row = rows_[r];
+    auto ahead = [&](double t) { return (row.t - t) * row.path->direction > 0; };
+    for (; row.saves > 0; --row.saves) {
+      const float* kick = upstream_.saved + (row.index * task_.saves + row.saves - 1) * dim_;
+      if (!any_nonzero(kick, dim_)) continue;
+      if (ahead(saved_time(row))) break;
+      for (int j = 0; j < dim_; ++j) a_[r][j] += kick[j];
+      row.fresh = true;
+      quadratures_[r].cut();
+    }
+    while (row.step && !ahead(row.step->start)) row.step = row.step->previous;
+    if (!row.step) return;
+    row.h = INFINITY, row.limit = row.step->start;
+    if (row.saves > 0 && (saved_time(row) - row.limit) * row.path->direction > 0) row.limit = saved_time(row);
+    // The steps of a row lie far apart, where the processor would not look ahead.
+    if (const Step* previous = row.step->previous) {
+      for (int i = -Step::kFloats; i < (method_.degree + 1) * width_; i += 16) __builtin_prefetch(previous->powers() + i, 0, 2);
+    }
   }
 
-  float rate(int point) const { return halting_.output(point)[0] + float(options_.h_min); }
-
-  void seed_halting(int point, int r) {
-    store(halting_.cotangent(point), Vec{rows_[r].a_mass + dot(a_mean_[r], x_[point], width_)});
+  // Gives the fresh rows their first slopes.
+  HALTODE_NOINLINE void start_afresh() {
+    int which[kTile], count = 0;
+    for (int r = 0; r < count_; ++r) {
+      if (rows_[r].fresh) points_.place(count, *rows_[r].step, rows_[r].t), which[count++] = r;
+    }
+    if (count == 0) return;
+    points_.evaluate(count, problem_.halts());
+    Constants constants[kTile];
+    for (int point = 0; point < count; ++point) {
+      if (problem_.halts()) find_constants(which[point], point);  // Only a plain ODE has jumps.
+      constants[point] = constants_[which[point]];
+      copy(points_.adjoint(point), a_[which[point]], width_);
+    }
+    points_.slopes(constants, spare_[0]);
+    const float* s = checked_ ? points_.along_direction() : nullptr;
+    for (int point = 0; point < count; ++point) {
+      copy(k_.at(0, which[point]), spare_[point], width_);
+      rows_[which[point]].fresh = false;
+      if (s) rows_[which[point]].s_start = s[point];
+    }
   }
 
-  float along_direction(int point) const {
-    return field_.along_direction(point) + halting_.along_direction(point);
+  void find_constants(int r, int point) {
+    Row& row = rows_[r];
+    float& a_mass = constants_[r].mass = -dot(a_mean_[r], points_.x(point), width_);
+    if (row.path->status == kEvent && !task_.detach_time) {
+      // The event correction of stop.py, for g = A - threshold, whose slope is the rate:
+      // mu = (dL/dx . f + dL/dT) / rate. The terms of A and of the mean cancel.
+      a_mass -= (dot(a_[r], points_.velocity(point), width_) + upstream_.time[row.index]) / points_.rate(point);
+    }
+    row.largest_constant = std::max(std::abs(a_mass), largest_magnitude(a_mean_[r], width_));
   }
 
-  // da/ds for rows [begin, count_), whose points have been evaluated, into the top of `out`.
-  void slope(const Matrix& a, int begin, Matrix& out) {
-    for (int r = begin, point = 0, n = width_; r < count_; ++r, ++point) {
-      const float weight = rate(point), *adjoint = a[r], *a_mean = a_mean_[r];
-      float *cotangent = field_.cotangent(point), *direct = out[point];
-      for (int i = 0; i < n; i += kLanes) {
-        store(cotangent + i, load(adjoint + i));
-        store(direct + i, weight * load(a_mean + i));
-      }
-      seed_halting(point, r);
-    }
-    field_.backward(&out);
-    halting_.backward(&out);
-  }
-
-  void admit(const int64_t* indices, int count) {
-    const int begin = count_, dim = block_.dim;
-    for (int point = 0; point < count; ++point, ++count_) {
-      const int64_t index = indices[point];
-      const Path& path = block_.paths[index];
-      rows_[count_] = {&path, index, int64_t(path.steps.size()) - 1, 0, path.stop, INFINITY};
-      // Back through the readout, mean + (1 - A) x.
-      float *a = a_[count_], *a_mean = a_mean_[count_];
-      std::copy_n(upstream_.mean_field + index * dim, dim, a_mean);
-      for (int j = 0; j < width_; ++j) a[j] = j < dim ? upstream_.x[index * dim + j] + (1 - path.mass) * a_mean[j] : 0;
-      place(point, rows_[count_], path.stop);
-    }
-    evaluate(count);
-    for (int r = begin, point = 0; r < count_; ++r, ++point) {
-      Row& row = rows_[r];
-      row.a_mass = -dot(a_mean_[r], x_[point], width_);
-      if (row.path->status == kEvent && !options_.detach_time) {
-        // The event correction of stop.py, for g = A - threshold, whose slope is the rate:
-        // mu = (dL/dx . f + dL/dT) / rate. The terms of A and of the mean cancel.
-        row.a_mass -= (dot(a_[r], field_.output(point), width_) + upstream_.time[row.index]) / rate(point);
-      }
-      row.constants = std::max(std::abs(row.a_mass), largest_magnitude(a_mean_[r], width_));
-    }
-    slope(a_, begin, fresh_);
-    for (int r = begin; r < count_; ++r) {
-      std::copy_n(fresh_[r - begin], width_, k_[0][r]);
-      if (method_.adaptive) rows_[r].s_start = along_direction(r - begin);
-    }
+  HALTODE_NOINLINE void place(int point, const Row& row, double fraction) {
+    points_.place(point, *row.step, row.t + fraction * (row.end - row.t));
   }
 
   void step() {
     for (int r = 0; r < count_; ++r) {
       Row& row = rows_[r];
-      row.end = step_end(method_, row.t, row.h, row.path->steps[row.step].start, INFINITY);
+      row.end = step_end(method_, row.t, row.h, row.limit, INFINITY);
+      k_.h[r] = row.t - row.end;
     }
     for (int stage = 1; stage < method_.stages; ++stage) {
       // x depends on t alone, so stages at the same time share one evaluation of the nets.
-      const bool moved = stage == 1 || method_.c[stage] != method_.c[stage - 1];
-      for (int r = 0; r < count_; ++r) {
-        const double h = rows_[r].t - rows_[r].end;
-        if (moved) place(r, rows_[r], rows_[r].t - method_.c[stage] * h);
-        k_.combine(a1_[r], a_[r], h, method_.a[stage], stage, r, width_);
+      if (stage == 1 || method_.c[stage] != method_.c[stage - 1]) {
+        for (int r = 0; r < count_; ++r) place(r, rows_[r], method_.c[stage]);
+        points_.evaluate(count_);
       }
-      if (moved) evaluate(count_);
-      slope(a1_, 0, k_[stage]);
+      k_.combine(points_.adjoint(0), &a_, method_.a[stage], 0, count_, width_);
+      if (stage == method_.stages - 1) copy(a1_[0], points_.adjoint(0), count_ * width_);
+      points_.slopes(constants_, k_.at(stage, 0));
     }
-    for (int r = 0; method_.adaptive && r < count_; ++r) rows_[r].s_end = along_direction(r);
-
-    differentiate_at_nodes();
-    float errors[kTile], weights[kPoints];
-    for (int r = 0, point = 0; r < count_; ++r) {
-      errors[r] = error(r);
-      const float h = errors[r] <= 1 ? rows_[r].t - rows_[r].end : 0;
-      for (int n = 0; n < method_.node_count; ++n) weights[point++] = h * method_.weights[n];
+    if (checked_) {
+      const float* s = points_.along_direction();
+      for (int r = 0; r < count_; ++r) rows_[r].s_end = s[r];
     }
-    field_.add_gradient(weights, field_gradient);
-    halting_.add_gradient(weights, halting_gradient);
+    judge_adjoints();
+    if (task_.integral == kGauss) integrate_step();
     // Downwards, because the last row takes the place of one that retires.
-    for (int r = count_ - 1; r >= 0; --r) advance(r, errors[r]);
+    for (int r = count_ - 1; r >= 0; --r) advance(r);
   }
 
-  // One pass through the nets for all the Gauss nodes of all the rows.
-  void differentiate_at_nodes() {
-    for (int r = 0, point = 0; r < count_; ++r) {
-      const double h = rows_[r].t - rows_[r].end;
-      for (int n = 0; n < method_.node_count; ++n, ++point) {
-        place(point, rows_[r], rows_[r].t - method_.nodes[n] * h);
-        k_.combine(field_.cotangent(point), a_[r], h, at_node_[n], method_.stages, r, width_);
-        seed_halting(point, r);
+  HALTODE_NOINLINE void judge_adjoints() {
+    if (method_.adaptive) k_.combine(spare_[0], nullptr, method_.error, 0, count_, width_);
+    for (int r = 0; r < count_; ++r) {
+      errors_[r] = all_finite(a1_[r], width_) ? 0 : NAN;
+      if (!method_.adaptive) continue;
+      const float atol = task_.adjoint_floor * std::max(rows_[r].largest_constant, largest_magnitude(a_[r], width_));
+      errors_[r] += scaled_norm(spare_[r], a_[r], a1_[r], atol, task_.adjoint_rtol, width_, problem_.entries());
+    }
+  }
+
+  // One pass through the nets for the Gauss nodes of all the rows whose adjoint is accurate.
+  HALTODE_NOINLINE void integrate_step() {
+    int which[kTile], count = 0;
+    for (int r = 0; r < count_; ++r) {
+      if (errors_[r] <= 1) which[count++] = r;
+    }
+    if (count == 0) return;
+    const int nodes = rule_.count;
+    for (int n = 0; n < nodes; ++n) {
+      k_.combine(spare_[0], &a_, at_node_[n], 0, count_, width_);
+      for (int i = 0; i < count; ++i) {
+        const int r = which[i], point = i * nodes + n;
+        place(point, rows_[r], rule_.nodes[n]);
+        points_.seed(point, spare_[r], constants_[r], k_.h[r] * rule_.weights[n]);
       }
     }
-    evaluate(count_ * method_.node_count);
-    field_.backward(nullptr);
-    halting_.backward(nullptr);
-  }
-
-  // The step's error in tolerances, or NaN. If it passes, the step joins the row's sums.
-  float error(int r) {
-    Row& row = rows_[r];
-    if (!all_finite(a1_[r], width_)) return NAN;
-    if (!method_.adaptive) return 0;
-
-    const float h = row.t - row.end;
-    const float atol = options_.adjoint_floor * std::max(row.constants, largest_magnitude(a_[r], width_)) + FLT_MIN;
-    k_.combine(spare_[0], nullptr, h, method_.error, method_.stages, r, width_);
-    const float of_adjoint = scaled_norm(spare_[0], a_[r], a1_[r], atol, options_.adjoint_rtol, width_, 2 * block_.dim + 1);
-
-    // The rule of integral.py, which gives the reasons.
-    const int nodes = method_.node_count;
-    float miss = method_.check[0] * row.s_start + method_.check[nodes + 1] * row.s_end;
-    float typical = std::abs(row.s_start) + std::abs(row.s_end), total = row.s_total;
-    for (int n = 0; n < nodes; ++n) {
-      const float s = along_direction(r * nodes + n);
-      miss += method_.check[n + 1] * s, typical += std::abs(s), total += h * method_.weights[n] * s;
+    points_.evaluate(count * nodes);
+    points_.differentiate();
+    const float* along = checked_ ? points_.along_direction() : nullptr;
+    for (int i = 0; checked_ && i < count; ++i) {
+      const int r = which[i];
+      float terms[kMostGaussNodes + 2];
+      std::copy_n(along + i * nodes, nodes, terms);
+      terms[nodes] = k_.h[r] * rows_[r].s_start, terms[nodes + 1] = k_.h[r] * rows_[r].s_end;
+      Sums with = rows_[r].sums;
+      const float error = rule_.error(terms, task_.integral_tolerance, with);
+      if (!(error <= errors_[r])) errors_[r] = error;
+      if (error <= 1) rows_[r].sums = with;
+      for (int n = 0; !(error <= 1) && n < nodes; ++n) points_.discard(i * nodes + n);
     }
-    typical /= nodes + 2;
-    miss = std::abs(miss) * std::clamp(100 * std::abs(miss) / (typical + FLT_MIN), 1.0f, 10.0f);
-    const float size = row.s_size + h * typical;
-    const float allowed = options_.integral_tolerance * std::max(std::abs(total), size / 10);
-    const float of_integral = h * miss / (allowed + FLT_MIN);
-
-    const float worst = std::isnan(of_adjoint + of_integral) ? NAN : std::max(of_adjoint, of_integral);
-    if (worst <= 1) row.s_total = total, row.s_size = size;
-    return worst;
+    points_.add_gradient(count * nodes);
   }
 
-  void advance(int r, float error) {
+  void advance(int r) {
     Row& row = rows_[r];
-    const bool landed = error <= 1 && row.end == row.path->steps[row.step].start;
-    // After landing, try the whole of the next forward step.
-    row.h = landed ? INFINITY : next_step(method_, row.t - row.end, error);
+    const float error = errors_[r];
+    const bool landed = error <= 1 && row.end == row.limit;
+    if (!landed) row.h = next_step(method_, row.t - row.end, error);
     if (error <= 1) {
+      if (task_.integral == kQuadrature) {
+        k_.write_powers(quadratures_[r].keep({row.t, row.end}, row.step, (method_.degree + 1) * width_), a_, method_, r, width_);
+      }
       row.t = row.end, row.s_start = row.s_end;
-      std::copy_n(a1_[r], width_, a_[r]);
-      std::copy_n(k_[method_.stages - 1][r], width_, k_[0][r]);
+      copy(a_[r], a1_[r], width_);
+      copy(k_.at(0, r), k_.at(method_.stages - 1, r), width_);
     }
-    if (landed && --row.step < 0) return retire(r, kReachedEnd);
+    if (landed) arrive(r);
+    if (!row.step) return retire(r, kReachedEnd);
     if (!landed && (!method_.adaptive || row.h < shortest_step(row.t))) return retire(r, why_stuck(error));
-    // A forward step that has to be split costs a rejection and two steps.
-    if (++row.attempts - 3 * int64_t(row.path->steps.size()) > options_.max_steps) retire(r, kMaxSteps);
+    // A stretch that has to be split costs a rejection and two steps.
+    if (++row.attempts - 3 * (row.path->steps + task_.saves) > task_.max_steps) retire(r, kMaxSteps);
   }
 
-  void retire(int r, Status status) {
-    std::copy_n(a_[r], block_.dim, grad_x0_ + rows_[r].index * block_.dim);
-    status_[rows_[r].index] = status;
+  HALTODE_NOINLINE void retire(int r, Status status) {
+    const int64_t index = rows_[r].index;
+    if (status == kReachedEnd && !all_finite(a_[r], width_)) status = kNonfinite;
+    if (status == kReachedEnd && task_.integral == kQuadrature) status = quadratures_[r].integrate(problem_, constants_[r], points_);
+    std::copy_n(a_[r], dim_, grad_x0_ + index * dim_);
+    status_[index] = status;
+
     rows_[r] = rows_[--count_];
-    a_.copy_row(count_, r);
-    a_mean_.copy_row(count_, r);
-    k_[0].copy_row(count_, r);
+    constants_[r].mass = constants_[count_].mass;
+    copy(a_[r], a_[count_], width_);
+    copy(a_mean_[r], a_mean_[count_], width_);
+    copy(k_.at(0, r), k_.at(0, count_), width_);
+    if (task_.integral == kQuadrature) quadratures_[r].clear(), std::swap(quadratures_[r], quadratures_[count_]);
   }
 
-  const Block& block_;
+  const Problem& problem_;
   const Method& method_;
-  const Options& options_;
+  const Rule& rule_;
+  const TaskSpec& task_;
   const Stops& upstream_;
   float* grad_x0_;
   int64_t* status_;
-  const int width_;
+  const int dim_, width_;
+  const bool checked_;  // whether each step's integral is judged
 
   int count_ = 0;
   Row rows_[kTile];
-  float times_[kPoints], at_node_[kMostNodes][kMostStages];
-  Matrix a_, a1_, a_mean_, x_, spare_, fresh_;
+  Constants constants_[kTile];
+  Quadrature quadratures_[kTile];
+  float errors_[kTile];  // of each row's step, in tolerances, or NaN
+  Mix at_node_[kMostGaussNodes];
+  Matrix a_, a1_, a_mean_, spare_;
   Slopes k_;
-  Pass field_, halting_;
+  Points points_;
 };

@@ -10,6 +10,8 @@
 #include <vector>
 
 #define HALTODE_INLINE inline __attribute__((always_inline))
+// For what has a whole tile to work on, or is rare. Copies of it would only slow the build.
+#define HALTODE_NOINLINE __attribute__((noinline))
 
 constexpr int kLanes = HALTODE_LANES;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -34,12 +36,43 @@ HALTODE_INLINE Vec at_least(Vec v, Vec bound) { return bound > v ? bound : v; }
 HALTODE_INLINE Vec at_most(Vec v, Vec bound) { return bound < v ? bound : v; }
 #endif
 
-HALTODE_INLINE float sum(Vec v) {
-  typedef float Quad __attribute__((vector_size(16)));
+typedef float Quad __attribute__((vector_size(16)));
+
+HALTODE_INLINE Quad fold(Vec v) {
   Quad quads[kLanes / 4];
   std::memcpy(quads, &v, sizeof v);
   for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
-  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+  return quads[0];
+}
+
+HALTODE_INLINE float sum(Vec v) {
+  const Quad q = fold(v);
+  return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+#ifdef __clang__
+#define HALTODE_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t QuadIndex __attribute__((vector_size(16)));
+#define HALTODE_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, QuadIndex{__VA_ARGS__})
+#endif
+
+// The sums of four vectors, for little more than the price of one.
+HALTODE_INLINE Quad sums_of(const Vec (&v)[4]) {
+  const Quad a = fold(v[0]), b = fold(v[1]), c = fold(v[2]), d = fold(v[3]);
+  const Quad ab = HALTODE_SHUFFLE(a, b, 0, 4, 1, 5) + HALTODE_SHUFFLE(a, b, 2, 6, 3, 7);
+  const Quad cd = HALTODE_SHUFFLE(c, d, 0, 4, 1, 5) + HALTODE_SHUFFLE(c, d, 2, 6, 3, 7);
+  return HALTODE_SHUFFLE(ab, cd, 0, 1, 4, 5) + HALTODE_SHUFFLE(ab, cd, 2, 3, 6, 7);
+}
+
+HALTODE_INLINE void scale(float* out, float factor, const float* v, int n) {
+  for (int i = 0; i < n; i += kLanes) store(out + i, factor * load(v + i));
+}
+
+HALTODE_INLINE void copy(float* out, const float* v, int n) { scale(out, 1, v, n); }
+
+inline bool any_nonzero(const float* v, int64_t count) {
+  return std::any_of(v, v + count, [](float x) { return x != 0; });
 }
 
 HALTODE_INLINE float dot(const float* a, const float* b, int n) {
@@ -78,10 +111,13 @@ struct CacheAligned {
 class Matrix {
  public:
   Matrix() = default;
-  Matrix(int64_t rows, int columns) : stride(padded(columns)), data_(rows * stride) {}
+  HALTODE_NOINLINE Matrix(int64_t rows, int columns) : stride(padded(columns)), data_(rows * stride) {}
   float* operator[](int64_t row) { return data_.data() + row * stride; }
   const float* operator[](int64_t row) const { return data_.data() + row * stride; }
-  void copy_row(int64_t from, int64_t to) { std::memmove((*this)[to], (*this)[from], 4 * stride); }
+  void clear_row(int64_t row) { std::fill_n((*this)[row], stride, 0.0f); }
+  void add(const Matrix& other) {
+    for (size_t i = 0; i < data_.size(); i += kLanes) store(&data_[i], load(&data_[i]) + load(&other.data_[i]));
+  }
 
   int stride = 0;
 

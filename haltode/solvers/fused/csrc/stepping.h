@@ -1,99 +1,110 @@
-// What both passes share: the block, Runge-Kutta arithmetic and step control.
-// The control follows batched.py, its plain PyTorch twin.
+// Runge-Kutta arithmetic and step control. The control follows batched.py, its PyTorch twin.
 #pragma once
 
 #include <cfloat>
 #include <cmath>
 
 #include "api.h"
-#include "net.h"
-#include "tape.h"
+#include "simd.h"
 
 // Rows that a thread steps together: several register tiles, yet their buffers stay in cache.
 constexpr int kTile = 24;
 // A tile takes in new rows once it has this many free places, so that they start together.
 constexpr int kIntake = 6;
-constexpr int kMostStages = 8, kMostDegree = 4, kMostNodes = 3;
+constexpr int kMostStages = 7, kMostDegree = 4;
+
+// Weights for the slopes of a step, without those that are zero.
+struct Mix {
+  int count = 0, stages[kMostStages];
+  float weights[kMostStages];
+
+  Mix() = default;
+  HALTODE_NOINLINE Mix(const double* all, int n) {
+    for (int i = 0; i < n; ++i) {
+      if (all[i] != 0 || (count == 0 && i == n - 1)) stages[count] = i, weights[count++] = all[i];
+    }
+  }
+};
 
 struct Method {
-  int order, stages, degree, node_count;
+  int order, stages, degree;
   bool adaptive;
-  double c[kMostStages], nodes[kMostNodes];
-  float a[kMostStages][kMostStages], error[kMostStages], dense[kMostDegree][kMostStages];
-  float weights[kMostNodes], check[kMostNodes + 2];
+  double c[kMostStages], dense[kMostDegree][kMostStages];
+  Mix a[kMostStages], error, powers[kMostDegree];
 
   explicit Method(const MethodSpec& spec)
-      : order(spec.order), stages(spec.stages), degree(spec.degree), node_count(spec.node_count),
-        adaptive(spec.error) {
+      : order(spec.order), stages(spec.stages), degree(spec.degree), adaptive(spec.error) {
     std::copy_n(spec.c, stages, c);
-    for (int i = 0; i < stages; ++i) std::copy_n(spec.a + i * stages, stages, a[i]);
-    for (int j = 0; j < degree; ++j) std::copy_n(spec.dense + j * stages, stages, dense[j]);
-    std::copy_n(spec.nodes, node_count, nodes);
-    std::copy_n(spec.weights, node_count, weights);
-    if (!adaptive) return;
-    std::copy_n(spec.error, stages, error);
-    std::copy_n(spec.check, node_count + 2, check);
-  }
-
-  // The weights of the slopes that give y(t + theta h).
-  void weights_at(double theta, float* out) const {
-    for (int i = 0; i < stages; ++i) {
-      double weight = 0;
-      for (int j = degree - 1; j >= 0; --j) weight = (weight + dense[j][i]) * theta;
-      out[i] = weight;
+    for (int i = 1; i < stages; ++i) a[i] = Mix(spec.a + i * stages, i);
+    for (int j = 0; j < degree; ++j) {
+      std::copy_n(spec.dense + j * stages, stages, dense[j]);
+      powers[j] = Mix(dense[j], stages);
     }
+    if (adaptive) error = Mix(spec.error, stages);
+  }
+
+  // What gives y(t + theta h).
+  HALTODE_NOINLINE Mix at(double theta) const {
+    double weights[kMostStages] = {};
+    for (int j = degree - 1; j >= 0; --j) {
+      for (int i = 0; i < stages; ++i) weights[i] = (weights[i] + dense[j][i]) * theta;
+    }
+    return Mix(weights, stages);
   }
 };
 
-struct Block {
-  Net field, halting;
-  Method method;
-  Options options;
-  int dim, width;             // width is dim, padded
-  std::vector<Path> paths;    // for each row, if a backward pass may follow
-  std::vector<Arena> arenas;  // for each thread
-};
-
-// The slopes of a tile's rows at each stage.
+// The steps that a tile's rows are trying: their lengths, and their slopes at each stage.
 class Slopes {
  public:
-  Slopes(int stages, int columns) : k_(stages, Matrix(kTile, columns)) {}
-  Matrix& operator[](int stage) { return k_[stage]; }
+  Slopes(int stages, int columns) : k_(stages * kTile, columns) {}
+  float* at(int stage, int row) { return k_[stage * kTile + row]; }
 
-  // out = base + h * sum of weights[i] * k[i][row], over the first `count` stages and `n` columns.
-  // A null `base` is zero.
-  void combine(float* out, const float* base, float h, const float* weights, int count, int row, int n) const {
-    switch (count) {
-      case 1: return combine<1>(out, base, h, weights, row, n);
-      case 2: return combine<2>(out, base, h, weights, row, n);
-      case 3: return combine<3>(out, base, h, weights, row, n);
-      case 4: return combine<4>(out, base, h, weights, row, n);
-      case 5: return combine<5>(out, base, h, weights, row, n);
-      case 6: return combine<6>(out, base, h, weights, row, n);
-      case 7: return combine<7>(out, base, h, weights, row, n);
-      case 8: return combine<8>(out, base, h, weights, row, n);
+  // For rows [begin, end): out = base + h * the mix of the slopes, over the first `n` columns.
+  // `out` points at the first of the rows, and is as wide as the slopes. A null `base` is zero.
+  HALTODE_NOINLINE void combine(float* out, const Matrix* base, const Mix& mix, int begin, int end, int n) const {
+    switch (mix.count) {
+      case 1: return combine_of<1>(out, base, mix, begin, end, n);
+      case 2: return combine_of<2>(out, base, mix, begin, end, n);
+      case 3: return combine_of<3>(out, base, mix, begin, end, n);
+      case 4: return combine_of<4>(out, base, mix, begin, end, n);
+      case 5: return combine_of<5>(out, base, mix, begin, end, n);
+      case 6: return combine_of<6>(out, base, mix, begin, end, n);
+      case 7: return combine_of<7>(out, base, mix, begin, end, n);
     }
   }
+
+  // A row's dense output from `y`, as the (degree + 1, n) powers of a Stretch.
+  void write_powers(float* out, const Matrix& y, const Method& method, int row, int n) const {
+    copy(out, y[row], n);
+    for (int j = 0; j < method.degree; ++j) combine(out += n, nullptr, method.powers[j], row, row + 1, n);
+  }
+
+  float h[kTile];
 
  private:
   template <int kCount>
-  HALTODE_INLINE void combine(float* out, const float* base, float h, const float* weights, int row, int n) const {
-    const float* k[kCount];
+  HALTODE_INLINE void combine_of(float* out, const Matrix* base, const Mix& mix, int begin, int end, int n) const {
+    const float *k[kCount], *from = base ? (*base)[begin] : nullptr;
     Vec weight[kCount];
-    for (int i = 0; i < kCount; ++i) k[i] = k_[i][row], weight[i] = splat(weights[i]);
-    for (int at = 0; at < n; at += kLanes) {
-      Vec total = weight[0] * load(k[0] + at);
-      for (int i = 1; i < kCount; ++i) total += weight[i] * load(k[i] + at);
-      store(out + at, (base ? load(base + at) : Vec{}) + h * total);
+    for (int i = 0; i < kCount; ++i) k[i] = k_[mix.stages[i] * kTile + begin], weight[i] = splat(mix.weights[i]);
+    const ptrdiff_t stride = k_.stride;
+    for (int r = 0; r < end - begin; ++r) {
+      const Vec length = splat(h[begin + r]);
+      for (ptrdiff_t at = r * stride, stop = at + n; at < stop; at += kLanes) {
+        Vec total = weight[0] * load(k[0] + at);
+        for (int i = 1; i < kCount; ++i) total += weight[i] * load(k[i] + at);
+        store(out + at, from ? load(from + at) + length * total : length * total);
+      }
     }
   }
 
-  std::vector<Matrix> k_;
+  Matrix k_;
 };
 
 // The root mean square of v / (atol + rtol max(|y0|, |y1|)), over `count` real entries of `n`.
 inline float scaled_norm(const float* v, const float* y0, const float* y1, float atol, float rtol, int n, int count) {
   Vec squares{};
+  atol = std::max(atol, FLT_MIN);  // The padding is zero, and must not be divided by zero.
   for (int at = 0; at < n; at += kLanes) {
     const Vec scaled = load(v + at) / (atol + rtol * at_least(vabs(load(y0 + at)), vabs(load(y1 + at))));
     squares += scaled * scaled;

@@ -6,19 +6,52 @@
 #include "api.h"
 #include "simd.h"
 
-// One row's accepted steps. Only x is kept, because no derivative depends on A or on the mean.
-struct Path {
-  struct Step {
-    double start, end;
-    const float* powers;  // (degree + 1, padded dim): x as a polynomial in the step's fraction
-  };
-  std::vector<Step> steps;
-  double stop = 0;
-  float mass = 0;  // A at the stop
-  Status status = kReachedEnd;
+template <int kDegree>
+HALTODE_INLINE void polynomial_at(float* out, const float* powers, int n, float theta) {
+  for (int i = 0; i < n; i += kLanes) {
+    Vec x = load(powers + kDegree * n + i);
+    for (int j = kDegree - 1; j >= 0; --j) x = x * theta + load(powers + j * n + i);
+    store(out + i, x);
+  }
+}
+
+// A stretch of time, and a vector as a polynomial in the fraction of it that has passed.
+struct Stretch {
+  double start, end;
+
+  // `powers` is (degree + 1, n).
+  HALTODE_INLINE void read(float* out, const float* powers, int degree, int n, double t) const {
+    const float theta = (t - start) / (end - start);
+    switch (degree) {
+      case 1: return polynomial_at<1>(out, powers, n, theta);
+      case 2: return polynomial_at<2>(out, powers, n, theta);
+      case 3: return polynomial_at<3>(out, powers, n, theta);
+      case 4: return polynomial_at<4>(out, powers, n, theta);
+    }
+  }
 };
 
-// One thread's memory for polynomials, taken a chunk at a time so that it follows the steps made.
+// An accepted step, followed in memory by the powers of x. Only x is kept, because no derivative
+// depends on A or on the mean.
+struct Step : Stretch {
+  const Step* previous;
+
+  static constexpr int kFloats = padded(6);
+  const float* powers() const { return reinterpret_cast<const float*>(this) + kFloats; }
+};
+static_assert(sizeof(Step) <= Step::kFloats * sizeof(float));
+
+// One row's forward pass.
+struct Path {
+  const Step* last;
+  int64_t steps;
+  double stop;
+  float direction;  // of time, 1 or -1
+  float mass;       // A at the stop
+  Status status;
+};
+
+// One thread's memory for steps, taken a chunk at a time so that it follows the steps made.
 // Chunks are reused by later solves, up to a limit: fresh pages cost more than filling them does.
 class Arena {
  public:
