@@ -17,10 +17,10 @@ from haltode.solvers.results import raise_for_failures
 from haltode.solvers.tableaus import TABLEAUS
 
 _ACTIVATIONS = ("identity", "tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid")
-_INTEGRALS = (None, "gauss", "quadrature")
+_ADJOINTS = (None, "gauss", "quadrature")
 # By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
 _BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
-_MOST_STAGES, _MOST_DEGREE, _MOST_NODES = 7, 4, {"gauss": 3, "quadrature": 15}
+_MOST_STAGES, _MOST_DEGREE, _MOST_NODES = 7, 4, 15
 _RESOLUTION = torch.finfo(torch.float32).eps
 
 # What is made at every call is packed as bytes, several times faster than a ctypes structure.
@@ -130,7 +130,7 @@ def _describe_method(name: str, adjoint: str) -> _MethodSpec:
     degree = len(tableau.dense)
     assert tableau.stages <= _MOST_STAGES
     assert degree <= _MOST_DEGREE
-    assert len(nodes) <= _MOST_NODES[adjoint]
+    assert len(nodes) <= _MOST_NODES
     arrays = (tableau.nodes, tableau.matrix, tableau.error, tableau.dense, nodes, weights, checks)
     copies = [None if x is None else (c_double * np.size(x))(*np.ravel(x)) for x in arrays]
     return _MethodSpec(*copies, tableau.order, tableau.stages, degree, len(nodes), len(checks))
@@ -148,7 +148,7 @@ def _describe_task(task: Task, batch: int, integrates: bool) -> bytes:
         *(settings.adjoint_floor(_RESOLUTION), settings.integral_tolerance(_RESOLUTION)),
         *(settings.dt or 0, settings.longest_step),
         *(len(task.field.layers), 0 if net is None else len(net.layers), bool(detach_time)),
-        _INTEGRALS.index(settings.adjoint.name if integrates else None),
+        _ADJOINTS.index(settings.adjoint.name if integrates else None),
     )
 
 

@@ -102,10 +102,10 @@ int haltode_backward(const void* tape, const Stops* upstream, float* const* grad
   const auto shares = share_out(problem, rows, workers_for(rows.size(), threads));
   std::vector<Gradient> sums(shares.size());
   in_parallel(shares.size(), [&](int worker) {
-    if (problem.task.integral != kNoIntegral) sums[worker] = Gradient(problem);
+    if (problem.task.adjoint != kNoIntegral) sums[worker] = Gradient(problem);
     BackwardTile(problem, *upstream, gradients[0], sums[worker], status).run(shares[worker]);
   });
-  if (problem.task.integral != kNoIntegral) {
+  if (problem.task.adjoint != kNoIntegral) {
     for (size_t worker = 1; worker < sums.size(); ++worker) sums[0].add(sums[worker]);
     sums[0].write(problem, gradients + 1);
   }

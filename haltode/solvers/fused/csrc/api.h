@@ -10,8 +10,8 @@ enum Activation : int32_t { kIdentity, kTanh, kSilu, kSoftplus, kRelu, kGelu, kE
 // The values of haltode.Status.
 enum Status : int64_t { kReachedEnd = 0, kEvent = 1, kMaxSteps = 2, kNonfinite = 4, kStepTooSmall = 5 };
 
-// How the parameter gradient is integrated, if it is wanted.
-enum Integral : int32_t { kNoIntegral, kGauss, kQuadrature };
+// The adjoints differ only in how they integrate the parameter gradient, which may not be wanted.
+enum Adjoint : int32_t { kNoIntegral, kGauss, kQuadrature };
 
 struct LayerSpec {
   const float* weight;  // (outputs, inputs)
@@ -40,7 +40,7 @@ struct TaskSpec {
   double rtol, atol, adjoint_rtol, adjoint_floor, integral_tolerance;
   double dt, dt_max;                   // dt is 0 when the first step is to be chosen
   int32_t field_depth, halting_depth;  // a plain ODE has no halting layers
-  int32_t detach_time, integral;
+  int32_t detach_time, adjoint;
 };
 
 // What a row has at its stop, or the gradients of the loss in those.

@@ -1,21 +1,19 @@
 // The backward pass of one thread, which solves the adjoint equation of points.h.
 //
 // A backward step never spans two forward steps, or a saved time, at which a jumps. The Gauss
-// adjoint integrates over each step as it is taken, and with an adaptive method accepts it only if
-// both a and the integral are accurate. The quadrature adjoint integrates when a row is done.
+// adjoint integrates over each step as it is taken, and the quadrature adjoint when a row is done.
 #pragma once
 
-#include "points.h"
-#include "quadrature.h"
+#include "integral.h"
 
 class BackwardTile {
  public:
   BackwardTile(const Problem& problem, const Stops& upstream, float* grad_x0, Gradient& gradient, int64_t* status)
-      : problem_(problem), method_(problem.method), rule_(problem.rule), task_(problem.task), upstream_(upstream),
+      : problem_(problem), method_(problem.method), task_(problem.task), upstream_(upstream),
         grad_x0_(grad_x0), status_(status), dim_(problem.dim), width_(problem.width),
-        checked_(task_.integral == kGauss && method_.adaptive), a_(kTile, width_), a1_(kTile, width_),
-        a_mean_(kTile, width_), spare_(kTile, width_), k_(method_.stages, width_), points_(problem, kPoints, gradient) {
-    for (int n = 0; task_.integral == kGauss && n < rule_.count; ++n) at_node_[n] = method_.at(rule_.nodes[n]);
+        checked_(task_.adjoint != kNoIntegral && problem.rule.check_count > 0), a_(kTile, width_), a1_(kTile, width_),
+        a_mean_(kTile, width_), spare_(kTile, width_), k_(method_.stages, width_), points_(problem, gradient),
+        integral_(problem, points_, constants_) {
     for (int r = 0; r < kTile; ++r) constants_[r] = {0, a_mean_[r]};
   }
 
@@ -29,8 +27,6 @@ class BackwardTile {
   }
 
  private:
-  static constexpr int kMostGaussNodes = kPoints / kTile;
-
   struct Row {
     const Path* path;
     const Step* step;  // the forward step that it is in, or null once it is back at its start
@@ -40,7 +36,7 @@ class BackwardTile {
     bool fresh = true;             // a has just begun or jumped, so it has no slope yet
     float largest_constant = 0;    // in a_A and a_mean
     float s_start = 0, s_end = 0;  // the integrand along the fixed direction, at the ends of the step
-    Sums sums = {};
+    Status failure = kReachedEnd;
   };
 
   double saved_time(const Row& row) const { return problem_.saved_times[row.index * task_.saves + row.saves - 1]; }
@@ -71,7 +67,7 @@ class BackwardTile {
       if (ahead(saved_time(row))) break;
       for (int j = 0; j < dim_; ++j) a_[r][j] += kick[j];
       row.fresh = true;
-      quadratures_[r].cut();
+      integral_.cut(r);
     }
     while (row.step && !ahead(row.step->start)) row.step = row.step->previous;
     if (!row.step) return;
@@ -117,10 +113,6 @@ class BackwardTile {
     row.largest_constant = std::max(std::abs(a_mass), largest_magnitude(a_mean_[r], width_));
   }
 
-  HALTODE_NOINLINE void place(int point, const Row& row, double fraction) {
-    points_.place(point, *row.step, row.t + fraction * (row.end - row.t));
-  }
-
   void step() {
     for (int r = 0; r < count_; ++r) {
       Row& row = rows_[r];
@@ -130,7 +122,10 @@ class BackwardTile {
     for (int stage = 1; stage < method_.stages; ++stage) {
       // x depends on t alone, so stages at the same time share one evaluation of the nets.
       if (stage == 1 || method_.c[stage] != method_.c[stage - 1]) {
-        for (int r = 0; r < count_; ++r) place(r, rows_[r], method_.c[stage]);
+        for (int r = 0; r < count_; ++r) {
+          const Row& row = rows_[r];
+          points_.place(r, *row.step, row.t + method_.c[stage] * (row.end - row.t));
+        }
         points_.evaluate(count_);
       }
       k_.combine(points_.adjoint(0), &a_, method_.a[stage], 0, count_, width_);
@@ -141,79 +136,48 @@ class BackwardTile {
       const float* s = points_.along_direction();
       for (int r = 0; r < count_; ++r) rows_[r].s_end = s[r];
     }
-    judge_adjoints();
-    if (task_.integral == kGauss) integrate_step();
-    // Downwards, because the last row takes the place of one that retires.
-    for (int r = count_ - 1; r >= 0; --r) advance(r);
-  }
-
-  HALTODE_NOINLINE void judge_adjoints() {
     if (method_.adaptive) k_.combine(spare_[0], nullptr, method_.error, 0, count_, width_);
-    for (int r = 0; r < count_; ++r) {
-      errors_[r] = all_finite(a1_[r], width_) ? 0 : NAN;
-      if (!method_.adaptive) continue;
-      const float atol = task_.adjoint_floor * std::max(rows_[r].largest_constant, largest_magnitude(a_[r], width_));
-      errors_[r] += scaled_norm(spare_[r], a_[r], a1_[r], atol, task_.adjoint_rtol, width_, problem_.entries());
+    for (int r = 0; r < count_; ++r) advance(r);
+    integral_.integrate();
+    // Downwards, because the last row takes the place of one that retires.
+    for (int r = count_ - 1; r >= 0; --r) {
+      const Status status = std::max(rows_[r].failure, integral_.status(r));
+      if (!rows_[r].step || status != kReachedEnd) retire(r, status);
     }
   }
 
-  // One pass through the nets for the Gauss nodes of all the rows whose adjoint is accurate.
-  HALTODE_NOINLINE void integrate_step() {
-    int which[kTile], count = 0;
-    for (int r = 0; r < count_; ++r) {
-      if (errors_[r] <= 1) which[count++] = r;
-    }
-    if (count == 0) return;
-    const int nodes = rule_.count;
-    for (int n = 0; n < nodes; ++n) {
-      k_.combine(spare_[0], &a_, at_node_[n], 0, count_, width_);
-      for (int i = 0; i < count; ++i) {
-        const int r = which[i], point = i * nodes + n;
-        place(point, rows_[r], rule_.nodes[n]);
-        points_.seed(point, spare_[r], constants_[r], k_.h[r] * rule_.weights[n]);
-      }
-    }
-    points_.evaluate(count * nodes);
-    points_.differentiate();
-    const float* along = checked_ ? points_.along_direction() : nullptr;
-    for (int i = 0; checked_ && i < count; ++i) {
-      const int r = which[i];
-      float terms[kMostGaussNodes + 2];
-      std::copy_n(along + i * nodes, nodes, terms);
-      terms[nodes] = k_.h[r] * rows_[r].s_start, terms[nodes + 1] = k_.h[r] * rows_[r].s_end;
-      Sums with = rows_[r].sums;
-      const float error = rule_.error(terms, task_.integral_tolerance, with);
-      if (!(error <= errors_[r])) errors_[r] = error;
-      if (error <= 1) rows_[r].sums = with;
-      for (int n = 0; !(error <= 1) && n < nodes; ++n) points_.discard(i * nodes + n);
-    }
-    points_.add_gradient(count * nodes);
+  // Of a row's step, in tolerances, or NaN.
+  float step_error(int r) const {
+    if (!all_finite(a1_[r], width_)) return NAN;
+    if (!method_.adaptive) return 0;
+    const float atol = task_.adjoint_floor * std::max(rows_[r].largest_constant, largest_magnitude(a_[r], width_));
+    return scaled_norm(spare_[r], a_[r], a1_[r], atol, task_.adjoint_rtol, width_, problem_.entries());
   }
 
-  void advance(int r) {
+  HALTODE_NOINLINE void advance(int r) {
     Row& row = rows_[r];
-    const float error = errors_[r];
+    const float error = step_error(r);
     const bool landed = error <= 1 && row.end == row.limit;
     if (!landed) row.h = next_step(method_, row.t - row.end, error);
     if (error <= 1) {
-      if (task_.integral == kQuadrature) {
-        k_.write_powers(quadratures_[r].keep({row.t, row.end}, row.step, (method_.degree + 1) * width_), a_, method_, r, width_);
+      if (task_.adjoint != kNoIntegral) {
+        k_.write_powers(integral_.keep(r, {{row.t, row.end}, row.step, row.s_start, row.s_end}), a_, method_, r, width_);
       }
       row.t = row.end, row.s_start = row.s_end;
       copy(a_[r], a1_[r], width_);
       copy(k_.at(0, r), k_.at(method_.stages - 1, r), width_);
     }
     if (landed) arrive(r);
-    if (!row.step) return retire(r, kReachedEnd);
-    if (!landed && (!method_.adaptive || row.h < shortest_step(row.t))) return retire(r, why_stuck(error));
+    if (task_.adjoint == kGauss || !row.step) integral_.submit(r);
+    if (!row.step) return;
     // A stretch that has to be split costs a rejection and two steps.
-    if (++row.attempts - 3 * (row.path->steps + task_.saves) > task_.max_steps) retire(r, kMaxSteps);
+    if (++row.attempts - 3 * (row.path->steps + task_.saves) > task_.max_steps) row.failure = kMaxSteps;
+    if (!landed && (!method_.adaptive || row.h < shortest_step(row.t))) row.failure = why_stuck(error);
   }
 
   HALTODE_NOINLINE void retire(int r, Status status) {
     const int64_t index = rows_[r].index;
-    if (status == kReachedEnd && !all_finite(a_[r], width_)) status = kNonfinite;
-    if (status == kReachedEnd && task_.integral == kQuadrature) status = quadratures_[r].integrate(problem_, constants_[r], points_);
+    if (!all_finite(a_[r], width_)) status = kNonfinite;
     std::copy_n(a_[r], dim_, grad_x0_ + index * dim_);
     status_[index] = status;
 
@@ -222,26 +186,23 @@ class BackwardTile {
     copy(a_[r], a_[count_], width_);
     copy(a_mean_[r], a_mean_[count_], width_);
     copy(k_.at(0, r), k_.at(0, count_), width_);
-    if (task_.integral == kQuadrature) quadratures_[r].clear(), std::swap(quadratures_[r], quadratures_[count_]);
+    integral_.replace(r, count_);
   }
 
   const Problem& problem_;
   const Method& method_;
-  const Rule& rule_;
   const TaskSpec& task_;
   const Stops& upstream_;
   float* grad_x0_;
   int64_t* status_;
   const int dim_, width_;
-  const bool checked_;  // whether each step's integral is judged
+  const bool checked_;  // whether the integral's error is controlled
 
   int count_ = 0;
   Row rows_[kTile];
   Constants constants_[kTile];
-  Quadrature quadratures_[kTile];
-  float errors_[kTile];  // of each row's step, in tolerances, or NaN
-  Mix at_node_[kMostGaussNodes];
   Matrix a_, a1_, a_mean_, spare_;
   Slopes k_;
   Points points_;
+  Integral integral_;
 };

@@ -80,9 +80,12 @@ class Pass {
     }
   }
 
-  // Keeps a row, whose numbers may not be finite, out of `add_gradient`.
-  HALTODE_NOINLINE void discard(int row) {
-    for (Buffers& each : buffers_) each.values.clear_row(row), each.deltas.clear_row(row);
+  // Copies what `add_gradient` reads of some rows over others.
+  HALTODE_NOINLINE void move(int from, int to, int rows) {
+    for (Buffers& each : buffers_) {
+      copy(each.values[to], each.values[from], rows * each.values.stride);
+      copy(each.deltas[to], each.deltas[from], rows * each.deltas.stride);
+    }
   }
 
   // After `backward`: adds the parameter gradients of the first `rows` rows.

@@ -20,9 +20,9 @@ struct Constants {
 
 class Points {
  public:
-  Points(const Problem& problem, int capacity, Gradient& gradient)
-      : problem_(problem), gradient_(gradient), halts_(problem.halts()), width_(problem.width), x_(capacity, width_),
-        field_(problem.field, capacity, true), halting_(problem.halting, capacity, true) {}
+  Points(const Problem& problem, Gradient& gradient)
+      : problem_(problem), gradient_(gradient), halts_(problem.halts()), width_(problem.width), x_(kPoints, width_),
+        field_(problem.field, kPoints, true), halting_(problem.halting, kPoints, true) {}
 
   void place(int point, const Step& step, double t) {
     step.read(x_[point], step.powers(), problem_.method.degree, width_, t);
@@ -40,7 +40,7 @@ class Points {
   const float* velocity(int point) const { return field_.output(point); }
   float rate(int point) const { return halting_.output(point)[0] + float(problem_.task.h_min); }
 
-  // Where to put a before calling `slopes`, which may change it.
+  // Where to put a before calling `slopes` or `weigh`, which may change it.
   float* adjoint(int point) { return field_.cotangent()[point]; }
 
   // da/ds at each point, into the rows of `out`.
@@ -56,8 +56,8 @@ class Points {
   }
 
   // Makes a point a node of a quadrature rule, for `differentiate`.
-  void seed(int point, const float* a, const Constants& constants, float weight) {
-    scale(adjoint(point), weight, a, width_);
+  void weigh(int point, const Constants& constants, float weight) {
+    scale(adjoint(point), weight, adjoint(point), width_);
     if (halts_) seed_halting(point, constants, weight);
   }
 
@@ -74,7 +74,13 @@ class Points {
     return along_;
   }
 
-  void discard(int point) { x_.clear_row(point), field_.discard(point), halting_.discard(point); }
+  // After `differentiate`: puts some points in the place of others, whose terms are not wanted.
+  void move(int from, int to, int count) {
+    if (from == to) return;
+    copy(x_[to], x_[from], count * width_);
+    std::copy_n(times_ + from, count, times_ + to);
+    field_.move(from, to, count), halting_.move(from, to, count);
+  }
 
   // After `differentiate`: adds the terms of the first `count` points to the gradient.
   void add_gradient(int count) {

@@ -1,4 +1,4 @@
-// A quadrature rule, and its verdict on a panel. The twin is integral.py, which gives the reasons.
+// A quadrature rule, and its verdict on a panel.
 #pragma once
 
 #include <algorithm>
@@ -16,26 +16,24 @@ struct Rule {
   static constexpr int kMostNodes = 15, kMostChecks = 3;
 
   int count, check_count;
-  double nodes[kMostNodes + 2];  // the inner ones, then 0 and 1, which only the checks use
-  float weights[kMostNodes + 2], checks[kMostChecks][kMostNodes + 2];
+  double nodes[kMostNodes];
+  float weights[kMostNodes], checks[kMostChecks][kMostNodes + 2] = {};  // for the nodes, then 0 and 1
 
   explicit Rule(const MethodSpec& spec) : count(spec.node_count), check_count(spec.check_count) {
-    for (int n = 0; n < count + 2; ++n) {
-      nodes[n] = n < count ? spec.nodes[n] : n - count;
-      weights[n] = n < count ? spec.weights[n] : 1;
-      for (int i = 0; i < check_count; ++i) checks[i][n] = spec.checks[i * (count + 2) + n];
-    }
+    std::copy_n(spec.nodes, count, nodes);
+    std::copy_n(spec.weights, count, weights);
+    for (int i = 0; i < check_count; ++i) std::copy_n(spec.checks + i * (count + 2), count + 2, checks[i]);
   }
 
-  // A panel's error in tolerances, or NaN. `terms` has width * weight * s at each node, and the
-  // panel is added to `sums`.
-  float error(const float* terms, float tolerance, Sums& sums) const {
+  // A panel's error in tolerances, or NaN. `terms` has width * weight * s at each node, and `start`
+  // and `end` are width * s. The panel is added to `sums`.
+  float error(const float* terms, float start, float end, float tolerance, Sums& sums) const {
     float typical = 0, miss = 0, misses[kMostChecks] = {};
     for (int n = 0; n < count + 2; ++n) {
-      const float s = terms[n] / weights[n];
+      const float s = n < count ? terms[n] / weights[n] : n == count ? start : end;
       typical += std::abs(s);
       if (n < count) sums.total += terms[n];
-      for (int i = 0; i < check_count; ++i) misses[i] += checks[i][n] * s;
+      for (int i = 0; i < kMostChecks; ++i) misses[i] += checks[i][n] * s;
     }
     if (!std::isfinite(typical)) return NAN;
     for (int i = 0; i < check_count; ++i) miss = std::max(miss, std::abs(misses[i]));
