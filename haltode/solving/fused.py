@@ -12,7 +12,8 @@ from haltode.errors import EngineError
 from haltode.sensitivity.fused import solve_fused
 from haltode.solvers.eager import never_traced
 from haltode.solvers.fused import native
-from haltode.solvers.fused.recognise import Layer, is_plain, recognise
+from haltode.solvers.fused.nets import Layer, is_plain
+from haltode.solvers.fused.recognise import recognise
 from haltode.solvers.fused.task import Halting, Kernel, Stops, Task
 from haltode.solvers.results import Resets, Solution, Stats, Status
 from haltode.solvers.settings import Settings
