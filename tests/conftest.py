@@ -79,7 +79,7 @@ class Setup:
 def pytest_generate_tests(metafunc):
     """`setup` runs a test on every engine, adjoint, type and device.
 
-    The mark `fused` adds that engine, which has halting blocks only. `only(adjoint=[...])` and
+    The mark `fused` adds that engine, which takes modules only. `only(adjoint=[...])` and
     `never(adjoint=[...])` narrow the rows, for what does not apply to all.
     """
     if "setup" not in metafunc.fixturenames:

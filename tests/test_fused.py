@@ -1,12 +1,14 @@
-"""The native kernel, in every build that this CPU can run."""
+"""The native kernel, with its arithmetic in every build that this CPU can run."""
 
 import copy
 import math
 import threading
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     BLOCKS,
@@ -26,7 +28,7 @@ from haltode.solvers.fused import native
 from haltode.solving import fused
 
 
-@pytest.fixture(autouse=True, params=["portable", "avx2", "avx512"])
+@pytest.fixture(params=["portable", "avx2", "avx512"])
 def build(request, monkeypatch):
     builds = native.usable_builds()
     assert "portable" in builds, "the kernel was not built; install a C++ compiler"
@@ -36,6 +38,9 @@ def build(request, monkeypatch):
     monkeypatch.setattr(native, "kernel", lambda: library)
 
 
+each_build = pytest.mark.usefixtures("build")
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()
@@ -43,13 +48,17 @@ def threads():
     torch.set_num_threads(before)
 
 
-def assert_matches_batched(block, x, tolerance, **reference_settings):
+def assert_every_build_matches_batched(block, x, tolerance, **reference_settings):
     twin = copy.deepcopy(block).double()
     vars(twin).update(engine="batched", **reference_settings)
-    for got, want in zip(everything(block, x), everything(twin, x.double()), strict=True):
-        assert (got - want).norm() <= tolerance * (want.norm() + 1e-2)
+    wanted = everything(twin, x.double())
+    for path in native.usable_builds().values():
+        with mock.patch.object(native, "kernel", partial(native.open_kernel, path)):
+            for got, want in zip(everything(block, x), wanted, strict=True):
+                assert (got - want).norm() <= tolerance * (want.norm() + 1e-2)
 
 
+@each_build
 @pytest.mark.parametrize(
     "options",
     [
@@ -69,7 +78,7 @@ def test_reference_blocks_agree_with_scipy_in_float32(name, options):
 widths = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70])
 
 
-@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30)
 @given(
     dim=widths,
     field=st.lists(widths, max_size=3),
@@ -80,15 +89,17 @@ widths = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70])
     detach_time=st.booleans(),
     readout=st.sampled_from(["mean_field", "endpoint"]),
     method=st.sampled_from(["euler", "heun", "rk4", "bosh3", "tsit5", "dopri5"]),
+    adjoint=st.sampled_from(["gauss", "quadrature"]),
 )
 def test_any_shape_matches_the_batched_engine(batch, method, **shape):
     torch.manual_seed(0)
     options = {"dt": 0.1} if method in FIXED_STEP_METHODS else {"rtol": 1e-6, "atol": 1e-7}
     block = make_block(**shape, engine="fused", method=method, t_max=1.45, h_min=0.1, **options)
     exact = {"rtol": 1e-8, "atol": 1e-9} | ({"method": "tsit5"} if method == "bosh3" else {})
-    assert_matches_batched(block, torch.randn(batch, shape["dim"]), 2e-4, **exact)
+    assert_every_build_matches_batched(block, torch.randn(batch, shape["dim"]), 2e-4, **exact)
 
 
+@each_build
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_activation_and_its_slope_match_torch_over_the_whole_range(activation):
     # With zero weights the field is the constant activation(bias), and so is x(1).
@@ -109,22 +120,33 @@ def test_an_activation_and_its_slope_match_torch_over_the_whole_range(activation
     close(grads(state, block.field[0].bias)[0], grads(want, inputs)[0], rtol=0, atol=2e-6)
 
 
-def test_the_integral_is_controlled_where_the_forward_steps_are_coarse():
-    # The last layer is zero, so nothing moves and the steps are long. Its gradient is still the
-    # integral of a sharp step in time: ∫₀¹ tanh(80 (t − 0.3)) dt = 0.4.
-    block = make_block(1, (1,), (), timed=True, engine="fused", t_max=1.0, readout="endpoint")
+@pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
+def test_the_integral_of_the_halting_unit_is_controlled_where_the_steps_are_coarse(adjoint):
+    # The last layers are zero, so the rate is ln 2 and the steps are long. The gradient is still
+    # the integral of a sharp step in time: ∂T/∂w = −∫₀ᵀ tanh(80 (t − 0.3)) dt / (2 ln 2).
+    block = make_block(1, (), (1,), timed=True, engine="fused", adjoint=adjoint, rtol=1e-6)
     for parameter in block.parameters():
         parameter.data.zero_()
-    block.rtol = 1e-6
-    first, _, last = block.field.net
+    first, _, last, _ = block.halting.net
     first.weight.data[0, 1], first.bias.data[0] = 80, -24
     out = block(torch.ones(1, 1))
-    assert out.stats.steps < 6
-    close(grads(out.readout, last.weight)[0], 0.4, rtol=1e-4)
+    assert out.stats.steps < 7
+    close(grads(out.time, last.weight)[0], (0.6 - out.time) / (2 * math.log(2)), rtol=1e-5)
 
 
-def test_the_size_of_the_upstream_gradient_does_not_matter():
-    block = make_block(2, (), (), engine="fused", t_max=1.0, readout="endpoint")
+def test_an_integral_that_needs_too_many_panels_is_reported():
+    block = make_block(1, (1,), (), timed=True, engine="fused", rtol=1e-6, max_steps=6, t_max=1.0)
+    for parameter in block.parameters():
+        parameter.data.zero_()
+    block.field.net[0].weight.data[0, 1], block.field.net[0].bias.data[0] = 1e6, -3e5
+    out = block(torch.ones(1, 1))
+    with pytest.raises(haltode.SolveError, match="used all 6 steps in the backward pass"):
+        out.state.sum().backward()
+
+
+@pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
+def test_the_size_of_the_upstream_gradient_does_not_matter(adjoint):
+    block = make_block(2, (), (), engine="fused", adjoint=adjoint, t_max=1.0, readout="endpoint")
     for parameter in block.parameters():
         parameter.data.zero_()
     block.field[0].weight.data = torch.tensor([[0.0, 10.0], [-10.0, 0.0]])
@@ -139,18 +161,22 @@ def test_layouts_shared_weights_and_missing_biases():
     block.field[2].weight = block.field[0].weight
     block.field[4].bias = None
     block.halting[0].weight.data = torch.randn(4, 4).T
-    assert_matches_batched(block, torch.randn(8, 9).T[:, ::2], 1e-5)
+    assert_every_build_matches_batched(block, torch.randn(8, 9).T[:, ::2], 1e-5)
 
 
-def test_frozen_weights_get_no_gradient():
+def test_frozen_weights_get_no_gradient_and_unused_ones_get_zeros():
     block = make_block(3, engine="fused")
     block.field.requires_grad_(False)
+    block.halting.spare = nn.Parameter(torch.ones(2))
     block(torch.randn(4, 3)).time.sum().backward()
     assert all((p.grad is not None) == p.requires_grad for p in block.parameters())
+    assert block.halting.spare.grad.tolist() == [0, 0]
 
 
-def test_results_repeat_bit_for_bit_and_agree_across_thread_counts(threads):
-    block, x = make_block(20, (40,), engine="fused"), torch.randn(150, 20)
+@each_build
+@pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
+def test_results_repeat_bit_for_bit_and_agree_across_thread_counts(threads, adjoint):
+    block, x = make_block(20, (40,), engine="fused", adjoint=adjoint), torch.randn(150, 20)
     threads(1)
     alone = everything(block, x)
     threads(3)
@@ -174,6 +200,7 @@ def test_python_threads_can_share_a_block():
     assert all(relative_error(got[-2], want[-2]) < 1e-5 for got in results)
 
 
+@each_build
 @pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 0.01}], ids=["tsit5", "rk4"])
 def test_a_row_that_overflows_keeps_its_last_finite_state(options):
     block = make_block(1, (), (), engine="fused", throw=False, **options)

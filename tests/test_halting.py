@@ -224,6 +224,16 @@ def test_bad_settings_are_named_at_construction(options, message):
         make_block(3, **options)
 
 
+def test_settings_changed_between_calls_are_checked_and_used():
+    block, x = make_block(3, method="euler", dt=0.25, t_max=0.5), torch.randn(1, 3)
+    assert block(x).stats.steps == 2
+    block.dt = 0.125
+    assert block(x).stats.steps == 4
+    block.max_steps = float(block.max_steps)
+    with pytest.raises(ValueError, match="`max_steps` must be a positive integer"):
+        block(x)
+
+
 def test_nets_of_the_wrong_width_are_named():
     with pytest.raises(ValueError, match=r"`halting` returned shape \(4, 2\)"):
         haltode.HaltingODE(nn.Linear(3, 3), nn.Linear(3, 2))(torch.ones(4, 3))

@@ -1,9 +1,11 @@
 """Which modules the fused engine takes. A wrong match would be a silently wrong model."""
 
+from functools import wraps
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import everything, make_block, relative_error
+from support import make_block, relative_error
 from torch import nn
 
 import haltode
@@ -15,7 +17,7 @@ class Written(nn.Module):
     def __init__(self, forward):
         super().__init__()
         self.a, self.b, self.timed = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(4, 3)
-        self.function = forward
+        self.wide, self.function = torch.randn(3, 6), forward
 
     def forward(self, t, x):
         return self.function(self, t, x)
@@ -80,6 +82,8 @@ REFUSED = {
     "custom gradient": lambda m, t, x: m.b(Reversed.apply(m.a(x))),
     "changes an alias": changes_an_alias,
     "swallows errors": swallows_errors,
+    "needs the real batch": lambda m, t, x: m.a(x.view(5, 3)),
+    "state twice": lambda m, t, x: F.linear(torch.cat([x, x], 1), m.wide),
     "no layer": lambda m, t, x: x,
 }
 
@@ -106,8 +110,9 @@ def test_a_recognised_module_computes_what_torch_does(name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_anything_else_goes_to_batched_or_is_refused_with_the_reason(name):
-    x = torch.randn(5, 3)
-    assert block_with(REFUSED[name], "auto")(x).stats.engine == "batched"
+    x, block = torch.randn(5, 3), block_with(REFUSED[name], "auto")
+    block.t_max = 0.2
+    assert block(x).stats.engine == "batched"
     with pytest.raises(ValueError, match="fused engine cannot run this block: `field` "):
         block_with(REFUSED[name], "fused")(x)
 
@@ -129,13 +134,44 @@ def test_a_hook_is_noticed_as_it_comes_and_goes(register):
     assert block(x).stats.engine == "fused"
 
 
-def test_a_layer_replaced_between_calls_is_noticed():
-    block, x = make_block(3, method="rk4", dt=0.1), torch.randn(2, 3)
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Backwards(nn.Sequential):
+    def __iter__(self):
+        return reversed(self._modules.values())
+
+
+def patch_class(net, patch):
+    patch.setattr(nn.Tanh, "forward", wraps(nn.Tanh.forward)(lambda self, x: x.sigmoid()))
+
+
+# Ways to change linear, tanh, linear, softplus, with the engine that then runs it.
+CHANGES = {
+    "another activation": (lambda net, _: net.__setitem__(1, nn.SiLU()), "fused"),
+    "nested": (lambda net, _: net.insert(2, nn.Sequential(nn.Linear(3, 3), nn.ELU())), "fused"),
+    "one layer twice": (lambda net, _: net.insert(2, net[0]), "fused"),
+    "own order": (lambda net, _: net.insert(0, Backwards(nn.GELU(), nn.Linear(3, 3))), "fused"),
+    "patched class": (patch_class, "fused"),
+    "patched instance": (lambda net, _: setattr(net[1], "forward", torch.sin), "batched"),
+    "subclass": (lambda net, _: net.__setitem__(0, Doubled(3, 3)), "batched"),
+    "setting": (lambda net, _: setattr(net[3], "beta", 2.0), "batched"),
+    "parametrised": (lambda net, _: nn.utils.parametrizations.weight_norm(net[0]), "batched"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_stack_changed_between_calls_is_noticed(name, monkeypatch):
+    block, x = make_block(3, (3,), method="euler", dt=0.5, t_max=0.5), torch.randn(2, 3)
+    block.field.append(nn.Softplus())
     block(x)
-    block.field[1] = nn.SiLU()
-    got = everything(block, x)
-    block.engine = "batched"
-    assert all(relative_error(a, b) < 1e-5 for a, b in zip(got, everything(block, x), strict=True))
+    change, engine = CHANGES[name]
+    change(block.field, monkeypatch)
+    out = block(x)
+    assert out.stats.engine == engine
+    assert relative_error(out.state, x + 0.5 * block.field(x)) < 1e-6
 
 
 def test_a_named_engine_says_why_it_cannot_run():

@@ -54,6 +54,13 @@ class Plan(NamedTuple):
         status, steps, rejected, evaluations = counts.unbind()
         return stops, status, Stats(steps, rejected, evaluations, "fused")
 
+    def copy(self) -> "Plan":
+        """With copies of the field's weights, which pass on gradients if autograd is on now."""
+        field, tracking = self.task.field, torch.is_grad_enabled()
+        layers = [Layer(w.clone(), b if b is None else b.clone(), f) for w, b, f in field.layers]
+        task = self.task._replace(field=field._replace(layers=tuple(layers)))
+        return Plan(self.kernel, task, [p for p in self.parameters if tracking and p.requires_grad])
+
 
 def plan(
     settings: Settings,
@@ -122,8 +129,7 @@ def solve(
     found.parameters.extend(problem.params)
     with solver_mode(x0.device):
         # `evaluate` takes the steps again, by when the user may have changed the originals.
-        kept = found._replace(task=_with_copied_weights(found.task))
-        evaluate = partial(_evaluate, kept, x0.clone(), span)
+        evaluate = partial(_evaluate, found.copy(), x0.clone(), span)
         if problem.t_eval is None:
             stops, status, stats = found.run(x0)
         else:
@@ -131,11 +137,6 @@ def solve(
         batch, event = len(x0), torch.full_like(status, -1)
         resets = Resets(x0.new_empty(batch, 0), event.new_empty(batch, 0), torch.zeros_like(event))
         return Solution(stops.x, stops.time, event, status, stats, stops.saved, resets, evaluate)
-
-
-def _with_copied_weights(task: Task) -> Task:
-    layers = [Layer(w.clone(), b if b is None else b.clone(), f) for w, b, f in task.field.layers]
-    return task._replace(field=task.field._replace(layers=tuple(layers)))
 
 
 def _run_and_save(found: Plan, x0: Tensor, span: Span, t: Tensor) -> tuple[Stops, Tensor, Stats]:

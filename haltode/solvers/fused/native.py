@@ -154,7 +154,8 @@ def _describe_task(task: Task, batch: int, integrates: bool) -> bytes:
 
 def _describe_layers(task: Task, dim: int) -> tuple[bytes, list[Tensor]]:
     """The description, and the tensors that it points into, which must outlive the call."""
-    specs, held = b"", []
+    specs = b""
+    held: list[Tensor] = []
     for net in (task.field,) if task.halting is None else (task.field, task.halting.net):
         time_column = net.inputs.index("t") * dim if "t" in net.inputs else -1
         for weight, bias, activation in net.layers:

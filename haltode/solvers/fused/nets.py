@@ -1,4 +1,4 @@
-"""A stack of linear layers and activations, as the kernels take it, and the rules for making one."""
+"""A stack of linear layers and activations, as the kernels take it, and the rules for one."""
 
 from typing import Any, NamedTuple
 

@@ -19,7 +19,10 @@ _ACTIVATIONS: dict[Any, str] = {
     **dict.fromkeys((torch.tanh, Tensor.tanh, F.tanh), "tanh"),
     **dict.fromkeys((torch.sigmoid, Tensor.sigmoid, F.sigmoid), "sigmoid"),
     **dict.fromkeys((torch.relu, Tensor.relu, F.relu), "relu"),
-    **{F.silu: "silu", F.softplus: "softplus", F.gelu: "gelu", F.elu: "elu"},
+    F.silu: "silu",
+    F.softplus: "softplus",
+    F.gelu: "gelu",
+    F.elu: "elu",
 }
 _JOINS = {torch.cat, torch.concat, torch.concatenate}
 _RESHAPES = {

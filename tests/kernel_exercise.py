@@ -1,0 +1,80 @@
+"""Takes the kernel at the given path down every branch. test_sanitizers.py runs this."""
+
+import itertools
+import sys
+import warnings
+
+import torch
+from torch import nn
+
+import haltode
+from haltode.models.classifier import ACTIVATIONS, WithTime, mlp
+from haltode.solvers.fused import native
+
+METHODS = ("tsit5", "rk4", "bosh3", "euler", "dopri5", "heun")
+# (batch, state, hidden): around the widths of a vector, a panel and a tile.
+SHAPES = [
+    *((0, 3, (5,)), (1, 1, ()), (2, 2, (1, 3)), (3, 3, (17,)), (5, 4, (2, 33))),
+    *((7, 16, (15,)), (25, 17, (65,)), (53, 2, (16, 16)), (4, 67, (130, 3))),
+]
+
+
+def awkward(batch, dim):
+    """States that are not contiguous, with a NaN and an infinity if there is room."""
+    x = torch.randn(2 * dim, batch).T[:, ::2]
+    if batch > 2:
+        x[1, 0], x[-1, -1] = torch.nan, torch.inf
+    return x.requires_grad_()
+
+
+def differentiate(outputs, inputs, status):
+    """With gradients that are expanded, then transposed, and then NaN."""
+    broken = [1, len(status) - 1] if len(status) > 2 else []
+    assert (status == haltode.Status.NONFINITE).nonzero()[:, 0].tolist() == broken
+    inputs = [x for x in inputs if x.requires_grad]
+    for upstream in (
+        [torch.ones(()).expand(y.shape) for y in outputs],
+        [torch.randn(y.shape[::-1]).permute(*range(y.ndim)[::-1]).relu() for y in outputs],
+    ):
+        gradients = torch.autograd.grad(outputs, inputs, upstream, retain_graph=True)
+        assert all(g.isfinite().all() for g in gradients)
+    upstream = [torch.full_like(y, torch.nan) for y in outputs]
+    spoilt = torch.autograd.grad(outputs, inputs, upstream)[0]
+    assert spoilt.isnan().any() == (status <= haltode.Status.EVENT).any()
+
+
+def exercise(number, shape, adjoint):
+    (batch, dim, hidden), method = shape, METHODS[number % len(METHODS)]
+    activation = list(ACTIVATIONS)[number % len(ACTIVATIONS)]
+    options = {"method": method, "adjoint": adjoint, "engine": "fused", "throw": False}
+    options |= {"dt": 0.3} if number % 2 else {"rtol": 1e-3, "max_steps": 4 if number == 8 else 999}
+    torch.set_num_threads(1 + number % 3)
+
+    field = WithTime(mlp([dim + 1, *hidden, dim], activation).append(nn.Sigmoid()))
+    field.net[0].weight.data = field.net[0].weight.data.T.contiguous().T
+    field.net[0].bias = None
+    halting = WithTime(mlp([dim + 1, *hidden[::-1], 1], activation).append(nn.Softplus()))
+    block = haltode.HaltingODE(field, halting, time_dependent=True, t_max=1.4, **options)
+    block.requires_grad_(number % 5 > 0)
+    x = awkward(batch, dim)
+    with torch.no_grad():
+        block(x)
+    out = block(x)
+    differentiate([out.readout, out.state, out.time], [x, *block.parameters()], out.status)
+
+    t0, t1 = torch.randn(2, batch)
+    t1[:1] = t0[:1]
+    t_eval = torch.randn(batch, number % 4).repeat(1, 2)
+    sol = haltode.solve(field, x, t0=t0, t1=t1, t_eval=t_eval, **options)
+    differentiate([sol.y, sol.ys, sol.evaluate(0.0)], [x, *field.parameters()], sol.status)
+
+
+if __name__ == "__main__":
+    library = native.open_kernel(sys.argv[1])
+    native.kernel = lambda: library
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    cases = list(itertools.product(("gauss", "quadrature"), SHAPES))
+    for number, (adjoint, shape) in enumerate(cases):
+        exercise(number, shape, adjoint)
+    print(f"{len(cases)} cases ran")
