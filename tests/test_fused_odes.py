@@ -181,6 +181,18 @@ def test_failed_rows_keep_their_last_good_state_and_get_no_gradient(adjoint):
         close(got, want)
 
 
+@pytest.mark.parametrize("method", [{}, {"method": "rk4", "dt": 0.01}], ids=["tsit5", "rk4"])
+def test_a_failure_says_if_the_problem_looks_stiff(method):
+    field, y0 = Linear(2), torch.ones(1, 2)
+    field.layer.weight.data = torch.tensor([[-1e5, 1e5], [0, -1]])
+    with pytest.raises(haltode.SolveError, match=r"Rows \[0\] look stiff: try method='radau5'"):
+        solve(field, y0, t1=1.0, engine="fused", max_steps=200, **method)
+    field.layer.weight.data = torch.tensor([[0.0, 1], [-1, 0]])
+    with pytest.raises(haltode.SolveError, match="used all 200 steps") as caught:
+        solve(field, y0, t1=1e4, engine="fused", max_steps=200, **method)
+    assert "stiff" not in str(caught.value)
+
+
 @both_adjoints
 def test_an_empty_batch_has_zero_gradients(adjoint):
     field = Linear()

@@ -19,9 +19,10 @@ from haltode.solvers.settings import (
     check_count,
 )
 from haltode.solvers.system import System
-from haltode.solving import arguments, fused
+from haltode.solving import arguments
 from haltode.solving.arguments import Event, Span
 from haltode.solving.driver import Driver, Problem
+from haltode.solving.fused_ode import solve_if_fused
 from haltode.solving.path import solver_mode
 
 EventLike = Callable[..., Tensor] | Event
@@ -102,7 +103,8 @@ def solve(
         compile=compile,
     )
     extras = {"event": event, "jump_t": jump_t, "args": args}
-    return fused.solve(field, y0, problem, extras, settings) or solve_problem(problem, settings)
+    fused = solve_if_fused(field, y0, problem, extras, settings)
+    return fused or solve_problem(problem, settings)
 
 
 def pose(

@@ -1,25 +1,20 @@
-"""Whether a fused kernel can run a solve, and which; and the `Solution` that one then gives."""
+"""Whether a fused kernel can run a solve, and which."""
 
 import warnings
-from collections.abc import Mapping
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from haltode.errors import EngineError
 from haltode.sensitivity.fused import solve_fused
-from haltode.solvers.eager import never_traced
 from haltode.solvers.fused import native
 from haltode.solvers.fused.nets import Layer, is_plain
 from haltode.solvers.fused.recognise import recognise
 from haltode.solvers.fused.task import Halting, Kernel, Stops, Task
-from haltode.solvers.results import Resets, Solution, Stats, Status
+from haltode.solvers.results import Stats
 from haltode.solvers.settings import Settings
-from haltode.solving.arguments import Span
-from haltode.solving.driver import Problem
-from haltode.solving.path import solver_mode
 
 _NOT_BUILT = (
     "haltode's native kernel was not built. Install a C++ compiler (g++ or clang++), then "
@@ -110,60 +105,3 @@ def _obstacle(settings: Settings, x0: Tensor) -> str | None:
     if settings.adjoint.checkpoint_every is not None:
         return "it has no checkpoints"
     return "it takes one number as `atol`" if isinstance(settings.atol, Tensor) else None
-
-
-def solve(
-    field: object, y0: object, problem: Problem, extras: Mapping[str, object], settings: Settings
-) -> Solution | None:
-    """`haltode.solve`, or None if another engine is to run. No kernel takes any of the `extras`."""
-    span, x0 = problem.span, problem.y0
-    obstacles = [f"it takes no `{name}`" for name, given in extras.items() if given is not None]
-    if not isinstance(y0, Tensor) or y0.ndim != 2:
-        obstacles.append("it takes one tensor of shape (batch, features) as `y0`")
-    if span.t0.requires_grad or span.t1.requires_grad:
-        obstacles.append("it has no gradient in `t0` or `t1`")
-    found = plan(settings, field, x0, span.t0, span.t1, obstacle=next(iter(obstacles), None))
-    if found is None:
-        return None
-
-    found.parameters.extend(problem.params)
-    with solver_mode(x0.device):
-        # `evaluate` takes the steps again, by when the user may have changed the originals.
-        evaluate = partial(_evaluate, found.copy(), x0.clone(), span)
-        if problem.t_eval is None:
-            stops, status, stats = found.run(x0)
-        else:
-            stops, status, stats = _run_and_save(found, x0, span, problem.t_eval)
-        batch, event = len(x0), torch.full_like(status, -1)
-        resets = Resets(x0.new_empty(batch, 0), event.new_empty(batch, 0), torch.zeros_like(event))
-        return Solution(stops.x, stops.time, event, status, stats, stops.saved, resets, evaluate)
-
-
-def _run_and_save(found: Plan, x0: Tensor, span: Span, t: Tensor) -> tuple[Stops, Tensor, Stats]:
-    """`Plan.run`, with the states at times `t`, which may be in any order and outside the span."""
-    direction = span.direction[:, None]
-    keys = (t * direction).clamp(span.t0[:, None] * direction, span.t1[:, None] * direction)
-    in_order, order = keys.detach(), None
-    if (in_order[:, 1:] < in_order[:, :-1]).any():
-        in_order, order = in_order.sort()
-    task = found.task._replace(saved_times=(in_order * direction).contiguous())
-    stops, status, stats = found._replace(task=task).run(x0)
-    saved = stops.saved
-    assert saved is not None
-    if order is not None:
-        saved = saved.take_along_dim(order.argsort()[..., None], 1)
-    if keys.requires_grad:  # A saved state moves with its time at the field's velocity.
-        t = (keys * direction).to(x0.dtype)
-        with torch.no_grad():
-            velocity = task.field(t, saved).masked_fill_((status > Status.EVENT)[:, None, None], 0)
-        saved = saved + velocity * (t - t.detach())[..., None]
-    return stops._replace(saved=saved), status, stats
-
-
-@never_traced
-def _evaluate(found: Plan, x0: Tensor, span: Span, t: Any) -> Tensor:
-    with solver_mode(x0.device):
-        states = _run_and_save(found, x0, span, span.read_saved_times("t", t))[0].saved
-    assert states is not None
-    single = not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
-    return states[:, 0] if single else states

@@ -87,7 +87,7 @@ class BackwardTile {
     }
     if (count == 0) return;
     points_.evaluate(count, problem_.halts());
-    Constants constants[kTile];
+    Constants constants[kTile] = {};
     for (int point = 0; point < count; ++point) {
       if (problem_.halts()) find_constants(which[point], point);  // Only a plain ODE has jumps.
       constants[point] = constants_[which[point]];
