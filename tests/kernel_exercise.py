@@ -1,4 +1,4 @@
-"""Takes the kernel at the given path down every branch. test_sanitizers.py runs this."""
+"""Gives the kernel at the given path awkward work of every kind. test_sanitizers.py runs this."""
 
 import itertools
 import sys
@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 import haltode
+from haltode.choices import FIXED_STEP_METHODS
 from haltode.models.classifier import ACTIVATIONS, WithTime, mlp
 from haltode.solvers.fused import native
 
-METHODS = ("tsit5", "rk4", "bosh3", "euler", "dopri5", "heun")
+METHODS = ("tsit5", "rk4", "bosh3", "euler", "dopri5", "heun", "radau5")
 # (batch, state, hidden): around the widths of a vector, a panel and a tile.
 SHAPES = [
     *((0, 3, (5,)), (1, 1, ()), (2, 2, (1, 3)), (3, 3, (17,)), (5, 4, (2, 33))),
@@ -45,9 +46,10 @@ def differentiate(outputs, inputs, status):
 
 def exercise(number, shape, adjoint):
     (batch, dim, hidden), method = shape, METHODS[number % len(METHODS)]
-    activation = list(ACTIVATIONS)[number % len(ACTIVATIONS)]
-    options = {"method": method, "adjoint": adjoint, "engine": "fused", "throw": False}
-    options |= {"dt": 0.3} if number % 2 else {"rtol": 1e-3, "max_steps": 4 if number == 8 else 999}
+    activation = list(ACTIVATIONS)[number // 2 % len(ACTIVATIONS)]
+    options = {"method": method, "adjoint": adjoint, "throw": False}
+    options |= {"dt": 0.3} if method in FIXED_STEP_METHODS or number % 2 else {}
+    options |= {"rtol": 1e-3, "max_steps": 4 if number == 8 else 999}
     torch.set_num_threads(1 + number % 3)
 
     field = WithTime(mlp([dim + 1, *hidden, dim], activation).append(nn.Sigmoid()))
@@ -60,12 +62,14 @@ def exercise(number, shape, adjoint):
     with torch.no_grad():
         block(x)
     out = block(x)
+    assert out.stats.engine == "fused"
     differentiate([out.readout, out.state, out.time], [x, *block.parameters()], out.status)
 
     t0, t1 = torch.randn(2, batch)
     t1[:1] = t0[:1]
     t_eval = torch.randn(batch, number % 4).repeat(1, 2)
     sol = haltode.solve(field, x, t0=t0, t1=t1, t_eval=t_eval, **options)
+    assert sol.stats.engine == "fused"
     differentiate([sol.y, sol.ys, sol.evaluate(0.0)], [x, *field.parameters()], sol.status)
 
 

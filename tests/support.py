@@ -96,7 +96,7 @@ def check_reference_block(name, dtype, device, tolerance, **options):
     loss = loss + out.time @ tensor(case["time_weight"])
     loss.backward()
 
-    assert out.stats.engine == options["engine"]
+    assert out.stats.engine == options["engine"].replace("auto", "fused")
     assert out.halted.tolist() == expected["halted"]
     got = [out.readout, out.time, loss, x0.grad, *(p.grad for p in block.parameters())]
     want = [expected[key] for key in ("readout", "time", "loss", "grad_x0")]

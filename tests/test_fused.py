@@ -64,6 +64,7 @@ def assert_every_build_matches_batched(block, x, tolerance, **reference_settings
     [
         {"method": "tsit5"},
         {"method": "dopri5"},
+        {"method": "radau5"},
         {"method": "bosh3", "rtol": 1e-5},
         {"method": "rk4", "dt": 0.01},
         {"method": "heun", "dt": 0.002},
@@ -72,7 +73,7 @@ def assert_every_build_matches_batched(block, x, tolerance, **reference_settings
 )
 @pytest.mark.parametrize("name", BLOCKS)
 def test_reference_blocks_agree_with_scipy_in_float32(name, options):
-    check_reference_block(name, torch.float32, "cpu", 1e-3, engine="fused", **options)
+    check_reference_block(name, torch.float32, "cpu", 1e-3, engine="auto", **options)
 
 
 widths = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70])

@@ -44,7 +44,11 @@ def solve(*args, **options):
 
 
 @both_adjoints
-@pytest.mark.parametrize("method", [{}, {"method": "rk4", "dt": 0.07}], ids=["tsit5", "rk4"])
+@pytest.mark.parametrize(
+    "method",
+    [{}, {"method": "rk4", "dt": 0.07}, {"method": "radau5"}],
+    ids=["tsit5", "rk4", "radau5"],
+)
 def test_each_row_has_its_own_span_and_saved_times(adjoint, method):
     field, y0 = Linear(), torch.randn(5, 3, requires_grad=True)
     # Forwards, backwards, not at all, far from zero, and briefly.
@@ -147,13 +151,20 @@ def test_evaluate_gives_the_solve_that_was_made_whatever_has_changed_since(mode)
 
 
 @both_adjoints
-def test_a_row_depends_on_no_other(adjoint):
+@pytest.mark.parametrize("method", ["tsit5", "radau5"])
+def test_a_row_depends_on_no_other(adjoint, method):
     field, y0 = WithTime(mlp([6, 11, 5], "silu")), torch.randn(70, 5, requires_grad=True)
     t1, t_eval = 3 * torch.randn(70), torch.randn(70, 3)
 
     def results(rows):
         sol = solve(
-            field, y0[rows], t1=t1[rows], t0=0 * t1[rows], t_eval=t_eval[rows], adjoint=adjoint
+            field,
+            y0[rows],
+            t1=t1[rows],
+            t0=0 * t1[rows],
+            t_eval=t_eval[rows],
+            adjoint=adjoint,
+            method=method,
         )
         return sol.y, sol.ys, grads(sol.ys.sin().sum() + sol.y.sum(), y0)[0][rows]
 
@@ -191,6 +202,42 @@ def test_a_failure_says_if_the_problem_looks_stiff(method):
     with pytest.raises(haltode.SolveError, match="used all 200 steps") as caught:
         solve(field, y0, t1=1e4, engine="fused", max_steps=200, **method)
     assert "stiff" not in str(caught.value)
+
+
+def stiff_pair():
+    """The first entry chases the second, a million times faster than that decays."""
+    field = Linear(2)
+    field.layer.weight.data = torch.tensor([[-1e6, 1e6], [0, -1]])
+    field.layer.bias.data = torch.tensor([0, 0.5])
+    return field, torch.tensor([[3.0, 1.0], [-1.0, -2.0]], requires_grad=True)
+
+
+@both_adjoints
+def test_radau5_solves_a_stiff_problem_in_few_steps(adjoint):
+    (field, y0), t = stiff_pair(), torch.tensor([0.3, 1.0])
+    sol = solve(field, y0, t1=1.0, t_eval=t, method="radau5", adjoint=adjoint, rtol=1e-5, atol=1e-6)
+    assert (sol.stats.steps < 60).all()
+    same_gradients(sol.ys, field.exact(y0, t.expand(2, 2)), y0, *field.parameters())
+
+
+def test_the_gradient_in_a_time_is_not_read_from_a_stiff_field():
+    (field, y0), t = stiff_pair(), torch.tensor([0.3], requires_grad=True)
+    options = {"t1": 0.4, "method": "radau5", "rtol": 1e-4, "atol": 1e-4}
+    states = solve(field, y0, **options).evaluate(t)
+    same_gradients(states, field.exact(y0, t.expand(2, 1)), t, field.layer.bias, rtol=2e-3)
+    assert haltode.solve(field, y0[:0], t_eval=t, **options).stats.engine == "batched"
+
+
+def test_a_stiff_block_has_the_gradient_of_its_stop():
+    field, y0 = stiff_pair()
+    halting = WithTime(nn.Linear(3, 1))
+    halting.net.weight.data.zero_()
+    halting.net.bias = rate = nn.Parameter(torch.tensor([0.8]))
+    options = {"time_dependent": True, "method": "radau5", "rtol": 1e-5}
+    out = haltode.HaltingODE(field, halting, **options)(y0)
+    assert out.stats.engine == "fused"
+    exact = field.exact(y0, (0.9999 / rate).expand(2, 1))[:, 0]
+    same_gradients(out.state, exact, y0, rate, *field.parameters())
 
 
 @both_adjoints

@@ -181,7 +181,6 @@ def test_a_block_takes_what_autocast_made(setup):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"method": "radau5"}, "explicit methods"),
         ({"adjoint": "backprop"}, "not backprop"),
         ({"adjoint": haltode.Adjoint(checkpoint_every=4)}, "no checkpoints"),
     ],
@@ -192,6 +191,12 @@ def test_only_auto_takes_another_engine_for_what_the_kernel_lacks(options, words
     assert make_block(3, **options)(x).stats.engine == "batched"
     with pytest.raises(ValueError, match=words):
         make_block(3, engine="fused", **options)(x)
+
+
+def test_a_large_stiff_state_is_left_to_the_batched_engine():
+    blocks = {dim: make_block(dim, method="radau5") for dim in (128, 129)}
+    engines = [block(torch.empty(0, dim)).stats.engine for dim, block in blocks.items()]
+    assert engines == ["fused", "batched"]
 
 
 def test_a_block_that_has_run_can_be_copied():

@@ -16,6 +16,7 @@ from haltode.solvers.fused.task import Halting, Kernel, Stops, Task
 from haltode.solvers.results import Stats
 from haltode.solvers.settings import Settings
 
+_MOST_STIFF_STATE = 128  # Its factorisations are not blocked, so their matrices must fit in cache.
 _NOT_BUILT = (
     "haltode's native kernel was not built. Install a C++ compiler (g++ or clang++), then "
     "reinstall haltode with `pip install --no-cache-dir --force-reinstall --no-deps`"
@@ -26,6 +27,8 @@ def pick_kernel(task: Task, x0: Tensor) -> Kernel:
     """Raises `EngineError`, with the reason, if there is none."""
     if not x0.is_cpu:
         raise EngineError(f"it runs on the CPU, and the state is on {x0.device}")
+    if task.settings.implicit and x0.shape[1] > _MOST_STIFF_STATE:
+        raise EngineError(f"it has radau5 for states of up to {_MOST_STIFF_STATE} numbers")
     if native.kernel() is None:
         if task.settings.engine == "auto":
             _warn_once_that_the_kernel_is_missing()
@@ -73,7 +76,7 @@ def plan(
         stop: A halting block's unit, and then the other fields of `Halting`.
         obstacle: What the caller knows that no kernel can do.
     """
-    if settings.engine not in ("auto", "fused") or settings.noisy or settings.implicit:
+    if settings.engine not in ("auto", "fused") or settings.noisy:
         return None
     try:
         if obstacle := obstacle or _obstacle(settings, x0):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from haltode.errors import SolveError
+from haltode.solvers.callback import Callback
 from haltode.solvers.eager import never_traced
 from haltode.solvers.fused.task import Stops
 from haltode.solvers.results import Resets, Solution, Stats, Status, name_rows, raise_for_failures
 from haltode.solvers.settings import Settings
 from haltode.solvers.stiffness import looks_stiff
 from haltode.solving.arguments import Span
-from haltode.solving.driver import Problem
+from haltode.solving.driver import Driver, Problem
 from haltode.solving.fused import Plan, plan
 from haltode.solving.path import solver_mode
 
@@ -30,6 +31,8 @@ def solve_if_fused(
         obstacles.append("it takes one tensor of shape (batch, features) as `y0`")
     if span.t0.requires_grad or span.t1.requires_grad:
         obstacles.append("it has no gradient in `t0` or `t1`")
+    if settings.implicit and problem.t_eval is not None and problem.t_eval.requires_grad:
+        obstacles.append("with radau5 it has no gradient in `t_eval`")
     found = plan(settings, field, x0, span.t0, span.t1, obstacle=next(iter(obstacles), None))
     if found is None:
         return None
@@ -37,7 +40,7 @@ def solve_if_fused(
     found.parameters.extend(problem.params)
     with solver_mode(x0.device):
         # `evaluate` takes the steps again, by when the user may have changed the originals.
-        evaluate = partial(_evaluate, found.copy(), x0.clone(), span)
+        evaluate = partial(_evaluate, found.copy(), replace(problem, y0=x0.clone()))
         try:
             stops, status, stats = _run_and_save(found, x0, span, problem.t_eval)
         except SolveError:
@@ -91,9 +94,22 @@ def _run_and_save(
 
 
 @never_traced
-def _evaluate(found: Plan, x0: Tensor, span: Span, t: Any) -> Tensor:
-    with solver_mode(x0.device):
-        states = _run_and_save(found, x0, span, span.read_saved_times("t", t))[0].saved
+def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
+    with solver_mode(problem.y0.device):
+        times = problem.span.read_saved_times("t", t)
+        if found.task.settings.implicit and times.requires_grad:
+            states = _save_in_torch(found, problem, times)
+        else:
+            states = _run_and_save(found, problem.y0, problem.span, times)[0].saved
     assert states is not None
     single = not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
     return states[:, 0] if single else states
+
+
+def _save_in_torch(found: Plan, problem: Problem, t: Tensor) -> Tensor:
+    """A stiff field is no measure of the velocity, and a kernel does not give its steps' slopes."""
+    net, system = found.task.field, problem.system
+    system = replace(system, field=Callback("field", net, system.field.layout))
+    weights = [x for layer in net.layers for x in layer[:2] if x is not None]
+    problem = replace(problem, system=system, params=weights, t_eval=t)
+    return Driver(problem, replace(found.task.settings, engine="batched")).solve().ys

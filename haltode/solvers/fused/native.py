@@ -2,37 +2,26 @@
 
 import ctypes
 from collections.abc import Iterable
-from ctypes import POINTER, c_double, c_int, c_int32, c_void_p
+from ctypes import c_int, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from struct import Struct, pack
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from haltode.solvers import rules
+from haltode.solvers.fused.methods import describe_method
 from haltode.solvers.fused.task import Counts, Stops, Task
 from haltode.solvers.results import raise_for_failures
-from haltode.solvers.tableaus import TABLEAUS
 
 _ACTIVATIONS = ("identity", "tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid")
 _ADJOINTS = (None, "gauss", "quadrature")
 # By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
 _BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
-_MOST_STAGES, _MOST_DEGREE, _MOST_NODES = 7, 4, 15
 _RESOLUTION = torch.finfo(torch.float32).eps
 
 # What is made at every call is packed as bytes, several times faster than a ctypes structure.
 _LAYER_SPEC, _TASK_SPEC = Struct("2P 4i"), Struct("3P 3q 11d 4i")
-
-
-class _MethodSpec(ctypes.Structure):
-    _fields_ = (
-        *((name, POINTER(c_double)) for name in ("c", "a", "error", "dense")),
-        *((name, POINTER(c_double)) for name in ("nodes", "weights", "checks")),
-        *((name, c_int32) for name in ("order", "stages", "degree", "node_count", "check_count")),
-    )
 
 
 def usable_builds() -> dict[str, str]:
@@ -108,7 +97,7 @@ def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape |
     code = library.haltode_forward(
         _describe_task(task, batch, integrates),
         layers,
-        ctypes.byref(_describe_method(settings.method, settings.adjoint.name)),
+        ctypes.byref(describe_method(settings.method, settings.adjoint.name)),
         *(x0.data_ptr(), _pointers(stops), counts.data_ptr(), torch.get_num_threads()),
         ctypes.byref(handle) if record else None,
     )
@@ -116,24 +105,6 @@ def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape |
     if _failed(code) and settings.throw:
         raise_for_failures(counts[0], stops.time, settings.max_steps)
     return stops, counts, tape
-
-
-@cache
-def _describe_method(name: str, adjoint: str) -> _MethodSpec:
-    tableau = TABLEAUS[name]
-    gauss = adjoint == "gauss"
-    rule = rules.gauss(tableau.order, tableau.adaptive) if gauss else rules.gauss_kronrod()
-    # The ends have no weight. The kernel takes them last, and for the checks alone.
-    inside = (rule.nodes > 0) & (rule.nodes < 1)
-    nodes, weights = rule.nodes[inside], rule.weights[inside]
-    checks = () if rule.checks is None else rule.checks[:, np.argsort(~inside, kind="stable")]
-    degree = len(tableau.dense)
-    assert tableau.stages <= _MOST_STAGES
-    assert degree <= _MOST_DEGREE
-    assert len(nodes) <= _MOST_NODES
-    arrays = (tableau.nodes, tableau.matrix, tableau.error, tableau.dense, nodes, weights, checks)
-    copies = [None if x is None else (c_double * np.size(x))(*np.ravel(x)) for x in arrays]
-    return _MethodSpec(*copies, tableau.order, tableau.stages, degree, len(nodes), len(checks))
 
 
 def _describe_task(task: Task, batch: int, integrates: bool) -> bytes:

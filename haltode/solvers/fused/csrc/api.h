@@ -24,11 +24,12 @@ struct LayerSpec {
 struct MethodSpec {
   const double* c;        // (stages)
   const double* a;        // (stages, stages)
-  const double* error;    // (stages), or null for a fixed step
+  const double* errors;   // (2, stages), of which an explicit method has one; null for a fixed step
   const double* dense;    // (degree, stages)
   const double* nodes;    // (node_count), strictly inside (0, 1)
   const double* weights;  // (node_count)
   const double* checks;   // (check_count, node_count + 2), for the nodes, then 0 and 1
+  double gamma;           // of Radau IIA, or 0 for an explicit method
   int32_t order, stages, degree, node_count, check_count;
 };
 

@@ -4,7 +4,10 @@
 // adjoint integrates over each step as it is taken, and the quadrature adjoint when a row is done.
 #pragma once
 
+#include <memory>
+
 #include "integral.h"
+#include "radau.h"
 
 class BackwardTile {
  public:
@@ -12,8 +15,9 @@ class BackwardTile {
       : problem_(problem), method_(problem.method), task_(problem.task), upstream_(upstream),
         grad_x0_(grad_x0), status_(status), dim_(problem.dim), width_(problem.width),
         checked_(task_.adjoint != kNoIntegral && problem.rule.check_count > 0), a_(kTile, width_), a1_(kTile, width_),
-        a_mean_(kTile, width_), spare_(kTile, width_), k_(method_.stages, width_), points_(problem, gradient),
-        integral_(problem, points_, constants_) {
+        a_mean_(kTile, width_), spare_(kTile, width_), k_(method_.implicit ? Radau::kPlaces : method_.stages, width_),
+        points_(problem, gradient), integral_(problem, points_, constants_),
+        radau_(method_.implicit ? new Radau(problem, width_) : nullptr) {
     for (int r = 0; r < kTile; ++r) constants_[r] = {0, a_mean_[r]};
   }
 
@@ -34,7 +38,7 @@ class BackwardTile {
     double t, h = INFINITY, end = 0, limit = 0;
     int64_t attempts = 0;
     bool fresh = true;             // a has just begun or jumped, so it has no slope yet
-    float largest_constant = 0;    // in a_A and a_mean
+    float least_scale = 0;         // that the adjoint's error is measured against
     float s_start = 0, s_end = 0;  // the integrand along the fixed direction, at the ends of the step
     Status failure = kReachedEnd;
   };
@@ -87,6 +91,7 @@ class BackwardTile {
     }
     if (count == 0) return;
     points_.evaluate(count, problem_.halts());
+    if (radau_ && problem_.halts()) radau_->linearise(points_.field(), count, true);
     Constants constants[kTile] = {};
     for (int point = 0; point < count; ++point) {
       if (problem_.halts()) find_constants(which[point], point);  // Only a plain ODE has jumps.
@@ -108,9 +113,11 @@ class BackwardTile {
     if (row.path->status == kEvent && !task_.detach_time) {
       // The event correction of stop.py, for g = A - threshold, whose slope is the rate:
       // mu = (dL/dx . f + dL/dT) / rate. The terms of A and of the mean cancel.
-      a_mass -= (dot(a_[r], points_.velocity(point), width_) + upstream_.time[row.index]) / points_.rate(point);
+      const float* f = points_.velocity(point);
+      const float along = radau_ ? radau_->along_path(point, a_[r], f, *row.step, row.t) : dot(a_[r], f, width_);
+      a_mass -= (along + upstream_.time[row.index]) / points_.rate(point);
     }
-    row.largest_constant = std::max(std::abs(a_mass), largest_magnitude(a_mean_[r], width_));
+    row.least_scale = std::max(std::abs(a_mass), largest_magnitude(a_mean_[r], width_));
   }
 
   void step() {
@@ -118,25 +125,23 @@ class BackwardTile {
       Row& row = rows_[r];
       row.end = step_end(method_, row.t, row.h, row.limit, INFINITY);
       k_.h[r] = row.t - row.end;
+      if (!method_.adaptive) continue;
+      const float scale = std::max(row.least_scale, largest_magnitude(a_[r], width_));
+      atols_[r] = task_.adjoint_floor * scale;
+      // A stiff adjoint would be followed down through every decade until it underflows.
+      if (radau_) row.least_scale = scale;
     }
-    for (int stage = 1; stage < method_.stages; ++stage) {
+    if (radau_) collocate();
+    for (int stage = radau_ ? 1 + Radau::kNodes : 1; stage < method_.stages; ++stage) {
       // x depends on t alone, so stages at the same time share one evaluation of the nets.
-      if (stage == 1 || method_.c[stage] != method_.c[stage - 1]) {
-        for (int r = 0; r < count_; ++r) {
-          const Row& row = rows_[r];
-          points_.place(r, *row.step, row.t + method_.c[stage] * (row.end - row.t));
-        }
-        points_.evaluate(count_);
-      }
-      k_.combine(points_.adjoint(0), &a_, method_.a[stage], 0, count_, width_);
-      if (stage == method_.stages - 1) copy(a1_[0], points_.adjoint(0), count_ * width_);
-      points_.slopes(constants_, k_.at(stage, 0));
+      if (stage == 1 || method_.c[stage] != method_.c[stage - 1]) evaluate(stage);
+      take_stage(stage, stage);
     }
     if (checked_) {
       const float* s = points_.along_direction();
       for (int r = 0; r < count_; ++r) rows_[r].s_end = s[r];
     }
-    if (method_.adaptive) k_.combine(spare_[0], nullptr, method_.error, 0, count_, width_);
+    if (method_.adaptive && !radau_) k_.combine(spare_[0], nullptr, method_.errors[0], 0, count_, width_);
     for (int r = 0; r < count_; ++r) advance(r);
     integral_.integrate();
     // Downwards, because the last row takes the place of one that retires.
@@ -146,12 +151,35 @@ class BackwardTile {
     }
   }
 
+  HALTODE_NOINLINE void evaluate(int stage) {
+    for (int r = 0; r < count_; ++r) {
+      const Row& row = rows_[r];
+      points_.place(r, *row.step, row.t + method_.c[stage] * (row.end - row.t));
+    }
+    points_.evaluate(count_);
+  }
+
+  HALTODE_NOINLINE void take_stage(int stage, int place) {
+    k_.combine(points_.adjoint(0), &a_, method_.a[stage], 0, count_, width_);
+    if (stage == method_.stages - 1) copy(a1_[0], points_.adjoint(0), count_ * width_);
+    points_.slopes(constants_, k_.at(place, 0));
+  }
+
+  HALTODE_NOINLINE void collocate() {
+    evaluate(0);
+    radau_->linearise(points_.field(), count_, true);
+    radau_->begin(k_, count_);
+    do {
+      for (int stage = 1; stage <= Radau::kNodes; ++stage) evaluate(stage), take_stage(stage, Radau::kWanted + stage);
+    } while (radau_->improve(k_, a_, count_, atols_, task_.adjoint_rtol));
+  }
+
   // Of a row's step, in tolerances, or NaN.
   float step_error(int r) const {
     if (!all_finite(a1_[r], width_)) return NAN;
     if (!method_.adaptive) return 0;
-    const float atol = task_.adjoint_floor * std::max(rows_[r].largest_constant, largest_magnitude(a_[r], width_));
-    return scaled_norm(spare_[r], a_[r], a1_[r], atol, task_.adjoint_rtol, width_, problem_.entries());
+    if (radau_) return radau_->error(k_, r, a_[r], a1_[r], atols_[r], task_.adjoint_rtol);
+    return scaled_norm(spare_[r], a_[r], a1_[r], atols_[r], task_.adjoint_rtol, width_, problem_.entries());
   }
 
   HALTODE_NOINLINE void advance(int r) {
@@ -201,8 +229,10 @@ class BackwardTile {
   int count_ = 0;
   Row rows_[kTile];
   Constants constants_[kTile];
+  float atols_[kTile];
   Matrix a_, a1_, a_mean_, spare_;
   Slopes k_;
   Points points_;
   Integral integral_;
+  const std::unique_ptr<Radau> radau_;  // null for an explicit method
 };

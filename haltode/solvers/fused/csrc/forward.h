@@ -3,9 +3,9 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 
-#include "pass.h"
-#include "problem.h"
+#include "radau.h"
 
 class ForwardTile {
  public:
@@ -13,8 +13,9 @@ class ForwardTile {
       : problem_(problem), arena_(arena), method_(problem.method), task_(problem.task), x0_(x0), stops_(stops),
         counts_(counts), dim_(problem.dim), width_(problem.width), mass_(2 * width_),
         columns_(problem.halts() ? mass_ + kLanes : width_), y_(kTile, columns_), y1_(kTile, columns_),
-        spare_(1, columns_), k_(method_.stages, columns_), field_(problem.field, kTile, false),
-        halting_(problem.halting, kTile, false) {}
+        spare_(1, columns_), k_(method_.implicit ? Radau::kPlaces : method_.stages, columns_),
+        field_(problem.field, kTile, method_.implicit), halting_(problem.halting, kTile, false),
+        radau_(method_.implicit ? new Radau(problem, columns_) : nullptr) {}
 
   // Solves rows until `next`, which the threads share, passes the end of the batch.
   void run(std::atomic<int64_t>& next, int capacity) {
@@ -105,25 +106,46 @@ class ForwardTile {
       row.end = step_end(method_, row.t, row.h, row.limit, task_.dt_max);
       k_.h[r] = row.end - row.t;
     }
-    for (int stage = 1; stage < method_.stages; ++stage) {
-      for (int r = 0; r < count_; ++r) times_[r] = rows_[r].t + method_.c[stage] * (rows_[r].end - rows_[r].t);
-      // The nets read only x, so the rest of z waits for the last stage, which is the new state.
-      k_.combine(y1_[0], &y_, method_.a[stage], 0, count_, stage == method_.stages - 1 ? columns_ : width_);
-      evaluate(y1_, stage, 0);
-    }
+    if (radau_) collocate();
+    for (int stage = radau_ ? 1 + Radau::kNodes : 1; stage < method_.stages; ++stage) take_stage(stage, stage);
     // Downwards, because the last row takes the place of one that retires.
     for (int r = count_ - 1; r >= 0; --r) judge(r);
   }
 
+  HALTODE_NOINLINE void take_stage(int stage, int place) {
+    for (int r = 0; r < count_; ++r) times_[r] = rows_[r].t + method_.c[stage] * (rows_[r].end - rows_[r].t);
+    // The nets read only x, so the rest of z waits for the last stage, which is the new state.
+    k_.combine(y1_[0], &y_, method_.a[stage], 0, count_, stage == method_.stages - 1 ? columns_ : width_);
+    evaluate(y1_, place, 0);
+  }
+
+  HALTODE_NOINLINE void collocate() {
+    float atols[kTile];
+    for (int r = 0; r < count_; ++r) times_[r] = rows_[r].t, atols[r] = task_.atol;
+    field_.forward(y_[0], columns_, times_, count_, false);
+    radau_->linearise(field_, count_, false);
+    radau_->begin(k_, count_);
+    do {
+      for (int stage = 1; stage <= Radau::kNodes; ++stage) take_stage(stage, Radau::kWanted + stage);
+    } while (radau_->improve(k_, y_, count_, atols, task_.rtol));
+  }
+
+  // Of a row's adaptive step, in tolerances.
+  float step_error(int r) {
+    if (radau_) return radau_->error(k_, r, y_[r], y1_[r], task_.atol, task_.rtol);
+    k_.combine(spare_[0], nullptr, method_.errors[0], r, r + 1, columns_);
+    return norm(spare_[0], y_[r], y1_[r]);
+  }
+
   void judge(int r) {
     Row& row = rows_[r];
-    row.evaluations += method_.stages - 1;
+    // Radau IIA takes its three for each iteration, and three more.
+    row.evaluations += radau_ ? 3 * (radau_->iterations(r) + 1) : method_.stages - 1;
     const float* last_slope = k_.at(method_.stages - 1, r);
     float error = all_finite(y1_[r], columns_) && all_finite(last_slope, columns_) ? 0 : NAN;
     bool stuck = error != 0;
     if (method_.adaptive) {
-      k_.combine(spare_[0], nullptr, method_.error, r, r + 1, columns_);
-      error += norm(spare_[0], y_[r], y1_[r]);
+      error += step_error(r);
       row.h = std::min(next_step(method_, row.end - row.t, error), task_.dt_max);
       stuck = row.h < shortest_step(row.t);
     }
@@ -221,4 +243,5 @@ class ForwardTile {
   Matrix y_, y1_, spare_;
   Slopes k_;
   Pass field_, halting_;
+  const std::unique_ptr<Radau> radau_;  // null for an explicit method
 };

@@ -20,8 +20,9 @@ class Integral {
   HALTODE_NOINLINE float* keep(int row, const Piece& piece) {
     Track& track = tracks_[row];
     const size_t index = track.pieces.size();
-    // Starting from a few steps to a panel shows the rule every feature that the solver met.
-    if (!track.open || index - track.panels.back().first == kStepsInAPanel) {
+    // Starting from a few steps to a panel shows the rule every feature that the solver met. A stiff
+    // adjoint's steps differ in length by decades, so each has its own.
+    if (!track.open || index - track.panels.back().first == kStepsInAPanel || problem_.method.implicit) {
       track.panels.push_back({piece, row, index, index, piece.s_start, 0, 0});
     }
     Panel& panel = track.panels.back();

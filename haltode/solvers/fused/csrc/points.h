@@ -36,6 +36,7 @@ class Points {
     if (halts_) halting_.forward(x_[0], width_, times_, count, true);
   }
 
+  Pass& field() { return field_; }
   const float* x(int point) const { return x_[point]; }
   const float* velocity(int point) const { return field_.output(point); }
   float rate(int point) const { return halting_.output(point)[0] + float(problem_.task.h_min); }

@@ -21,7 +21,7 @@ struct Problem {
         paths(recorded ? task.batch : 0),
         saved_times(task.saved_times, task.saved_times + paths.size() * task.saves), arenas(workers) {
     Draws draw;
-    field = pack(layers, task.field_depth, recorded, draw);
+    field = pack(layers, task.field_depth, recorded || method.implicit, draw);
     halting = pack(layers + task.field_depth, task.halting_depth, recorded, draw);
   }
 

@@ -21,26 +21,28 @@ struct Mix {
   Mix() = default;
   HALTODE_NOINLINE Mix(const double* all, int n) {
     for (int i = 0; i < n; ++i) {
-      if (all[i] != 0 || (count == 0 && i == n - 1)) stages[count] = i, weights[count++] = all[i];
+      if (all[i] != 0) stages[count] = i, weights[count++] = all[i];
     }
+    if (count == 0) stages[0] = 0, weights[count++] = 0;
   }
 };
 
 struct Method {
   int order, stages, degree;
-  bool adaptive;
-  double c[kMostStages], dense[kMostDegree][kMostStages];
-  Mix a[kMostStages], error, powers[kMostDegree];
+  bool adaptive, implicit;
+  double gamma, c[kMostStages], matrix[kMostStages][kMostStages], dense[kMostDegree][kMostStages];
+  Mix a[kMostStages], errors[2], powers[kMostDegree];
 
   explicit Method(const MethodSpec& spec)
-      : order(spec.order), stages(spec.stages), degree(spec.degree), adaptive(spec.error) {
+      : order(spec.order), stages(spec.stages), degree(spec.degree), adaptive(spec.errors), implicit(spec.gamma != 0),
+        gamma(spec.gamma) {
+    auto take = [&](const double* rows, int count, double (*copies)[kMostStages], Mix* mixes) {
+      for (int i = 0; i < count; ++i) std::copy_n(rows + i * stages, stages, copies[i]), mixes[i] = Mix(copies[i], stages);
+    };
     std::copy_n(spec.c, stages, c);
-    for (int i = 1; i < stages; ++i) a[i] = Mix(spec.a + i * stages, i);
-    for (int j = 0; j < degree; ++j) {
-      std::copy_n(spec.dense + j * stages, stages, dense[j]);
-      powers[j] = Mix(dense[j], stages);
-    }
-    if (adaptive) error = Mix(spec.error, stages);
+    take(spec.a, stages, matrix, a);
+    take(spec.dense, degree, dense, powers);
+    for (int i = 0; i < adaptive + implicit; ++i) errors[i] = Mix(spec.errors + i * stages, stages);
   }
 
   // What gives y(t + theta h).
