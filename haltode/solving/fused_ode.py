@@ -88,13 +88,16 @@ def _run_and_save(
     if keys.requires_grad:  # A saved state moves with its time at the field's velocity.
         t = (keys * direction).to(x0.dtype)
         with torch.no_grad():
-            velocity = task.field(t, saved).masked_fill_((status > Status.EVENT)[:, None, None], 0)
+            velocity = task.field.evaluate(t, saved).masked_fill_(
+                (status > Status.EVENT)[:, None, None], 0
+            )
         saved = saved + velocity * (t - t.detach())[..., None]
     return stops._replace(saved=saved), status, stats
 
 
 @never_traced
 def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
+    states: Tensor | None
     with solver_mode(problem.y0.device):
         times = problem.span.read_saved_times("t", t)
         if found.task.settings.implicit and times.requires_grad:
@@ -109,7 +112,7 @@ def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
 def _save_in_torch(found: Plan, problem: Problem, t: Tensor) -> Tensor:
     """A stiff field is no measure of the velocity, and a kernel does not give its steps' slopes."""
     net, system = found.task.field, problem.system
-    system = replace(system, field=Callback("field", net, system.field.layout))
+    system = replace(system, field=Callback("field", net.evaluate, system.field.layout))
     weights = [x for layer in net.layers for x in layer[:2] if x is not None]
     problem = replace(problem, system=system, params=weights, t_eval=t)
     return Driver(problem, replace(found.task.settings, engine="batched")).solve().ys

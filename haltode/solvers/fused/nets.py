@@ -19,7 +19,7 @@ class Net(NamedTuple):
     inputs: tuple[str, ...]
     layers: tuple[Layer, ...] = ()
 
-    def __call__(self, t: Tensor, x: Tensor) -> Tensor:
+    def evaluate(self, t: Tensor, x: Tensor) -> Tensor:
         """In PyTorch. `t` has the shape of `x` without its last axis."""
         x = torch.cat([x if name == "x" else t[..., None] for name in self.inputs], -1)
         for weight, bias, activation in self.layers:
