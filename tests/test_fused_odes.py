@@ -126,9 +126,9 @@ def test_the_integral_is_controlled_where_the_steps_are_coarse(options, bounds):
 
 def test_saved_times_get_gradients_and_leave_the_steps_alone():
     field, y0 = Linear(), torch.randn(2, 3)
-    t, t1 = torch.tensor([0.9, 0.25, 0.5], requires_grad=True), torch.tensor([1.0, 0.6])
+    t, t1 = torch.tensor([1, 0.25, 0], requires_grad=True), torch.tensor([1.0, 0.6])
     sol, plain = solve(field, y0, t1=t1, t_eval=t), solve(field, y0, t1=t1)
-    exact = field.exact(y0, torch.minimum(t, t1[:, None]))
+    exact = field.exact(y0, t.where(t <= t1[:, None], t1[:, None]))
     same_gradients(sol.ys, exact, t)
     same_gradients(plain.evaluate(t[1]), exact[:, 1], t, *field.parameters())
     assert plain.ys is None

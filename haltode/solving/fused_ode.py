@@ -75,8 +75,8 @@ def _run_and_save(
     if t is None:
         return found.run(x0)
     direction = span.direction[:, None]
-    keys = (t * direction).clamp(span.t0[:, None] * direction, span.t1[:, None] * direction)
-    in_order, order = keys.detach(), None
+    keys = (t.detach() * direction).clamp(*(end[:, None] * direction for end in (span.t0, span.t1)))
+    in_order, order = keys, None
     if (in_order[:, 1:] < in_order[:, :-1]).any():
         in_order, order = in_order.sort()
     task = found.task._replace(saved_times=(in_order * direction).contiguous())
@@ -85,12 +85,11 @@ def _run_and_save(
     assert saved is not None
     if order is not None:
         saved = saved.take_along_dim(order.argsort()[..., None], 1)
-    if keys.requires_grad:  # A saved state moves with its time at the field's velocity.
-        t = (keys * direction).to(x0.dtype)
+    if t.requires_grad:  # Within the span, a state moves with its time at the field's velocity.
+        moves = (t == keys * direction) & (status <= Status.EVENT)[:, None]
+        t = t.where(moves, 0).to(x0.dtype)
         with torch.no_grad():
-            velocity = task.field.evaluate(t, saved).masked_fill_(
-                (status > Status.EVENT)[:, None, None], 0
-            )
+            velocity = task.field.evaluate(t, saved).where(moves[..., None], 0)
         saved = saved + velocity * (t - t.detach())[..., None]
     return stops._replace(saved=saved), status, stats
 

@@ -34,7 +34,8 @@ class BackwardTile {
   struct Row {
     const Path* path;
     const Step* step;  // the forward step that it is in, or null once it is back at its start
-    int64_t index, saves;  // saves: how many of its saved times are still ahead of it
+    int64_t index;
+    int64_t saves;  // how many of its saved times are still ahead of it
     double t, h = INFINITY, end = 0, limit = 0;
     int64_t attempts = 0;
     bool fresh = true;             // a has just begun or jumped, so it has no slope yet
@@ -79,7 +80,8 @@ class BackwardTile {
     if (row.saves > 0 && (saved_time(row) - row.limit) * row.path->direction > 0) row.limit = saved_time(row);
     // The steps of a row lie far apart, where the processor would not look ahead.
     if (const Step* previous = row.step->previous) {
-      for (int i = -Step::kFloats; i < (method_.degree + 1) * width_; i += 16) __builtin_prefetch(previous->powers() + i, 0, 2);
+      const int floats = (method_.degree + 1) * width_, line = 16;
+      for (int i = -Step::kFloats; i < floats; i += line) __builtin_prefetch(previous->powers() + i, 0, 2);
     }
   }
 
@@ -189,7 +191,8 @@ class BackwardTile {
     if (!landed) row.h = next_step(method_, row.t - row.end, error);
     if (error <= 1) {
       if (task_.adjoint != kNoIntegral) {
-        k_.write_powers(integral_.keep(r, {{row.t, row.end}, row.step, row.s_start, row.s_end}), a_, method_, r, width_);
+        const Piece piece{{row.t, row.end}, row.step, row.s_start, row.s_end};
+        k_.write_powers(integral_.keep(r, piece), a_, method_, r, width_);
       }
       row.t = row.end, row.s_start = row.s_end;
       copy(a_[r], a1_[r], width_);
@@ -229,7 +232,7 @@ class BackwardTile {
   int count_ = 0;
   Row rows_[kTile];
   Constants constants_[kTile];
-  float atols_[kTile];
+  float atols_[kTile];  // of the steps being tried
   Matrix a_, a1_, a_mean_, spare_;
   Slopes k_;
   Points points_;

@@ -213,7 +213,9 @@ class ForwardTile {
     const int64_t i = row.index, batch = task_.batch;
     const float *x = y_[r], mass = problem_.halts() ? x[mass_] : 0;
     std::copy_n(x, dim_, stops_.x + i * dim_);
-    for (int j = 0; problem_.halts() && j < dim_; ++j) stops_.mean_field[i * dim_ + j] = x[width_ + j] + (1 - mass) * x[j];
+    if (problem_.halts()) {
+      for (int j = 0; j < dim_; ++j) stops_.mean_field[i * dim_ + j] = x[width_ + j] + (1 - mass) * x[j];
+    }
     while (row.saves < task_.saves) save(row, x);
     stops_.time[i] = row.t;
     counts_[i] = status;

@@ -110,24 +110,29 @@ class Integral {
       const double t = panel.start - rule_.nodes[n] * width;
       while (i < panel.last && (track.pieces[i].end - t) * width > 0) ++i;
       points_.place(point, *track.pieces[i].source, t);
-      track.pieces[i].read(points_.adjoint(point), &track.powers[i * floats_], problem_.method.degree, problem_.width, t);
+      const float* powers = &track.powers[i * floats_];
+      track.pieces[i].read(points_.adjoint(point), powers, problem_.method.degree, problem_.width, t);
       points_.weigh(point, constants_[panel.row], width * rule_.weights[n]);
     }
   }
 
-  // Whether the panel is accurate. If not, its halves join the queue, unless its row has failed.
+  // Whether the panel is accurate. If not, its halves join the queue, until its row fails.
   bool judge(Panel panel, const float* terms) {
     Track& track = tracks_[panel.row];
     const double width = panel.start - panel.end;
     Sums& sums = track.sums;
     sums.size = std::max(sums.size - panel.size, 0.0f);
     Sums with = sums;
-    const float error = rule_.error(terms, width * panel.s_start, width * panel.s_end, problem_.task.integral_tolerance, with);
+    const float tolerance = problem_.task.integral_tolerance;
+    const float error = rule_.error(terms, width * panel.s_start, width * panel.s_end, tolerance, with);
     if (std::isnan(error)) track.status = kNonfinite;
     if (track.status != kReachedEnd) return false;
     // The clock can place a jump no better than its shortest step.
-    if (error <= 1 || std::abs(width) <= shortest_step(panel.start)) return sums = with, true;
-    if (++track.splits > problem_.task.max_steps) return track.status = kMaxSteps, false;
+    if (error <= 1 || std::abs(width) <= shortest_step(panel.start)) {
+      sums = with;
+      return true;
+    }
+    if (++track.splits > problem_.task.max_steps) track.status = kMaxSteps;
 
     panel.size = (with.size - sums.size) / 2, sums.size = with.size;
     Panel other = panel;

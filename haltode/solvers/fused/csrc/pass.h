@@ -50,7 +50,8 @@ class Pass {
   HALTODE_NOINLINE void backward(float* grad_x = nullptr, bool add = false) {
     if (const float* slope = slopes(net_.size() - 1)) {
       float* delta = cotangent()[0];
-      for (int i = 0, n = rows_ * cotangent().stride; i < n; i += kLanes) store(delta + i, load(delta + i) * load(slope + i));
+      const int n = rows_ * cotangent().stride;
+      for (int i = 0; i < n; i += kLanes) store(delta + i, load(delta + i) * load(slope + i));
     }
     for (size_t l = net_.size() - 1; l > 0; --l) {
       Matrix &delta = buffers_[l].deltas, &out = buffers_[l - 1].deltas;
@@ -58,7 +59,9 @@ class Pass {
     }
     if (!grad_x) return;
     const Matrix& delta = buffers_[0].deltas;
-    net_[0].backward.multiply({delta[0], delta.stride, 1, grad_x, x_stride_, add ? grad_x : nullptr, add ? x_stride_ : 0}, rows_);
+    Product product{delta[0], delta.stride, 1, grad_x, x_stride_};
+    if (add) product.init = grad_x, product.init_stride = x_stride_;
+    net_[0].backward.multiply(product, rows_);
   }
 
   // After `backward`: adds each row's parameter gradient along the net's fixed direction to `out`.

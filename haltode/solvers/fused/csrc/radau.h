@@ -84,7 +84,7 @@ class Radau {
 
   // One iteration, once the wanted slopes are in place. Whether some row needs another.
   HALTODE_NOINLINE bool improve(Slopes& k, const Matrix& y, int rows, const float* atols, float rtol) {
-    const float enough = std::min(0.03f, std::sqrt(rtol)), rounding = 10 * FLT_EPSILON;
+    const float enough = std::min(0.03f, std::sqrt(rtol)), relative = enough * rtol + 10 * FLT_EPSILON;
     bool more = false;
     for (int r = 0; r < rows; ++r) {
       Progress& progress = progress_[r];
@@ -96,7 +96,7 @@ class Radau {
         Mix of_changes = method_.a[n];
         for (int i = 0; i < of_changes.count; ++i) of_changes.stages[i] += kWanted;
         k.combine(moved, nullptr, of_changes, r, r + 1, columns_);
-        const float size = scaled_norm(moved, y[r], y1, enough * atols[r], enough * rtol + rounding, columns_, entries_);
+        const float size = scaled_norm(moved, y[r], y1, enough * atols[r], relative, columns_, entries_);
         squares += size * size;
       }
       const float move = std::sqrt(squares / kNodes);

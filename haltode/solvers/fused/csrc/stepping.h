@@ -37,7 +37,10 @@ struct Method {
       : order(spec.order), stages(spec.stages), degree(spec.degree), adaptive(spec.errors), implicit(spec.gamma != 0),
         gamma(spec.gamma) {
     auto take = [&](const double* rows, int count, double (*copies)[kMostStages], Mix* mixes) {
-      for (int i = 0; i < count; ++i) std::copy_n(rows + i * stages, stages, copies[i]), mixes[i] = Mix(copies[i], stages);
+      for (int i = 0; i < count; ++i) {
+        std::copy_n(rows + i * stages, stages, copies[i]);
+        mixes[i] = Mix(copies[i], stages);
+      }
     };
     std::copy_n(spec.c, stages, c);
     take(spec.a, stages, matrix, a);
