@@ -34,6 +34,7 @@ _QUESTIONS = {
     *(Tensor.size, Tensor.dim, Tensor.__len__),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
+_AS_COLUMN = ((slice(None), None),)
 _ROWS = 3
 
 
@@ -133,7 +134,10 @@ class _Tracer(TorchFunctionMode):
 
     def _reshape(self, func: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Allowed only where it gives a view with the same numbers in the same places."""
-        (meaning, before), out = self.known[id(x)], func(x, *args, **kwargs)
+        meaning, before = self.known[id(x)]
+        if len(before) == 1 and func is Tensor.__getitem__ and args == _AS_COLUMN:
+            return self.placeholder(meaning, (_ROWS, 1))  # The usual one, which needs no trying.
+        out = func(x, *args, **kwargs)
         view = out.data_ptr() == x.data_ptr() and out.is_contiguous() and out.dtype is x.dtype
         same = (before,) if before[1:] > (1,) else ((_ROWS,), (_ROWS, 1))
         if not view or (shape := tuple(out.shape)) not in same:
