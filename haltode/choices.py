@@ -70,9 +70,14 @@ def conflicts(
             "`compile`.",
         ),
         (
-            (stiff or noisy) and engine in ("torchdiffeq", "fused"),
+            (stiff or noisy) and engine == "torchdiffeq",
             "engine",
-            f"The {engine} engine has explicit methods for ODEs only. Choose the engine 'auto'.",
+            "The torchdiffeq engine has explicit methods for ODEs only. Choose the engine 'auto'.",
+        ),
+        (
+            noisy and engine == "fused",
+            "engine",
+            "The fused engine solves ODEs only. Choose the engine 'auto'.",
         ),
     ]
     return [(name, text) for broken, name, text in rules if broken]

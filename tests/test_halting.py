@@ -244,3 +244,15 @@ def test_nets_of_the_wrong_width_are_named():
         haltode.HaltingODE(nn.Linear(3, 3), nn.Linear(3, 2))(torch.ones(4, 3))
     with pytest.raises(ValueError, match=r"`field` returned shape \(4, 2\)"):
         haltode.HaltingODE(nn.Linear(3, 2), nn.Linear(3, 1))(torch.ones(4, 3))
+
+
+@pytest.mark.only(engine=["batched"], adjoint=["gauss", "backsolve"], dtype=[torch.float64])
+@pytest.mark.parametrize("method", [{}, {"method": "rk4", "dt": 0.1}], ids=["tsit5", "rk4"])
+def test_nets_may_change_their_input_in_place(setup, method):
+    block, x = setup.put(make_block(3, **setup.loose, **method)), setup.put(torch.randn(4, 3))
+    first = nn.SiLU()
+    block.field.insert(0, first)
+    block.halting.insert(0, first)
+    want = everything(block, x)
+    first.inplace = True
+    assert all(map(torch.allclose, everything(block, x), want))

@@ -31,13 +31,9 @@ class HaltingOutput:
     readout: Float[Tensor, "batch ..."]
     state: Float[Tensor, "batch ..."]  # x at the stop
     time: Float[Tensor, " batch"]
+    halted: Bool[Tensor, " batch"]  # false where the sample ran to `t_max`, or failed
     status: Int64[Tensor, " batch"]
     stats: Stats
-
-    @property
-    def halted(self) -> Bool[Tensor, " batch"]:
-        """False where the sample ran to `t_max`, or failed."""
-        return self.status == Status.EVENT.value
 
 
 class HaltingODE(nn.Module):
@@ -115,7 +111,7 @@ class HaltingODE(nn.Module):
             state, mean_field, time, status, stats = solve_in_torch(self, x, settings, seed)
         readout = mean_field if self.readout == "mean_field" else state
         time = time.detach() if self.detach_time else time
-        return HaltingOutput(readout, state, time, status, stats)
+        return HaltingOutput(readout, state, time, status == Status.EVENT.value, status, stats)
 
     def _settings(self, field: object, halting: object) -> Settings:
         """The attributes may be changed between calls, and are then checked again."""

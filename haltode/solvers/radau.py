@@ -21,15 +21,15 @@ from haltode.solvers.system import Field, Stage, States, Times
 
 Jacobians = Float[Tensor, "rows outputs inputs"]
 
-_NODES = np.array([(4 - math.sqrt(6)) / 10, (4 + math.sqrt(6)) / 10, 1])
+NODES = np.array([(4 - math.sqrt(6)) / 10, (4 + math.sqrt(6)) / 10, 1])
 _POWERS = np.arange(1, 4)
 # From the slopes at the nodes to the coefficients of θ, θ² and θ³, and so to Butcher's matrix.
-_DENSE = np.linalg.inv(_POWERS * _NODES[:, None] ** (_POWERS - 1))
-_A = _NODES[:, None] ** _POWERS @ _DENSE
-_GAMMA = float(min(np.linalg.eigvals(_A), key=lambda value: abs(value.imag)).real)
+DENSE = np.linalg.inv(_POWERS * NODES[:, None] ** (_POWERS - 1))
+_A = NODES[:, None] ** _POWERS @ DENSE
+GAMMA = float(min(np.linalg.eigvals(_A), key=lambda value: abs(value.imag)).real)
 # The error is judged from the defect u′ − f(u) at these fractions of the step. The first is the
 # book's estimate. It is blind to the dense output of a stiff component, which the second shows.
-_CHECKS = np.array([0, 0.4])
+CHECKS = np.array([0, 0.4])
 _MOST_ITERATIONS = 10
 _UNCONVERGED = 10.0  # An error that halves the step.
 
@@ -56,17 +56,17 @@ def steady_slope(rhs: Field, steps: Steps, t: Times, y: States) -> States:
     """
     f, jacobian = linearise(rhs, t, y)
     slope, h = steps.slope(t), (steps.end - steps.start).to(y.dtype)[:, None, None]
-    factors = _factor((_GAMMA * h * jacobian).nan_to_num_(0.0, 0.0, 0.0))
+    factors = _factor((GAMMA * h * jacobian).nan_to_num_(0.0, 0.0, 0.0))
     return slope + _solve(factors, (f - slope)[..., None])[..., 0]
 
 
 class RadauStepper(BatchedStepper):
     def __init__(self, settings: Settings, t: Times, y: States, f: States) -> None:
-        super().__init__(settings, t, y, f, _DENSE)
-        self._c = t.new_tensor([*_NODES, _CHECKS[1]])[:, None]
+        super().__init__(settings, t, y, f, DENSE)
+        self._c = t.new_tensor([*NODES, CHECKS[1]])[:, None]
         self._a = y.new_tensor(_A)
-        self._state_at_check = y.new_tensor(_CHECKS[1] ** _POWERS @ _DENSE)
-        self._slope_at_checks = y.new_tensor(_POWERS * _CHECKS[:, None] ** (_POWERS - 1) @ _DENSE)
+        self._state_at_check = y.new_tensor(CHECKS[1] ** _POWERS @ DENSE)
+        self._slope_at_checks = y.new_tensor(_POWERS * CHECKS[:, None] ** (_POWERS - 1) @ DENSE)
         self._enough = min(0.03, math.sqrt(settings.rtol))  # Of the tolerance, for Newton's method.
         self._rounding = 10 * torch.finfo(y.dtype).eps
 
@@ -83,7 +83,7 @@ class RadauStepper(BatchedStepper):
         self.calls += 2
         defects = self._slope_at_checks @ slopes - torch.stack([f, inside], 1)
         # (I − γhJ)⁻¹ γh turns a defect into an error, in slow and stiff components alike.
-        errors = _solve(_factor(_GAMMA * jacobian), (_GAMMA * h[..., None] * defects).mT).mT
+        errors = _solve(_factor(GAMMA * jacobian), (GAMMA * h[..., None] * defects).mT).mT
         error = rms(errors / self._tolerance(y1, atol)[:, None], self.settings.weights).amax(1)
         error = torch.where(converged, error, error.clamp(min=_UNCONVERGED))
         return Trial(y1, slopes.transpose(0, 1), error + nan_unless_finite(y1))

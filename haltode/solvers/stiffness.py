@@ -3,13 +3,21 @@
 import torch
 from torch import Tensor
 
+from haltode.solvers.results import name_rows
 from haltode.solvers.system import States, System, Times
 
 _ITERATIONS = 8
 
 
+def stiffness_note(system: System, suspects: Tensor, t: Times, y: States, h: Times) -> str:
+    """A sentence that names the `suspects` that look stiff, or nothing."""
+    if len(rows := suspects.nonzero()[:, 0]):
+        rows = rows[_looks_stiff(system.take(rows), t[rows], y[rows], h[rows])]
+    return f"{name_rows(rows.tolist())} look stiff: try method='radau5'." if len(rows) else ""
+
+
 @torch.no_grad()
-def looks_stiff(system: System, t: Times, y: States, h: Times) -> Tensor:
+def _looks_stiff(system: System, t: Times, y: States, h: Times) -> Tensor:
     """Whether a step of `h` is near the edge of stability, where h |λ| is 2 to 3.
 
     The largest |λ| of ∂f/∂y comes from the power method, with differences for the products.

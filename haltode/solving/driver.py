@@ -19,7 +19,7 @@ from haltode.solvers.forward import integrate
 from haltode.solvers.legs import PAUSED, Leg, Momentum, Run
 from haltode.solvers.results import Solution, Stats, Status, name_rows, raise_for_failures
 from haltode.solvers.settings import Settings
-from haltode.solvers.stiffness import looks_stiff
+from haltode.solvers.stiffness import stiffness_note
 from haltode.solvers.system import Rows, States, System, Times
 from haltode.solving.arguments import HORIZON, Span
 from haltode.solving.path import Path, Piece, versions, without_failed
@@ -180,12 +180,8 @@ class Driver:
             suspects = status == (Status.MAX_STEPS if settings.adaptive else Status.NONFINITE)
             if not settings.adaptive:  # An unstable fixed step has left nothing to look at.
                 t, y = span.t0.detach(), self.path.y0.detach()
-            rows = (suspects & (t.abs() < HORIZON)).nonzero()[:, 0]
-            if len(rows):
-                rows = rows[looks_stiff(self.detached.take(rows), t[rows], y[rows], h[rows])]
-            if len(rows):
-                notes.append(f"{name_rows(rows.tolist())} look stiff: try method='radau5'.")
+            notes.append(stiffness_note(self.detached, suspects & (t.abs() < HORIZON), t, y, h))
         if (endless := (status == Status.MAX_STEPS) & (span.t1.abs() == HORIZON)).any():
             rows = endless.nonzero()[:, 0]
             notes.append(f"{name_rows(rows.tolist())} have an infinite `t1`, and no event fired.")
-        return " ".join(notes)
+        return " ".join(filter(None, notes))

@@ -12,9 +12,9 @@ from haltode.errors import SolveError
 from haltode.solvers.callback import Callback
 from haltode.solvers.eager import never_traced
 from haltode.solvers.fused.task import Stops
-from haltode.solvers.results import Resets, Solution, Stats, Status, name_rows, raise_for_failures
+from haltode.solvers.results import Resets, Solution, Stats, Status, raise_for_failures
 from haltode.solvers.settings import Settings
-from haltode.solvers.stiffness import looks_stiff
+from haltode.solvers.stiffness import stiffness_note
 from haltode.solving.arguments import Span
 from haltode.solving.driver import Driver, Problem
 from haltode.solving.fused import Plan, plan
@@ -60,11 +60,8 @@ def _blame_stiffness(found: Plan, problem: Problem) -> None:
     h = torch.full_like(t, settings.dt or 0.0)
     if settings.adaptive:  # An unstable fixed step has left nothing to look at.
         h, t, y = (stops.time - t).abs() / stats.steps, stops.time.to(t), stops.x
-    rows = (status == (Status.MAX_STEPS if settings.adaptive else Status.NONFINITE)).nonzero()[:, 0]
-    if len(rows):
-        rows = rows[looks_stiff(problem.system.take(rows), t[rows], y[rows], h[rows])]
-    if len(rows):
-        note = f"{name_rows(rows.tolist())} look stiff: try method='radau5'."
+    suspects = status == (Status.MAX_STEPS if settings.adaptive else Status.NONFINITE)
+    if note := stiffness_note(problem.system, suspects, t, y, h):
         raise_for_failures(status, stops.time, settings.max_steps, note=note)
 
 

@@ -45,8 +45,8 @@ def _explicit(name: str) -> tuple[Any, ...]:
 
 def _radau() -> tuple[Any, ...]:
     """With stages at the start, at the three nodes, at the inner check and at the end."""
-    c = np.array([0, *radau._NODES, radau._CHECKS[1], 1])
-    dense, powers = np.pad(radau._DENSE, ((0, 0), (1, 2))), np.arange(1, 4)
+    c = np.array([0, *radau.NODES, radau.CHECKS[1], 1])
+    dense, powers = np.pad(radau.DENSE, ((0, 0), (1, 2))), np.arange(1, 4)
     slopes_of_cubic = powers * c[:, None] ** (powers - 1) @ dense
     defects = (slopes_of_cubic - np.eye(len(c)))[[0, 4]]
-    return c, c[:, None] ** powers @ dense, radau._GAMMA * defects, dense, radau._GAMMA, 4
+    return c, c[:, None] ** powers @ dense, radau.GAMMA * defects, dense, radau.GAMMA, 4
