@@ -1,0 +1,252 @@
+"""The forward pass of one tile, as in `csrc/forward.h`. Each row has its own clock and step.
+
+The kernel reads no memory that it writes, so it needs no barrier.
+"""
+
+import triton
+import triton.language as tl
+
+from haltode.solvers.fused.gpu.nets import evaluate, load_nets
+from haltode.solvers.fused.gpu.stepping import (
+    COLUMNS,
+    ERROR,
+    EVENT,
+    GOING,
+    MAX_STEPS,
+    NONFINITE,
+    PLACE,
+    REACHED_END,
+    ROWS,
+    begin,
+    combine,
+    horner,
+    locate,
+    next_step,
+    powers,
+    put,
+    shortest_step,
+    some,
+    squares,
+    step_end,
+    tape_room,
+    why_stuck,
+)
+
+
+@triton.jit(
+    do_not_specialize=["batch", "times", "room", "max_steps"],
+    do_not_specialize_on_alignment=["p_x0", "p_times"],
+)
+def solve_tile(
+    p_weights: tl.tensor,
+    p_method: tl.tensor,
+    p_x0: tl.tensor,
+    p_span: tl.tensor,  # (2, batch): each row's t0 and t1; or None
+    p_times: tl.tensor,  # (batch, times)
+    p_x: tl.tensor,
+    p_time: tl.tensor,
+    p_mean_field: tl.tensor,
+    p_saved: tl.tensor,  # (batch, times, dim)
+    p_counts: tl.tensor,
+    p_powers: tl.tensor,  # (places, degree + 1, dim): each step's polynomial
+    p_clocks: tl.tensor,  # (batch + places, 2): each row's stop and A; each step's start and end
+    p_starts: tl.tensor,
+    room: tl.int32,
+    batch: tl.int64,
+    times: tl.int32,
+    max_steps: tl.int32,
+    t0: tl.float64,
+    t1: tl.float64,
+    dt: tl.float64,  # 0 to choose it
+    dt_max: tl.float64,
+    threshold: tl.float64,
+    h_min: tl.float32,
+    rtol: tl.float32,
+    atol: tl.float32,
+    plan: tl.constexpr,
+) -> None:
+    row, real, column, wanted = locate(tl.program_id(0), batch, plan)
+    cell, inside = row[:, None] * plan.dim + column, real[:, None] & wanted
+    first_place, places = tape_room(row, real, p_starts, room)
+    nets = load_nets(p_weights, plan)
+    if p_span is None:
+        t, limit = tl.full([ROWS], t0, tl.float64), tl.full([ROWS], t1, tl.float64)
+    else:
+        t, limit = tl.load(p_span + row, real, 0.0), tl.load(p_span + batch + row, real, 0.0)
+    longest, goal = tl.full([ROWS], dt_max, tl.float64), tl.full([ROWS], threshold, tl.float64)
+    h = tl.full([ROWS], dt, tl.float64)
+
+    # z = [x, mean, mass] has the slope [f, rate x, rate].
+    x = tl.load(p_x0 + cell, inside, 0.0)
+    mean, mass = tl.full(x.shape, 0, tl.float32), tl.full([ROWS], 0, tl.float32)
+    f, rate, _trace = evaluate(nets, x, t.to(tl.float32), h_min, plan)
+    if plan.adaptive and dt == 0:
+        h = _first_step(nets, x, f, rate, t, limit, h_min, atol, rtol, plan)
+    h = tl.minimum(h, longest)
+    finite = tl.sum(f * 0 + rate[:, None] * x * 0, 1) == 0
+    status = tl.where(finite, tl.where(real & (t != limit), GOING, REACHED_END), NONFINITE)
+    steps = tl.full([ROWS], 0, tl.int32)
+    rejected, saves = steps, steps
+    end, k_x, k_mean, k_mass = t, begin(f, plan), begin(mean, plan), begin(mass, plan)
+
+    # A row that crosses the threshold stays where it was, and so takes the same step again and
+    # again. When the loop ends, the slopes are those of every such row's last step.
+    while some(status == GOING):
+        end = step_end(t, h, limit, longest, plan)
+        span = (end - t).to(tl.float32)
+        k_x, k_mean, k_mass = begin(f, plan), begin(rate[:, None] * x, plan), begin(rate, plan)
+        x1 = x
+        for stage in range(1, plan.stages):
+            x1 = tl.fma(span[:, None], combine(k_x, p_method, stage), x)
+            now = tl.fma(span, tl.load(p_method + stage * COLUMNS + PLACE), t.to(tl.float32))
+            f1, rate1, _trace1 = evaluate(nets, x1, now, h_min, plan)
+            k_x = put(k_x, stage, f1)
+            if plan.halts:
+                k_mean, k_mass = put(k_mean, stage, rate1[:, None] * x1), put(k_mass, stage, rate1)
+
+        # Multiplying by zero leaves only a NaN, where a number is not finite.
+        misses, miss = x1 * 0 + k_x[plan.stages - 1] * 0, tl.full([ROWS], 0, tl.float32)
+        if plan.adaptive:
+            misses += squares(span[:, None] * combine(k_x, p_method, ERROR), x, x1, atol, rtol)
+        if plan.halts:
+            mean1 = tl.fma(span[:, None], combine(k_mean, p_method, plan.stages - 1), mean)
+            mass1 = tl.fma(span, combine(k_mass, p_method, plan.stages - 1), mass)
+            misses += mean1 * 0
+            miss = mass1 * 0
+            if plan.adaptive:
+                estimate = span[:, None] * combine(k_mean, p_method, ERROR)
+                misses += squares(estimate, mean, mean1, atol, rtol)
+                miss += squares(span * combine(k_mass, p_method, ERROR), mass, mass1, atol, rtol)
+        error = tl.sqrt((tl.sum(misses, 1) + miss) / plan.entries)
+        going = status == GOING
+        accepted = going & (error <= 1)
+
+        if plan.saves or room != 0:
+            path = powers(x, k_x, span[:, None], p_method, plan)
+            place, kept = first_place + steps, accepted & (steps < places)
+            tl.store(p_clocks + 2 * (batch + place), t, kept)
+            tl.store(p_clocks + 2 * (batch + place) + 1, end, kept)
+            p_step = p_powers + place[:, None] * ((plan.degree + 1) * plan.dim) + column
+            for j in tl.static_range(plan.degree + 1):
+                tl.store(p_step + j * plan.dim, path[j], kept[:, None] & wanted)
+            if plan.saves:
+                p_own = p_saved + row[:, None] * times * plan.dim + column
+                last = tl.where(accepted, times, 0)
+                saves = _save(p_own, wanted, p_times + row * times, saves, last, path, t, end, plan)
+        steps += accepted.to(tl.int32)
+        rejected += (going & ~accepted).to(tl.int32)
+
+        moved = accepted
+        if plan.halts:
+            moved = accepted & (mass1 < goal)
+            status = tl.where(accepted & ~moved, EVENT, status)
+            mean, mass = tl.where(moved[:, None], mean1, mean), tl.where(moved, mass1, mass)
+            rate = tl.where(moved, k_mass[plan.stages - 1], rate)
+        status = tl.where(moved & (end == limit), REACHED_END, status)
+        going = status == GOING
+        if plan.adaptive:
+            h = tl.where(going, tl.minimum(next_step(end - t, error, plan), longest), h)
+            stuck = h < shortest_step(t)
+        else:
+            stuck = ~accepted
+        status = tl.where(going & (steps + rejected >= max_steps), MAX_STEPS, status)
+        status = tl.where(going & stuck, why_stuck(error), status)
+        t = tl.where(moved, end, t)
+        x, f = tl.where(moved[:, None], x1, x), tl.where(moved[:, None], k_x[plan.stages - 1], f)
+
+    if plan.halts:
+        halted, span = status == EVENT, (end - t).to(tl.float32)
+        masses = powers(mass, k_mass, span, p_method, plan)
+        root = _find_root(masses, goal, halted)
+        t, theta = tl.where(halted, t + root * (end - t), t), root.to(tl.float32)
+        x_stop = horner(powers(x, k_x, span[:, None], p_method, plan), theta[:, None])
+        mean_stop = horner(powers(mean, k_mean, span[:, None], p_method, plan), theta[:, None])
+        x, mean = tl.where(halted[:, None], x_stop, x), tl.where(halted[:, None], mean_stop, mean)
+        mass = tl.where(halted, horner(masses, theta), mass)
+        tl.store(p_mean_field + cell, mean + (1 - mass[:, None]) * x, inside)
+    if plan.saves:
+        for index in range(tl.min(tl.where(real, saves, times), 0), times):
+            p_state = p_saved + (row[:, None] * times + index) * plan.dim + column
+            tl.store(p_state, x, inside & (index >= saves)[:, None])
+    tl.store(p_x + cell, x, inside)
+    tl.store(p_time + row, t.to(tl.float32), real)
+    tl.store(p_clocks + 2 * row, t, real)
+    tl.store(p_clocks + 2 * row + 1, mass.to(tl.float64), real)
+    calls = (steps + rejected).to(tl.int64) * (plan.stages - 1) + tl.where(dt == 0, 2, 1)
+    counts = status, steps, rejected, calls
+    for i in tl.static_range(4):
+        tl.store(p_counts + batch.to(tl.int64) * i + row, counts[i].to(tl.int64), real)
+
+
+@triton.jit
+def _first_step(
+    nets: tl.tuple,
+    x: tl.tensor,
+    f: tl.tensor,
+    rate: tl.tensor,
+    t: tl.tensor,
+    limit: tl.tensor,
+    h_min: tl.tensor,
+    atol: tl.tensor,
+    rtol: tl.tensor,
+    plan: tl.constexpr,
+) -> tl.tensor:
+    """Hairer, Nørsett and Wanner, Solving ODEs I, section II.4."""
+    scale, flow = atol + rtol * tl.abs(x), rate[:, None] * x
+    size = tl.sqrt(tl.sum((x / scale) * (x / scale), 1) / plan.entries)
+    speed = _norm(f / scale, flow / atol, rate / atol, plan)
+    trial = tl.where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed)
+    trial = tl.minimum(trial, tl.abs(limit - t).to(tl.float32))
+    signed = tl.where(limit < t, -trial, trial)
+    x1 = x + signed[:, None] * f
+    f1, rate1, _trace = evaluate(nets, x1, t.to(tl.float32) + signed, h_min, plan)
+    change = _norm((f1 - f) / scale, (rate1[:, None] * x1 - flow) / atol, (rate1 - rate) / atol, plan)
+    change = tl.where(change / trial > speed, change / trial, speed)
+    h = tl.minimum(100 * trial, tl.exp2(tl.log2(0.01 / change) / plan.order))
+    # Where a norm overflowed, the controller finds the step.
+    return tl.maximum(tl.where(h > 0, h, 1e-6).to(tl.float64), 100 * shortest_step(t))
+
+
+@triton.jit
+def _norm(x: tl.tensor, mean: tl.tensor, mass: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return tl.sqrt((tl.sum(x * x + mean * mean, 1) + mass * mass) / plan.entries)
+
+
+@triton.jit
+def _find_root(masses: tl.tuple, goal: tl.tensor, open_: tl.tensor) -> tl.tensor:
+    """The θ at which the polynomial is `goal`, by Newton's method kept inside a bracket."""
+    low, high = tl.full([ROWS], 0, tl.float64), tl.full([ROWS], 1, tl.float64)
+    theta, tries = high / 2, 0
+    while some(open_) & (tries < 100):
+        value, slope = low * 0, low * 0
+        for j in tl.static_range(len(masses) - 1, -1, -1):
+            value, slope = value * theta + masses[j], slope * theta + value
+        low, high = tl.where(value < goal, theta, low), tl.where(value < goal, high, theta)
+        newton = theta - (value - goal) / slope
+        better = tl.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
+        theta, open_ = tl.where(open_, better, theta), open_ & (tl.abs(better - theta) > 1e-10 * better)
+        tries += 1
+    return theta
+
+
+@triton.jit
+def _save(
+    p_states: tl.tensor,
+    wanted: tl.tensor,
+    p_times: tl.tensor,
+    saves: tl.tensor,
+    last: tl.tensor,
+    path: tl.tuple,
+    t: tl.tensor,
+    end: tl.tensor,
+    plan: tl.constexpr,
+) -> tl.tensor:
+    """Store the states at the times before `end`. One at `end` waits, and so gets the exact state."""
+    theta = (tl.load(p_times + saves, saves < last, 0.0) - t) / (end - t)
+    while some((saves < last) & (theta < 1)):
+        due = (saves < last) & (theta < 1)
+        state = horner(path, theta.to(tl.float32)[:, None])
+        tl.store(p_states + saves.to(tl.int64)[:, None] * plan.dim, state, due[:, None] & wanted)
+        saves += due.to(tl.int32)
+        theta = (tl.load(p_times + saves, saves < last, 0.0) - t) / (end - t)
+    return saves

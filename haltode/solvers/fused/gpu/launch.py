@@ -1,0 +1,144 @@
+"""Launching the kernels. A pass waits for the device once, to learn how its rows fared."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from haltode.solvers.fused.gpu.adjoint_kernel import pull_back_tile
+from haltode.solvers.fused.gpu.forward_kernel import solve_tile
+from haltode.solvers.fused.gpu.plan import ROWS, Plan, direction, method_table, plan_for
+from haltode.solvers.fused.task import Counts, Stops, Task
+from haltode.solvers.results import Status, raise_for_failures
+
+# Several threads hold each row's clock, and they must agree to the bit. They might not if the
+# compiler chose which products to fuse, so the kernels ask for `fma` where it matters.
+OPTIONS = {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False}
+_MOST_TILES = 2048  # in one launch of the adjoint, each of which has notes and a gradient
+_MOST_STEPS = 2**30
+_FIRST_ROOM = 32
+_RESOLUTION = torch.finfo(torch.float32).eps
+
+# How many steps of each row the next tape has room for, judging by the last solve of its kind.
+_rooms: dict[Plan, int] = {}
+
+
+@cache
+def _constant(part: Any) -> Any:
+    """A plan as Triton takes it. The compiler does not see that a constant's fields are constant."""
+    if isinstance(part, tuple):
+        return tl.constexpr(tuple(map(_constant, part)))
+    fields = vars(part).items()
+    return replace(part, **{k: (_constant if k == "layers" else tl.constexpr)(v) for k, v in fields})
+
+
+def _launch(kernel: Any, programs: int, device: torch.device, *arguments: object) -> None:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[(programs,)](*arguments, **OPTIONS)
+
+
+class Tape:
+    """A copy of the weights, and a record of every step."""
+
+    def __init__(self, task: Task, x0: Tensor) -> None:
+        self.task, self.plan = task, plan_for(task, x0.shape[1])
+        self.batch, self.device = len(x0), x0.device
+        tensors = [p for layer in task.layers for p in layer[:2] if p is not None]
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            self.weights = torch.cat([p.reshape(-1) for p in tensors])
+        self.method = method_table(task.settings.tableau, self.device)
+        self.times = 0 if task.saved_times is None else task.saved_times.shape[1]
+        self.max_steps = min(int(task.settings.max_steps), _MOST_STEPS)
+        self.h_min = 0.0 if task.halting is None else float(task.halting.h_min)
+
+    def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def solve(self, x0: Tensor, room: int | Tensor) -> Stops:
+        """`room` is the number of steps to keep of every row, or of each."""
+        task, plan, batch, settings = self.task, self.plan, self.batch, self.task.settings
+        self.counts = self.new(4, batch, dtype=torch.int64)
+        if isinstance(room, int):
+            self.room, self.starts, places = room, self.counts, room * batch  # `starts` is unread.
+        else:
+            starts = torch.cat([room.new_zeros(1), room.cumsum(0)])
+            self.room, self.starts, places = -1, starts.to(self.device), int(starts[-1])
+        self.powers = self.new(places, plan.degree + 1, plan.dim)
+        self.clocks = self.new(batch + places, 2, dtype=torch.float64)
+        stops = Stops(
+            self.new(batch, plan.dim),
+            self.new(batch),
+            self.new(batch, plan.dim) if plan.halts else None,
+            self.new(batch, self.times, plan.dim) if plan.saves else None,
+        )
+        if isinstance(task.t0, Tensor) or isinstance(task.t1, Tensor):
+            span, ends = self.new(2, batch, dtype=torch.float64), (0.0, 0.0)
+            span[0], span[1] = task.t0, task.t1
+        else:
+            span, ends = None, (task.t0, task.t1)
+        threshold = 0.0 if task.halting is None else task.halting.threshold
+        numbers = (*ends, settings.dt or 0, settings.longest_step, threshold, self.h_min)
+        _launch(
+            *(solve_tile, -(-batch // ROWS), self.device),
+            *(self.weights, self.method, x0, span, task.saved_times, *stops, self.counts),
+            *(self.powers, self.clocks, self.starts, self.room, batch, self.times, self.max_steps),
+            *map(float, (*numbers, settings.rtol, settings.least_atol)),
+            _constant(plan),
+        )
+        return stops
+
+    def backward(self, upstream: Stops) -> list[Tensor | None]:
+        d_x0, flat, status = self.pull_back(upstream)
+        if (status.cpu().numpy() > Status.EVENT).any():
+            raise_for_failures(status, None, self.task.settings.max_steps)
+        tensors = [p for layer in self.task.layers for p in layer[:2]]
+        parts = flat.split_with_sizes([0 if p is None else p.numel() for p in tensors])
+        pairs = zip(parts, tensors, strict=True)
+        return [d_x0, *(None if p is None else part.view(p.shape) for part, p in pairs)]
+
+    def pull_back(self, upstream: Stops) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients in x0 and in the flat parameters, and each row's status."""
+        task, plan, batch, settings = self.task, self.plan, self.batch, self.task.settings
+        tiles = -(-batch // ROWS)
+        programs = min(tiles, _MOST_TILES)
+        # Each program adds to a sum of its own. Without atomics, the result repeats to the bit.
+        sums = self.new(programs, plan.parameters).zero_()
+        notes = self.new(programs, plan.slots * ROWS * plan.note_columns)
+        d_x0, status = self.new(batch, plan.dim), self.new(batch, dtype=torch.int32)
+        given = [None if g is None else g.contiguous() for g in upstream]
+        detach_time = task.halting is not None and task.halting.detach_time
+        tolerances = settings.adjoint_floor(_RESOLUTION), settings.integral_tolerance(_RESOLUTION)
+        for first in range(0, tiles, _MOST_TILES):
+            _launch(
+                *(pull_back_tile, min(programs, tiles - first), self.device),
+                *(self.weights, self.method, direction(plan.note_columns, self.device)),
+                *(task.saved_times, self.counts, self.powers, self.clocks, self.starts, *given),
+                *(d_x0, sums, status, notes, first, self.room, batch, self.times, self.max_steps),
+                *(int(detach_time), *map(float, (self.h_min, settings.adjoint_rtol, *tolerances))),
+                _constant(plan),
+            )
+        return d_x0, sums.sum(0), status
+
+
+def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape | None]:
+    tape, x0, settings = Tape(task, x0), x0.contiguous(), task.settings
+    room = min(_rooms.get(tape.plan, _FIRST_ROOM), tape.max_steps) if record else 0
+    stops = tape.solve(x0, room)
+    if len(x0) and (record or settings.throw):
+        status, steps = tape.counts[:2].cpu().numpy()
+        failed = status > Status.EVENT
+        if settings.throw and failed.any():
+            raise_for_failures(tape.counts[0], stops.time, settings.max_steps)
+        if record:
+            steps = np.where(failed, 0, steps)  # A failed row gets no gradient.
+            most = int(steps.max())
+            # One slow row must not make every row's room large. It costs a second solve instead.
+            _rooms[tape.plan] = min(most + most // 4, 4 * int(steps.mean())) + 8
+            if most > room:
+                stops = tape.solve(x0, torch.from_numpy(steps))
+    # The tape's counts say which memory the adjoint reads, so the caller gets a copy.
+    return (stops, tape.counts.clone(), tape) if record else (stops, tape.counts, None)

@@ -1,0 +1,136 @@
+"""What the kernels are compiled for: the shapes of the nets and of the method, and their tables."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltode.solvers import rules
+from haltode.solvers.fused.recognise import Net
+from haltode.solvers.fused.task import Task
+from haltode.solvers.tableaus import Tableau
+
+ROWS = 16  # in a tile: the height of one product on the tensor cores
+_NARROWEST = 32
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPlan:
+    inputs: int  # without the time, which acts as a second bias
+    outputs: int
+    wide_in: int  # the same, padded
+    wide_out: int
+    activation: str
+    timed: bool
+    stride: int  # of the weight's rows
+    # Where these start in the flat parameters, and in their gradient.
+    weight: int
+    drift: int  # the weight's column for t
+    bias: int  # or −1
+    note: int  # where its input and its delta start in the adjoint's notes, in columns
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Each distinct plan is compiled once. It holds no batch size, tolerance or time."""
+
+    layers: tuple[LayerPlan, ...]  # the field's, then the halting unit's
+    field_depth: int
+    depth: int
+    halts: bool
+    saves: bool
+    dim: int
+    width: int  # dim, padded
+    entries: int  # of a row's whole state
+    parameters: int
+    note_columns: int
+    order: int
+    adaptive: bool
+    stages: int
+    degree: int
+    nodes: int  # of the Gauss rule
+    slots: int  # points of a step at which the adjoint takes notes: the nodes, and the end
+
+
+def plan_for(task: Task, dim: int) -> Plan:
+    nets = (task.field,) if task.halting is None else (task.field, task.halting.net)
+    saves = task.saved_times is not None
+    return _plan(tuple(map(_outline, nets)), dim, saves, task.settings.tableau)
+
+
+_Outline = tuple[tuple[str, ...], tuple[tuple[int, bool, str], ...]]
+
+
+def _outline(net: Net) -> _Outline:
+    return net.inputs, tuple((w.shape[0], b is not None, name) for w, b, name in net.layers)
+
+
+@cache
+def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -> Plan:
+    layers: list[LayerPlan] = []
+    at = note = 0
+    for halting, (parts, outline) in enumerate(nets):
+        inputs = dim
+        for i, (outputs, biased, activation) in enumerate(outline):
+            timed = i == 0 and "t" in parts
+            stride, time_first = inputs + timed, timed and parts[0] == "t"
+            wide = _padded(inputs), 1 if halting and i == len(outline) - 1 else _padded(outputs)
+            end = at + outputs * stride
+            starts = at + time_first, at if time_first else at + inputs, end if biased else -1
+            layers.append(
+                LayerPlan(inputs, outputs, *wide, activation, timed, stride, *starts, note)
+            )
+            inputs, at, note = outputs, end + biased * outputs, note + sum(wide)
+    halts, nodes = len(nets) == 2, len(_gauss(tableau)[0])
+    return Plan(
+        *(tuple(layers), len(nets[0][1]), len(layers), halts, saves),
+        *(dim, _padded(dim), 2 * dim + 1 if halts else dim, at, note),
+        *(tableau.order, tableau.adaptive, tableau.stages, len(tableau.dense)),
+        *(nodes, nodes + tableau.adaptive),
+    )
+
+
+def _padded(width: int) -> int:
+    return max(_NARROWEST, 1 << (width - 1).bit_length())
+
+
+def _gauss(tableau: Tableau) -> tuple[rules.Array, rules.Array, rules.Array]:
+    """The nodes inside a step, their weights, and the check on those nodes, the end, the start."""
+    rule = rules.gauss(tableau.order, checked=tableau.adaptive)
+    inside = (rule.nodes > 0) & (rule.nodes < 1)
+    check = np.zeros(0) if rule.checks is None else np.roll(rule.checks[0], -1)
+    return rule.nodes[inside], rule.weights[inside], check
+
+
+# The rows of a method's table. First come its points, the stages and then the Gauss nodes: each has
+# the weights of the slopes that give the state there, and in column PLACE how far into the step.
+COLUMNS, PLACE = 8, 7
+ERROR, QUADRATURE, CHECK, DENSE = 10, 11, 12, 13
+
+
+@cache
+def method_table(tableau: Tableau, device: torch.device) -> Tensor:
+    nodes, weights, check = _gauss(tableau)
+    at_nodes = nodes[:, None] ** np.arange(1, len(tableau.dense) + 1) @ tableau.dense
+    points = np.vstack([tableau.matrix, at_nodes])
+    assert tableau.stages <= PLACE
+    assert len(points) <= ERROR
+    table = np.zeros((DENSE + len(tableau.dense), COLUMNS))
+    parts = {0: points, ERROR: tableau.error or (), QUADRATURE: weights, CHECK: check}
+    for first, part in (parts | {DENSE: tableau.dense}).items():
+        rows = np.atleast_2d(part)
+        table[first : first + len(rows), : rows.shape[1]] = rows
+    table[: len(points), PLACE] = [*tableau.nodes, *nodes]
+    return torch.tensor(table, dtype=torch.float32, device=device)
+
+
+@cache
+def direction(columns: int, device: torch.device) -> Tensor:
+    """For each column of the notes, its part in the fixed direction that watches the integral.
+
+    Random signs, and sizes from 0.5 to 1.5: none vanishes, and no two cancel.
+    """
+    draws = np.random.default_rng(0).uniform(-1, 1, columns)
+    return torch.tensor(draws + np.copysign(0.5, draws), dtype=torch.float32, device=device)
