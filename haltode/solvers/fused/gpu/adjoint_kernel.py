@@ -16,7 +16,7 @@ from haltode.solvers.fused.gpu.integral import (
     note_times,
     take_notes,
 )
-from haltode.solvers.fused.gpu.nets import evaluate, load_nets, pull_back
+from haltode.solvers.fused.gpu.nets import evaluate, pull_back
 from haltode.solvers.fused.gpu.stepping import (
     COLUMNS,
     ERROR,
@@ -75,12 +75,11 @@ def pull_back_tile(
     plan: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    p_gradient = p_gradients + program * plan.parameters
+    p_gradient = p_gradients + program * plan.sum_stride
     p_notes += program * (plan.slots * ROWS * plan.note_columns)
     row, real, column, wanted = locate(first_tile + program, batch, plan)
     cell = row[:, None] * plan.dim + column
     first_place, _places = tape_room(row, real, p_starts, room)
-    nets = load_nets(p_weights, plan)
 
     outcome = tl.load(p_counts + row, real, 0)
     solved = real & (outcome <= EVENT)
@@ -99,7 +98,7 @@ def pull_back_tile(
         a += (1 - tl.load(p_clocks + 2 * row + 1, solved, 0.0).to(tl.float32))[:, None] * a_mean
         path, start, length = _read_step(p_powers, p_clocks + 2 * batch, place, steps > 0, plan)
         x_stop = horner(path, ((t - start) / length).to(tl.float32)[:, None])
-        f_stop, rate_stop, _trace = evaluate(nets, x_stop, t.to(tl.float32), h_min, plan)
+        f_stop, rate_stop, _trace = evaluate(p_weights, x_stop, t.to(tl.float32), h_min, plan)
         # The event correction, μ = (∂L/∂x · f + ∂L/∂T) / rate. The terms of A and the mean cancel.
         mu = (tl.sum(a * f_stop, 1) + tl.load(p_d_time + row, solved, 0.0)) / rate_stop
         a_mass = -tl.sum(a_mean * x_stop, 1)
@@ -130,12 +129,12 @@ def pull_back_tile(
         back = tl.load(p_method + first * COLUMNS + PLACE)
         x = horner(path, (theta - back * stride)[:, None])
         for point in range(first, tl.where(priming, plan.stages, plan.stages + plan.nodes)):
-            _f, rate, trace = evaluate(nets, x, t.to(tl.float32) - back * span, h_min, plan)
+            _f, rate, trace = evaluate(p_weights, x, t.to(tl.float32) - back * span, h_min, plan)
             here = tl.fma(span[:, None], combine(k, p_method, point), a)
-            change, deltas = pull_back(nets, trace, here, 0, plan.field_depth, plan)
+            change, deltas = pull_back(p_weights, trace, here, 0, plan.field_depth, plan)
             if plan.halts:
                 seed = (a_mass + tl.sum(a_mean * x, 1))[:, None]
-                more, rest = pull_back(nets, trace, seed, plan.field_depth, plan.depth, plan)
+                more, rest = pull_back(p_weights, trace, seed, plan.field_depth, plan.depth, plan)
                 change += tl.fma(rate[:, None], a_mean, more)
                 deltas += rest
             k = put(k, point, change)

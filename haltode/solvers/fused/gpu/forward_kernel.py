@@ -6,7 +6,7 @@ The kernel reads no memory that it writes, so it needs no barrier.
 import triton
 import triton.language as tl
 
-from haltode.solvers.fused.gpu.nets import evaluate, load_nets
+from haltode.solvers.fused.gpu.nets import evaluate
 from haltode.solvers.fused.gpu.stepping import (
     COLUMNS,
     ERROR,
@@ -68,7 +68,6 @@ def solve_tile(
     row, real, column, wanted = locate(tl.program_id(0), batch, plan)
     cell, inside = row[:, None] * plan.dim + column, real[:, None] & wanted
     first_place, places = tape_room(row, real, p_starts, room)
-    nets = load_nets(p_weights, plan)
     if p_span is None:
         t, limit = tl.full([ROWS], t0, tl.float64), tl.full([ROWS], t1, tl.float64)
     else:
@@ -79,9 +78,9 @@ def solve_tile(
     # z = [x, mean, mass] has the slope [f, rate x, rate].
     x = tl.load(p_x0 + cell, inside, 0.0)
     mean, mass = tl.full(x.shape, 0, tl.float32), tl.full([ROWS], 0, tl.float32)
-    f, rate, _trace = evaluate(nets, x, t.to(tl.float32), h_min, plan)
+    f, rate, _trace = evaluate(p_weights, x, t.to(tl.float32), h_min, plan)
     if plan.adaptive and dt == 0:
-        h = _first_step(nets, x, f, rate, t, limit, h_min, atol, rtol, plan)
+        h = _first_step(p_weights, x, f, rate, t, limit, h_min, atol, rtol, plan)
     h = tl.minimum(h, longest)
     finite = tl.sum(f * 0 + rate[:, None] * x * 0, 1) == 0
     status = tl.where(finite, tl.where(real & (t != limit), GOING, REACHED_END), NONFINITE)
@@ -99,7 +98,7 @@ def solve_tile(
         for stage in range(1, plan.stages):
             x1 = tl.fma(span[:, None], combine(k_x, p_method, stage), x)
             now = tl.fma(span, tl.load(p_method + stage * COLUMNS + PLACE), t.to(tl.float32))
-            f1, rate1, _trace1 = evaluate(nets, x1, now, h_min, plan)
+            f1, rate1, _trace1 = evaluate(p_weights, x1, now, h_min, plan)
             k_x = put(k_x, stage, f1)
             if plan.halts:
                 k_mean, k_mass = put(k_mean, stage, rate1[:, None] * x1), put(k_mass, stage, rate1)
@@ -180,7 +179,7 @@ def solve_tile(
 
 @triton.jit
 def _first_step(
-    nets: tl.tuple,
+    p_weights: tl.tensor,
     x: tl.tensor,
     f: tl.tensor,
     rate: tl.tensor,
@@ -199,7 +198,7 @@ def _first_step(
     trial = tl.minimum(trial, tl.abs(limit - t).to(tl.float32))
     signed = tl.where(limit < t, -trial, trial)
     x1 = x + signed[:, None] * f
-    f1, rate1, _trace = evaluate(nets, x1, t.to(tl.float32) + signed, h_min, plan)
+    f1, rate1, _trace = evaluate(p_weights, x1, t.to(tl.float32) + signed, h_min, plan)
     change = _norm((f1 - f) / scale, (rate1[:, None] * x1 - flow) / atol, (rate1 - rate) / atol, plan)
     change = tl.where(change / trial > speed, change / trial, speed)
     h = tl.minimum(100 * trial, tl.exp2(tl.log2(0.01 / change) / plan.order))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from haltode.solvers.fused.gpu.nets import product
-from haltode.solvers.fused.gpu.stepping import CHECK, COLUMNS, QUADRATURE, ROWS
+from haltode.solvers.fused.gpu.stepping import CHECK, COLUMNS, NARROW, PLACE, QUADRATURE, ROWS
 
 TINY = tl.constexpr(1.2e-38)  # just above the smallest normal float32
 
@@ -21,8 +21,8 @@ def take_notes(
     point = slot * ROWS + tl.arange(0, ROWS)
     for i in tl.static_range(plan.depth):
         p_input, p_delta = _addresses(p_notes, point, i, plan)
-        tl.store(p_input, trace[i][0])
-        tl.store(p_delta, deltas[i])
+        tl.store(p_input + tl.arange(0, trace[i][0].shape[1])[None, :], trace[i][0])
+        tl.store(p_delta + tl.arange(0, deltas[i].shape[1])[None, :], deltas[i])
 
 
 @triton.jit
@@ -32,17 +32,14 @@ def _addresses(
     layer: tl.constexpr = plan.layers[i]
     p_input = p_notes + plan.slots * ROWS * layer.note
     p_delta = p_input + plan.slots * ROWS * layer.wide_in
-    return (
-        p_input + point[:, None] * layer.wide_in + tl.arange(0, layer.wide_in)[None, :],
-        p_delta + point[:, None] * layer.wide_out + tl.arange(0, layer.wide_out)[None, :],
-    )
+    return p_input + point[:, None] * layer.wide_in, p_delta + point[:, None] * layer.wide_out
 
 
 @triton.jit
 def note_times(t: tl.tensor, span: tl.tensor, p_method: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """The time of each point in the notes, for a step back from `t`."""
     slot = tl.arange(0, plan.slots)
-    p_place = p_method + (plan.stages + slot) * COLUMNS + COLUMNS - 1
+    p_place = p_method + (plan.stages + slot) * COLUMNS + PLACE
     place = tl.load(p_place, slot < plan.nodes, 1.0)
     return tl.reshape(t.to(tl.float32)[None, :] - place[:, None] * span[None, :], [plan.slots * ROWS])
 
@@ -74,10 +71,10 @@ def _layer_along(
     inputs, outputs = tl.arange(0, layer.wide_in), tl.arange(0, layer.wide_out)
     right = tl.load(p_direction + layer.note + inputs, inputs < layer.inputs, 0.0)
     left = tl.load(p_direction + layer.note + layer.wide_in + outputs, outputs < layer.outputs, 0.0)
-    factor = tl.sum(tl.load(p_input) * right[None, :], 1) + 1
+    factor = tl.sum(tl.load(p_input + inputs[None, :]) * right[None, :], 1) + 1
     if layer.timed:
         factor += 0.618 * times
-    return tl.sum(tl.load(p_delta) * left[None, :], 1) * factor
+    return tl.sum(tl.load(p_delta + outputs[None, :]) * left[None, :], 1) * factor
 
 
 @triton.jit
@@ -135,18 +132,32 @@ def _add_layer(
     # This product sums over rows, and 0 × NaN is NaN, so both sides skip those of no weight.
     counted = (weights != 0)[:, None]
     p_input, p_delta = _addresses(p_notes, tl.arange(0, plan.slots * ROWS), i, plan)
-    x, delta = tl.load(p_input, counted, 0.0), tl.load(p_delta, counted, 0.0) * weights[:, None]
-    outer = tl.sum(delta * x, 0)[None, :] if layer.wide_out == 1 else product(tl.trans(delta), x)
-
-    inputs, outputs = tl.arange(0, layer.wide_in), tl.arange(0, layer.wide_out)
-    real = outputs < layer.outputs
-    p_weight = p_gradient + layer.weight + outputs[:, None] * layer.stride + inputs[None, :]
-    _add(p_weight, outer, real[:, None] & (inputs < layer.inputs)[None, :])
-    if layer.bias >= 0:
-        _add(p_gradient + layer.bias + outputs, tl.sum(delta, 0), real)
-    if layer.timed:
-        drift = tl.sum(delta * tl.where(counted, times[:, None], 0.0), 0)
-        _add(p_gradient + layer.drift + outputs * layer.stride, drift, real)
+    x = tl.load(p_input + tl.arange(0, layer.wide_in)[None, :], counted, 0.0)
+    inputs = tl.arange(0, layer.wide_in)
+    # A part of the outputs at a time, which bounds the registers and the shared memory.
+    part: tl.constexpr = min(layer.wide_out, 32) if layer.inputs > NARROW else layer.wide_out
+    for first in range(0, layer.outputs, part):
+        outputs = first + tl.arange(0, part)
+        real, p_rows = outputs < layer.outputs, p_gradient + outputs * layer.stride
+        delta = tl.load(p_delta + outputs[None, :], counted, 0.0) * weights[:, None]
+        if layer.inputs <= NARROW:
+            for j in tl.static_range(layer.inputs):
+                line = tl.sum(delta * tl.load(p_input + j, counted, 0.0), 0)
+                _add(p_rows + layer.weight + j, line, real)
+        elif layer.outputs <= NARROW:
+            for j in tl.static_range(layer.outputs):
+                line = tl.sum(x * (tl.load(p_delta + j, counted, 0.0) * weights[:, None]), 0)
+                p_line = p_gradient + layer.weight + j * layer.stride + inputs
+                _add(p_line, line, inputs < layer.inputs)
+        else:
+            inside = real[:, None] & (inputs < layer.inputs)[None, :]
+            p_block = p_rows[:, None] + layer.weight + inputs[None, :]
+            _add(p_block, product(tl.trans(delta), x), inside)
+        if layer.bias >= 0:
+            _add(p_gradient + layer.bias + outputs, tl.sum(delta, 0), real)
+        if layer.timed:
+            drift = tl.sum(delta * tl.where(counted, times[:, None], 0.0), 0)
+            _add(p_rows + layer.drift, drift, real)
 
 
 @triton.jit

@@ -106,7 +106,7 @@ class Tape:
         tiles = -(-batch // ROWS)
         programs = min(tiles, _MOST_TILES)
         # Each program adds to a sum of its own. Without atomics, the result repeats to the bit.
-        sums = self.new(programs, plan.parameters).zero_()
+        sums = self.new(programs, plan.sum_stride).zero_()
         notes = self.new(programs, plan.slots * ROWS * plan.note_columns)
         d_x0, status = self.new(batch, plan.dim), self.new(batch, dtype=torch.int32)
         given = [None if g is None else g.contiguous() for g in upstream]
@@ -121,7 +121,7 @@ class Tape:
                 *(int(detach_time), *map(float, (self.h_min, settings.adjoint_rtol, *tolerances))),
                 _constant(plan),
             )
-        return d_x0, sums.sum(0), status
+        return d_x0, sums.sum(0)[:plan.parameters], status
 
 
 def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape | None]:

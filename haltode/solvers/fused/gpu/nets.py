@@ -1,13 +1,15 @@
-"""The nets on a tile of rows: loading them, evaluating them, and pulling a gradient back.
+"""The nets on a tile of rows: evaluating them, and pulling a gradient back.
 
-Weights are padded with zeros, so whatever an activation makes of a padded column goes no further.
-A row of a product depends on that row alone, so a NaN stays in its row.
+Weights are read where they are used, from the chip's cache, so depth costs no shared memory. They
+are padded with zeros, so whatever an activation makes of a padded column goes no further. A row of
+a product depends on that row alone, so a NaN stays in its row.
 """
 
 import triton
 import triton.language as tl
 
 from haltode.solvers.fused.gpu.activations import activate
+from haltode.solvers.fused.gpu.stepping import NARROW, ROWS
 
 
 @triton.jit
@@ -17,38 +19,15 @@ def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_nets(p_weights: tl.tensor, plan: tl.constexpr) -> tl.tuple:
-    nets = ()
-    for i in tl.static_range(plan.depth):
-        nets += (_load_layer(p_weights, i, plan),)
-    return nets
-
-
-@triton.jit
-def _load_layer(p_weights: tl.tensor, i: tl.constexpr, plan: tl.constexpr) -> tl.tuple:
-    layer: tl.constexpr = plan.layers[i]
-    outputs, inputs = tl.arange(0, layer.wide_out), tl.arange(0, layer.wide_in)
-    real = outputs < layer.outputs
-    p_rows, used = p_weights + layer.weight + outputs * layer.stride, inputs < layer.inputs
-    weight = tl.load(p_rows[:, None] + inputs[None, :], real[:, None] & used[None, :], 0.0)
-    turned = tl.load(p_rows[None, :] + inputs[:, None], real[None, :] & used[:, None], 0.0)
-    zeros = tl.full(outputs.shape, 0, tl.float32)
-    bias = tl.load(p_weights + layer.bias + outputs, real, 0.0) if layer.bias >= 0 else zeros
-    p_drift = p_weights + layer.drift + outputs * layer.stride
-    drift = tl.load(p_drift, real, 0.0) if layer.timed else zeros
-    return weight, turned, bias, drift
-
-
-@triton.jit
 def evaluate(
-    nets: tl.tuple, x: tl.tensor, t: tl.tensor, h_min: tl.tensor, plan: tl.constexpr
+    p_weights: tl.tensor, x: tl.tensor, t: tl.tensor, h_min: tl.tensor, plan: tl.constexpr
 ) -> tl.tuple:
     """The field, the rate, and for each layer its input and its activation's slope."""
-    f, trace = _run(nets, x, t, 0, plan.field_depth, plan)
+    f, trace = _run(p_weights, x, t, 0, plan.field_depth, plan)
     if plan.dim < plan.width:
         f = tl.where((tl.arange(0, plan.width) < plan.dim)[None, :], f, 0.0)
     if plan.halts:
-        out, rest = _run(nets, x, t, plan.field_depth, plan.depth, plan)
+        out, rest = _run(p_weights, x, t, plan.field_depth, plan.depth, plan)
         rate = tl.sum(out, 1) + h_min
         trace += rest
     else:
@@ -58,7 +37,7 @@ def evaluate(
 
 @triton.jit
 def _run(
-    nets: tl.tuple,
+    p_weights: tl.tensor,
     x: tl.tensor,
     t: tl.tensor,
     first: tl.constexpr,
@@ -67,28 +46,30 @@ def _run(
 ) -> tl.tuple:
     trace = ()
     for i in tl.static_range(first, last):
-        y, slope = _apply(nets[i], x, t, i, plan)
+        y, slope = _apply(p_weights, x, t, i, plan)
         trace += ((x, slope),)
         x = y
     return x, trace
 
 
 @triton.jit
-def _apply(loaded: tl.tuple, x: tl.tensor, t: tl.tensor, i: tl.constexpr, plan: tl.constexpr) -> tl.tuple:
+def _apply(
+    p_weights: tl.tensor, x: tl.tensor, t: tl.tensor, i: tl.constexpr, plan: tl.constexpr
+) -> tl.tuple:
     layer: tl.constexpr = plan.layers[i]
-    weight, turned, bias, drift = loaded
-    if layer.wide_out == 1:
-        y = tl.sum(x * weight, 1)[:, None] + bias[None, :]
-    else:
-        y = product(x, turned) + bias[None, :]
+    p_weight, outputs = p_weights + layer.weight, tl.arange(0, layer.wide_out)[None, :]
+    y = _multiply(x, p_weight, layer.inputs, layer.outputs, layer.wide_out, 1, layer.stride)
+    if layer.bias >= 0:
+        y += tl.load(p_weights + layer.bias + outputs, outputs < layer.outputs, 0.0)
     if layer.timed:
-        y += t[:, None] * drift[None, :]
+        p_drift = p_weights + layer.drift + outputs * layer.stride
+        y = tl.fma(t[:, None], tl.load(p_drift, outputs < layer.outputs, 0.0), y)
     return activate(y, layer.activation)
 
 
 @triton.jit
 def pull_back(
-    nets: tl.tuple,
+    p_weights: tl.tensor,
     trace: tl.tuple,
     gradient: tl.tensor,
     first: tl.constexpr,
@@ -98,10 +79,43 @@ def pull_back(
     """From the gradient in one net's output, that in x and each layer's before its activation."""
     deltas = ()
     for i in tl.static_range(last - 1, first - 1, -1):
-        delta = gradient * trace[i][1]
-        deltas = (delta,) + deltas
-        if plan.layers[i].wide_out == 1:
-            gradient = delta * nets[i][0]
-        else:
-            gradient = product(delta, nets[i][0])
+        deltas = (gradient * trace[i][1],) + deltas  # noqa: RUF005 (Triton cannot unpack here)
+        gradient = _apply_transposed(p_weights, deltas[0], i, plan)
     return gradient, deltas
+
+
+@triton.jit
+def _apply_transposed(
+    p_weights: tl.tensor, delta: tl.tensor, i: tl.constexpr, plan: tl.constexpr
+) -> tl.tensor:
+    layer: tl.constexpr = plan.layers[i]
+    p_weight = p_weights + layer.weight
+    return _multiply(delta, p_weight, layer.outputs, layer.inputs, layer.wide_in, layer.stride, 1)
+
+
+@triton.jit
+def _multiply(
+    x: tl.tensor,
+    p_matrix: tl.tensor,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    width: tl.constexpr,
+    row_stride: tl.constexpr,
+    column_stride: tl.constexpr,
+) -> tl.tensor:
+    """x times a matrix, padded to `width`. One with a narrow side is taken a line at a time."""
+    row, column = tl.arange(0, x.shape[1]), tl.arange(0, width)[None, :]
+    y = tl.full([ROWS, width], 0, tl.float32)
+    if rows <= NARROW:
+        for j in tl.static_range(rows):
+            line = tl.load(p_matrix + j * row_stride + column * column_stride, column < columns, 0.0)
+            y = tl.fma(tl.sum(tl.where(row[None, :] == j, x, 0.0), 1)[:, None], line, y)
+    elif columns <= NARROW:
+        for j in tl.static_range(columns):
+            p_line = p_matrix + j * column_stride + row[None, :] * row_stride
+            line = tl.load(p_line, row[None, :] < rows, 0.0)
+            y = tl.where(column == j, tl.sum(x * line, 1)[:, None], y)
+    else:
+        p_entry = p_matrix + row[:, None] * row_stride + column * column_stride
+        y = product(x, tl.load(p_entry, (row[:, None] < rows) & (column < columns), 0.0))
+    return y

@@ -13,7 +13,8 @@ from haltode.solvers.fused.task import Task
 from haltode.solvers.tableaus import Tableau
 
 ROWS = 16  # in a tile: the height of one product on the tensor cores
-_NARROWEST = 32
+NARROW = 2  # A layer with a side no wider than this does without them.
+_NARROWEST = 32  # Any other is padded to this at least. At 16, every warp would compute all of it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class Plan:
     width: int  # dim, padded
     entries: int  # of a row's whole state
     parameters: int
+    sum_stride: int
     note_columns: int
     order: int
     adaptive: bool
@@ -71,12 +73,12 @@ def _outline(net: Net) -> _Outline:
 def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -> Plan:
     layers: list[LayerPlan] = []
     at = note = 0
-    for halting, (parts, outline) in enumerate(nets):
+    for parts, outline in nets:
         inputs = dim
         for i, (outputs, biased, activation) in enumerate(outline):
             timed = i == 0 and "t" in parts
             stride, time_first = inputs + timed, timed and parts[0] == "t"
-            wide = _padded(inputs), 1 if halting and i == len(outline) - 1 else _padded(outputs)
+            wide = _padded(inputs), _padded(outputs)
             end = at + outputs * stride
             starts = at + time_first, at if time_first else at + inputs, end if biased else -1
             layers.append(
@@ -86,14 +88,15 @@ def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -
     halts, nodes = len(nets) == 2, len(_gauss(tableau)[0])
     return Plan(
         *(tuple(layers), len(nets[0][1]), len(layers), halts, saves),
-        *(dim, _padded(dim), 2 * dim + 1 if halts else dim, at, note),
+        *(dim, _padded(dim), 2 * dim + 1 if halts else dim, at, -(-at // 16) * 16, note),
         *(tableau.order, tableau.adaptive, tableau.stages, len(tableau.dense)),
         *(nodes, nodes + tableau.adaptive),
     )
 
 
 def _padded(width: int) -> int:
-    return max(_NARROWEST, 1 << (width - 1).bit_length())
+    power = 1 << (width - 1).bit_length()
+    return power if power <= NARROW else max(_NARROWEST, power)
 
 
 def _gauss(tableau: Tableau) -> tuple[rules.Array, rules.Array, rules.Array]:
