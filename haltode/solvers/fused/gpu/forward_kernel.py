@@ -1,6 +1,6 @@
 """The forward pass of one tile, as in `csrc/forward.h`. Each row has its own clock and step.
 
-The kernel reads no memory that it writes, so it needs no barrier.
+The kernel reads no memory that it writes, so its threads cannot race.
 """
 
 import triton
@@ -96,6 +96,9 @@ def solve_tile(
         k_x, k_mean, k_mass = begin(f, plan), begin(rate[:, None] * x, plan), begin(rate, plan)
         x1 = x
         for stage in range(1, plan.stages):
+            if not plan.resident:
+                # Out of a loop without effects, the compiler moves every weight to shared memory.
+                tl.debug_barrier()
             x1 = tl.fma(span[:, None], combine(k_x, p_method, stage), x)
             now = tl.fma(span, tl.load(p_method + stage * COLUMNS + PLACE), t.to(tl.float32))
             f1, rate1, _trace1 = evaluate(p_weights, x1, now, h_min, plan)

@@ -14,8 +14,18 @@ from haltode.solvers.fused.gpu.stepping import NARROW, ROWS
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Three products on the tensor cores, of high and low halves, give float32 accuracy."""
-    return tl.dot(a, b, input_precision="tf32x3")
+    """a b to float32 accuracy, from three products of high and low halves on the tensor cores.
+
+    tf32 drops the last 13 bits. Triton's own "tf32x3" takes twice the instructions to split them.
+    """
+    a_high = ((a.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)
+    b_high = (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    a_low, b_low = a - a_high, b - b_high
+    large = tl.dot(a_high, b_high, input_precision="tf32")
+    small = tl.dot(a_low, b_high, input_precision="tf32")
+    other = tl.dot(a_high, b_low, input_precision="tf32")
+    # The compiler would turn a plain sum into one chain of products, each waiting for the last.
+    return tl.fma(tl.fma(small, 1.0, other), 1.0, large)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from haltode.solvers.tableaus import Tableau
 ROWS = 16  # in a tile: the height of one product on the tensor cores
 NARROW = 2  # A layer with a side no wider than this does without them.
 _NARROWEST = 32  # Any other is padded to this at least. At 16, every warp would compute all of it.
+_MOST_RESIDENT = 10 * 1024  # entries, at 8 bytes each. Every supported GPU has 99 KiB at least.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,11 @@ class LayerPlan:
     bias: int  # or −1
     note: int  # where its input and its delta start in the adjoint's notes, in columns
 
+    @property
+    def entries(self) -> int:
+        """Of the padded weight, if it goes through shared memory."""
+        return self.wide_in * self.wide_out if min(self.inputs, self.outputs) > NARROW else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -42,6 +48,7 @@ class Plan:
     depth: int
     halts: bool
     saves: bool
+    resident: bool  # the forward pass keeps all the weights in shared memory
     dim: int
     width: int  # dim, padded
     entries: int  # of a row's whole state
@@ -86,8 +93,9 @@ def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -
             )
             inputs, at, note = outputs, end + biased * outputs, note + sum(wide)
     halts, nodes = len(nets) == 2, len(_gauss(tableau)[0])
+    resident = sum(layer.entries for layer in layers) <= _MOST_RESIDENT
     return Plan(
-        *(tuple(layers), len(nets[0][1]), len(layers), halts, saves),
+        *(tuple(layers), len(nets[0][1]), len(layers), halts, saves, resident),
         *(dim, _padded(dim), 2 * dim + 1 if halts else dim, at, -(-at // 16) * 16, note),
         *(tableau.order, tableau.adaptive, tableau.stages, len(tableau.dense)),
         *(nodes, nodes + tableau.adaptive),
