@@ -8,6 +8,7 @@ only the last stage runs, and so gets the slope and the integrand with which the
 import triton
 import triton.language as tl
 
+from haltode.solvers.fused.gpu.dense import horner, read_step, tape_room
 from haltode.solvers.fused.gpu.integral import (
     TINY,
     add_gradient,
@@ -28,7 +29,6 @@ from haltode.solvers.fused.gpu.stepping import (
     ROWS,
     begin,
     combine,
-    horner,
     locate,
     next_step,
     put,
@@ -36,7 +36,6 @@ from haltode.solvers.fused.gpu.stepping import (
     some,
     squares,
     step_end,
-    tape_room,
     why_stuck,
 )
 
@@ -46,7 +45,7 @@ from haltode.solvers.fused.gpu.stepping import (
     do_not_specialize_on_alignment=["p_times", "p_d_x", "p_d_time", "p_d_mean_field", "p_d_saved"],
 )
 def pull_back_tile(
-    p_weights: tl.tensor,
+    p_weights: tl.tensor,  # These are as in `solve_tile`.
     p_method: tl.tensor,
     p_direction: tl.tensor,
     p_times: tl.tensor,
@@ -75,7 +74,7 @@ def pull_back_tile(
     plan: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    p_gradient = p_gradients + program * plan.sum_stride
+    p_gradient = p_gradients + program * plan.parameters
     p_notes += program * (plan.slots * ROWS * plan.note_columns)
     row, real, column, wanted = locate(first_tile + program, batch, plan)
     cell = row[:, None] * plan.dim + column
@@ -96,7 +95,7 @@ def pull_back_tile(
         # Back through the readout, mean + (1 − A) x.
         a_mean = tl.load(p_d_mean_field + cell, given, 0.0)
         a += (1 - tl.load(p_clocks + 2 * row + 1, solved, 0.0).to(tl.float32))[:, None] * a_mean
-        path, start, length = _read_step(p_powers, p_clocks + 2 * batch, place, steps > 0, plan)
+        path, start, length = read_step(p_powers, p_clocks + 2 * batch, place, steps > 0, plan)
         x_stop = horner(path, ((t - start) / length).to(tl.float32)[:, None])
         f_stop, rate_stop, _trace = evaluate(p_weights, x_stop, t.to(tl.float32), h_min, plan)
         # The event correction, μ = (∂L/∂x · f + ∂L/∂T) / rate. The terms of A and the mean cancel.
@@ -115,7 +114,7 @@ def pull_back_tile(
     priming = tl.full([], True, tl.int1)
     while some(status == GOING):
         going = status == GOING
-        path, start, length = _read_step(p_powers, p_clocks + 2 * batch, place, going, plan)
+        path, start, length = read_step(p_powers, p_clocks + 2 * batch, place, going, plan)
         limit = start
         if plan.saves:
             saved = tl.load(p_own_times + saves - 1, saves > 0, 0.0)
@@ -144,7 +143,7 @@ def pull_back_tile(
             # Read here, x keeps its own layout. At the top, each warp would compute all of it.
             back = tl.load(p_method + (point + 1) * COLUMNS + PLACE)
             x = horner(path, (theta - back * stride)[:, None])
-        tl.debug_barrier()
+        tl.debug_barrier()  # The notes are written, and now other threads read them.
 
         a1 = tl.fma(span[:, None], combine(k, p_method, plan.stages - 1), a)
         moments = note_times(t, span, p_method, plan)
@@ -163,8 +162,9 @@ def pull_back_tile(
         tried = tl.where(priming, False, going)
         accepted = tried & (error <= 1)
         if not priming:
-            add_gradient(p_gradient, p_notes, moments, tl.where(accepted, span, 0.0), p_method, plan)
-        tl.debug_barrier()
+            taken = tl.where(accepted, span, 0.0)
+            add_gradient(p_gradient, p_notes, moments, taken, p_method, plan)
+        tl.debug_barrier()  # Before the next step overwrites the notes and reads the sum.
 
         landed = accepted & (end == limit)
         if plan.adaptive:
@@ -195,20 +195,6 @@ def pull_back_tile(
 
 
 @triton.jit
-def _read_step(
-    p_powers: tl.tensor, p_ends: tl.tensor, place: tl.tensor, going: tl.tensor, plan: tl.constexpr
-) -> tl.tuple:
-    """A forward step's polynomial, start and signed length."""
-    column = tl.arange(0, plan.width)[None, :]
-    p_step = p_powers + place[:, None] * ((plan.degree + 1) * plan.dim) + column
-    path = ()
-    for j in tl.static_range(plan.degree + 1):
-        path += (tl.load(p_step + j * plan.dim, going[:, None] & (column < plan.dim), 0.0),)
-    start = tl.load(p_ends + 2 * place, going, 0.0)
-    return path, start, tl.load(p_ends + 2 * place + 1, going, 1.0) - start
-
-
-@triton.jit
 def _jump(
     a: tl.tensor,
     p_d_states: tl.tensor,
@@ -222,6 +208,8 @@ def _jump(
     due = (saves > 0) & (tl.load(p_times + saves - 1, saves > 0, 0.0) == t)
     while some(due):
         saves -= due.to(tl.int32)
-        a += tl.load(p_d_states + saves.to(tl.int64)[:, None] * plan.dim, due[:, None] & wanted, 0.0)
+        a += tl.load(
+            p_d_states + saves.to(tl.int64)[:, None] * plan.dim, due[:, None] & wanted, 0.0
+        )
         due = (saves > 0) & (tl.load(p_times + saves - 1, saves > 0, 0.0) == t)
     return a, saves

@@ -6,6 +6,14 @@ The kernel reads no memory that it writes, so its threads cannot race.
 import triton
 import triton.language as tl
 
+from haltode.solvers.fused.gpu.dense import (
+    find_root,
+    horner,
+    powers,
+    save_states,
+    tape_room,
+    write_step,
+)
 from haltode.solvers.fused.gpu.nets import evaluate
 from haltode.solvers.fused.gpu.stepping import (
     COLUMNS,
@@ -19,16 +27,13 @@ from haltode.solvers.fused.gpu.stepping import (
     ROWS,
     begin,
     combine,
-    horner,
     locate,
     next_step,
-    powers,
     put,
     shortest_step,
     some,
     squares,
     step_end,
-    tape_room,
     why_stuck,
 )
 
@@ -50,7 +55,7 @@ def solve_tile(
     p_counts: tl.tensor,
     p_powers: tl.tensor,  # (places, degree + 1, dim): each step's polynomial
     p_clocks: tl.tensor,  # (batch + places, 2): each row's stop and A; each step's start and end
-    p_starts: tl.tensor,
+    p_starts: tl.tensor,  # with `room`, as in `tape_room`
     room: tl.int32,
     batch: tl.int64,
     times: tl.int32,
@@ -126,15 +131,11 @@ def solve_tile(
         if plan.saves or room != 0:
             path = powers(x, k_x, span[:, None], p_method, plan)
             place, kept = first_place + steps, accepted & (steps < places)
-            tl.store(p_clocks + 2 * (batch + place), t, kept)
-            tl.store(p_clocks + 2 * (batch + place) + 1, end, kept)
-            p_step = p_powers + place[:, None] * ((plan.degree + 1) * plan.dim) + column
-            for j in tl.static_range(plan.degree + 1):
-                tl.store(p_step + j * plan.dim, path[j], kept[:, None] & wanted)
+            write_step(p_powers, p_clocks + 2 * batch, place, kept, path, t, end, plan)
             if plan.saves:
-                p_own = p_saved + row[:, None] * times * plan.dim + column
-                last = tl.where(accepted, times, 0)
-                saves = _save(p_own, wanted, p_times + row * times, saves, last, path, t, end, plan)
+                p_states = p_saved + row[:, None] * times * plan.dim + column
+                p_due, last = p_times + row * times, tl.where(accepted, times, 0)
+                saves = save_states(p_states, wanted, p_due, saves, last, path, t, end, plan)
         steps += accepted.to(tl.int32)
         rejected += (going & ~accepted).to(tl.int32)
 
@@ -159,7 +160,7 @@ def solve_tile(
     if plan.halts:
         halted, span = status == EVENT, (end - t).to(tl.float32)
         masses = powers(mass, k_mass, span, p_method, plan)
-        root = _find_root(masses, goal, halted)
+        root = find_root(masses, goal, halted)
         t, theta = tl.where(halted, t + root * (end - t), t), root.to(tl.float32)
         x_stop = horner(powers(x, k_x, span[:, None], p_method, plan), theta[:, None])
         mean_stop = horner(powers(mean, k_mean, span[:, None], p_method, plan), theta[:, None])
@@ -202,8 +203,9 @@ def _first_step(
     signed = tl.where(limit < t, -trial, trial)
     x1 = x + signed[:, None] * f
     f1, rate1, _trace = evaluate(p_weights, x1, t.to(tl.float32) + signed, h_min, plan)
-    change = _norm((f1 - f) / scale, (rate1[:, None] * x1 - flow) / atol, (rate1 - rate) / atol, plan)
-    change = tl.where(change / trial > speed, change / trial, speed)
+    flow1 = rate1[:, None] * x1
+    change = _norm((f1 - f) / scale, (flow1 - flow) / atol, (rate1 - rate) / atol, plan) / trial
+    change = tl.where(change > speed, change, speed)
     h = tl.minimum(100 * trial, tl.exp2(tl.log2(0.01 / change) / plan.order))
     # Where a norm overflowed, the controller finds the step.
     return tl.maximum(tl.where(h > 0, h, 1e-6).to(tl.float64), 100 * shortest_step(t))
@@ -212,43 +214,3 @@ def _first_step(
 @triton.jit
 def _norm(x: tl.tensor, mean: tl.tensor, mass: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     return tl.sqrt((tl.sum(x * x + mean * mean, 1) + mass * mass) / plan.entries)
-
-
-@triton.jit
-def _find_root(masses: tl.tuple, goal: tl.tensor, open_: tl.tensor) -> tl.tensor:
-    """The θ at which the polynomial is `goal`, by Newton's method kept inside a bracket."""
-    low, high = tl.full([ROWS], 0, tl.float64), tl.full([ROWS], 1, tl.float64)
-    theta, tries = high / 2, 0
-    while some(open_) & (tries < 100):
-        value, slope = low * 0, low * 0
-        for j in tl.static_range(len(masses) - 1, -1, -1):
-            value, slope = value * theta + masses[j], slope * theta + value
-        low, high = tl.where(value < goal, theta, low), tl.where(value < goal, high, theta)
-        newton = theta - (value - goal) / slope
-        better = tl.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
-        theta, open_ = tl.where(open_, better, theta), open_ & (tl.abs(better - theta) > 1e-10 * better)
-        tries += 1
-    return theta
-
-
-@triton.jit
-def _save(
-    p_states: tl.tensor,
-    wanted: tl.tensor,
-    p_times: tl.tensor,
-    saves: tl.tensor,
-    last: tl.tensor,
-    path: tl.tuple,
-    t: tl.tensor,
-    end: tl.tensor,
-    plan: tl.constexpr,
-) -> tl.tensor:
-    """Store the states at the times before `end`. One at `end` waits, and so gets the exact state."""
-    theta = (tl.load(p_times + saves, saves < last, 0.0) - t) / (end - t)
-    while some((saves < last) & (theta < 1)):
-        due = (saves < last) & (theta < 1)
-        state = horner(path, theta.to(tl.float32)[:, None])
-        tl.store(p_states + saves.to(tl.int64)[:, None] * plan.dim, state, due[:, None] & wanted)
-        saves += due.to(tl.int32)
-        theta = (tl.load(p_times + saves, saves < last, 0.0) - t) / (end - t)
-    return saves

@@ -29,6 +29,7 @@ def take_notes(
 def _addresses(
     p_notes: tl.tensor, point: tl.tensor, i: tl.constexpr, plan: tl.constexpr
 ) -> tl.tuple:
+    """Where a layer's input and delta start, for each point."""
     layer: tl.constexpr = plan.layers[i]
     p_input = p_notes + plan.slots * ROWS * layer.note
     p_delta = p_input + plan.slots * ROWS * layer.wide_in
@@ -41,7 +42,8 @@ def note_times(t: tl.tensor, span: tl.tensor, p_method: tl.tensor, plan: tl.cons
     slot = tl.arange(0, plan.slots)
     p_place = p_method + (plan.stages + slot) * COLUMNS + PLACE
     place = tl.load(p_place, slot < plan.nodes, 1.0)
-    return tl.reshape(t.to(tl.float32)[None, :] - place[:, None] * span[None, :], [plan.slots * ROWS])
+    times = t.to(tl.float32)[None, :] - place[:, None] * span[None, :]
+    return tl.reshape(times, [plan.slots * ROWS])
 
 
 @triton.jit
@@ -73,7 +75,7 @@ def _layer_along(
     left = tl.load(p_direction + layer.note + layer.wide_in + outputs, outputs < layer.outputs, 0.0)
     factor = tl.sum(tl.load(p_input + inputs[None, :]) * right[None, :], 1) + 1
     if layer.timed:
-        factor += 0.618 * times
+        factor += 0.618 * times  # Any number serves, if it is not a round one.
     return tl.sum(tl.load(p_delta + outputs[None, :]) * left[None, :], 1) * factor
 
 

@@ -1,7 +1,7 @@
 """Launching the kernels. A pass waits for the device once, to learn how its rows fared."""
 
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,33 +11,36 @@ from torch import Tensor
 
 from haltode.solvers.fused.gpu.adjoint_kernel import pull_back_tile
 from haltode.solvers.fused.gpu.forward_kernel import solve_tile
-from haltode.solvers.fused.gpu.plan import ROWS, Plan, direction, method_table, plan_for
+from haltode.solvers.fused.gpu.plan import ROWS, LayerPlan, Plan, direction, method_table, plan_for
+from haltode.solvers.fused.gpu.room import guess_room, note_steps
 from haltode.solvers.fused.task import Counts, Stops, Task
 from haltode.solvers.results import Status, raise_for_failures
 
-# Several threads hold each row's clock, and they must agree to the bit. They might not if the
-# compiler chose which products to fuse, so the kernels ask for `fma` where it matters.
-OPTIONS = {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False}
+OPTIONS = {
+    "num_warps": 8,  # With four, a 64-wide block spills registers in its inner loops.
+    "maxnreg": 255,  # Left to itself, ptxas gives a kernel that has to spill as few as 32.
+    "num_stages": 1,
+    # Several threads hold each row's clock, and they must agree to the bit. They might not if the
+    # compiler chose which products to fuse, so the kernels ask for `fma` where it matters.
+    "enable_fp_fusion": False,
+}
 _MOST_TILES = 2048  # in one launch of the adjoint, each of which has notes and a gradient
-_MOST_STEPS = 2**30
-_FIRST_ROOM = 32
+_MOST_STEPS = 2**30  # They are counted in 32 bits.
 _RESOLUTION = torch.finfo(torch.float32).eps
 
-# How many steps of each row the next tape has room for, judging by the last solve of its kind.
-_rooms: dict[Plan, int] = {}
 
-
-@cache
+@lru_cache(maxsize=None, typed=True)
 def _constant(part: Any) -> Any:
-    """A plan as Triton takes it. The compiler does not see that a constant's fields are constant."""
+    """A plan as Triton takes it. It does not see that a constant's fields are constant."""
     if isinstance(part, tuple):
         return tl.constexpr(tuple(map(_constant, part)))
-    fields = vars(part).items()
-    return replace(part, **{k: (_constant if k == "layers" else tl.constexpr)(v) for k, v in fields})
+    if not isinstance(part, Plan | LayerPlan):
+        return tl.constexpr(part)
+    return replace(part, **{name: _constant(value) for name, value in vars(part).items()})
 
 
 def _launch(kernel: Any, programs: int, device: torch.device, *arguments: object) -> None:
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+    with torch.cuda.device(device):
         kernel[(programs,)](*arguments, **OPTIONS)
 
 
@@ -48,8 +51,7 @@ class Tape:
         self.task, self.plan = task, plan_for(task, x0.shape[1])
         self.batch, self.device = len(x0), x0.device
         tensors = [p for layer in task.layers for p in layer[:2] if p is not None]
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            self.weights = torch.cat([p.reshape(-1) for p in tensors])
+        self.weights = torch.cat([p.reshape(-1) for p in tensors])
         self.method = method_table(task.settings.tableau, self.device)
         self.times = 0 if task.saved_times is None else task.saved_times.shape[1]
         self.max_steps = min(int(task.settings.max_steps), _MOST_STEPS)
@@ -82,6 +84,8 @@ class Tape:
             span, ends = None, (task.t0, task.t1)
         threshold = 0.0 if task.halting is None else task.halting.threshold
         numbers = (*ends, settings.dt or 0, settings.longest_step, threshold, self.h_min)
+        if not batch:
+            return stops
         _launch(
             *(solve_tile, -(-batch // ROWS), self.device),
             *(self.weights, self.method, x0, span, task.saved_times, *stops, self.counts),
@@ -96,8 +100,8 @@ class Tape:
         if (status.cpu().numpy() > Status.EVENT).any():
             raise_for_failures(status, None, self.task.settings.max_steps)
         tensors = [p for layer in self.task.layers for p in layer[:2]]
-        parts = flat.split_with_sizes([0 if p is None else p.numel() for p in tensors])
-        pairs = zip(parts, tensors, strict=True)
+        sizes = [0 if p is None else p.numel() for p in tensors]
+        pairs = zip(flat[: sum(sizes)].split_with_sizes(sizes), tensors, strict=True)
         return [d_x0, *(None if p is None else part.view(p.shape) for part, p in pairs)]
 
     def pull_back(self, upstream: Stops) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,7 +110,7 @@ class Tape:
         tiles = -(-batch // ROWS)
         programs = min(tiles, _MOST_TILES)
         # Each program adds to a sum of its own. Without atomics, the result repeats to the bit.
-        sums = self.new(programs, plan.sum_stride).zero_()
+        sums = self.new(programs, plan.parameters).zero_()
         notes = self.new(programs, plan.slots * ROWS * plan.note_columns)
         d_x0, status = self.new(batch, plan.dim), self.new(batch, dtype=torch.int32)
         given = [None if g is None else g.contiguous() for g in upstream]
@@ -121,12 +125,12 @@ class Tape:
                 *(int(detach_time), *map(float, (self.h_min, settings.adjoint_rtol, *tolerances))),
                 _constant(plan),
             )
-        return d_x0, sums.sum(0)[:plan.parameters], status
+        return d_x0, sums.sum(0), status
 
 
 def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape | None]:
     tape, x0, settings = Tape(task, x0), x0.contiguous(), task.settings
-    room = min(_rooms.get(tape.plan, _FIRST_ROOM), tape.max_steps) if record else 0
+    room = min(guess_room(tape.plan, len(x0)), tape.max_steps) if record else 0
     stops = tape.solve(x0, room)
     if len(x0) and (record or settings.throw):
         status, steps = tape.counts[:2].cpu().numpy()
@@ -135,10 +139,8 @@ def forward(task: Task, x0: Tensor, record: bool) -> tuple[Stops, Counts, Tape |
             raise_for_failures(tape.counts[0], stops.time, settings.max_steps)
         if record:
             steps = np.where(failed, 0, steps)  # A failed row gets no gradient.
-            most = int(steps.max())
-            # One slow row must not make every row's room large. It costs a second solve instead.
-            _rooms[tape.plan] = min(most + most // 4, 4 * int(steps.mean())) + 8
-            if most > room:
+            note_steps(tape.plan, steps)
+            if steps.max() > room:
                 stops = tape.solve(x0, torch.from_numpy(steps))
     # The tape's counts say which memory the adjoint reads, so the caller gets a copy.
     return (stops, tape.counts.clone(), tape) if record else (stops, tape.counts, None)

@@ -118,7 +118,9 @@ def _multiply(
     y = tl.full([ROWS, width], 0, tl.float32)
     if rows <= NARROW:
         for j in tl.static_range(rows):
-            line = tl.load(p_matrix + j * row_stride + column * column_stride, column < columns, 0.0)
+            line = tl.load(
+                p_matrix + j * row_stride + column * column_stride, column < columns, 0.0
+            )
             y = tl.fma(tl.sum(tl.where(row[None, :] == j, x, 0.0), 1)[:, None], line, y)
     elif columns <= NARROW:
         for j in tl.static_range(columns):

@@ -15,7 +15,10 @@ from haltode.solvers.tableaus import Tableau
 ROWS = 16  # in a tile: the height of one product on the tensor cores
 NARROW = 2  # A layer with a side no wider than this does without them.
 _NARROWEST = 32  # Any other is padded to this at least. At 16, every warp would compute all of it.
-_MOST_RESIDENT = 10 * 1024  # entries, at 8 bytes each. Every supported GPU has 99 KiB at least.
+# Every GPU with tf32 gives a program 99 KiB of shared memory at least. These keep within that.
+_MOST_RESIDENT_BYTES = 88 * 1024
+MOST_WIDTH, MOST_ENTRIES = 256, 128 * 128  # of one layer, padded
+MOST_NOTE_COLUMNS = 2048  # The adjoint holds a point's notes in registers: this is half of them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +30,7 @@ class LayerPlan:
     activation: str
     timed: bool
     stride: int  # of the weight's rows
-    # Where these start in the flat parameters, and in their gradient.
+    # The next three are where those start in the flat parameters, and in their gradient.
     weight: int
     drift: int  # the weight's column for t
     bias: int  # or −1
@@ -52,8 +55,7 @@ class Plan:
     dim: int
     width: int  # dim, padded
     entries: int  # of a row's whole state
-    parameters: int
-    sum_stride: int
+    parameters: int  # rounded up, so that each program's gradient is aligned
     note_columns: int
     order: int
     adaptive: bool
@@ -93,10 +95,12 @@ def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -
             )
             inputs, at, note = outputs, end + biased * outputs, note + sum(wide)
     halts, nodes = len(nets) == 2, len(_gauss(tableau)[0])
-    resident = sum(layer.entries for layer in layers) <= _MOST_RESIDENT
+    # Two halves of every weight, and of the widest input.
+    widest = max(layer.wide_in for layer in layers)
+    resident = 8 * (sum(layer.entries for layer in layers) + ROWS * widest) <= _MOST_RESIDENT_BYTES
     return Plan(
         *(tuple(layers), len(nets[0][1]), len(layers), halts, saves, resident),
-        *(dim, _padded(dim), 2 * dim + 1 if halts else dim, at, -(-at // 16) * 16, note),
+        *(dim, _padded(dim), 2 * dim + 1 if halts else dim, -(-at // 16) * 16, note),
         *(tableau.order, tableau.adaptive, tableau.stages, len(tableau.dense)),
         *(nodes, nodes + tableau.adaptive),
     )

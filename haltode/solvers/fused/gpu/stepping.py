@@ -64,25 +64,6 @@ def combine(k: tl.tuple, p_method: tl.tensor, line: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def powers(
-    y: tl.tensor, k: tl.tuple, h: tl.tensor, p_method: tl.tensor, plan: tl.constexpr
-) -> tl.tuple:
-    """The coefficients of y(t + θh) in θ, from the constant up."""
-    out = (y,)
-    for j in tl.static_range(plan.degree):
-        out += (h * combine(k, p_method, DENSE + j),)
-    return out
-
-
-@triton.jit
-def horner(coefficients: tl.tuple, theta: tl.tensor) -> tl.tensor:
-    y = coefficients[len(coefficients) - 1]
-    for j in tl.static_range(len(coefficients) - 2, -1, -1):
-        y = tl.fma(y, theta, coefficients[j])
-    return y
-
-
-@triton.jit
 def squares(
     v: tl.tensor, y0: tl.tensor, y1: tl.tensor, atol: tl.tensor, rtol: tl.tensor
 ) -> tl.tensor:
@@ -115,12 +96,3 @@ def shortest_step(t: tl.tensor) -> tl.tensor:
 @triton.jit
 def why_stuck(error: tl.tensor) -> tl.tensor:
     return tl.where(error * 0 == 0, STEP_TOO_SMALL, NONFINITE)
-
-
-@triton.jit
-def tape_room(row: tl.tensor, real: tl.tensor, p_starts: tl.tensor, room: tl.tensor) -> tl.tuple:
-    """Each row's first place on the tape and how many it has: `room`, or if that is −1, its own."""
-    listed = tl.where(room < 0, real, False)
-    first = tl.load(p_starts + row, listed, 0)
-    own = tl.load(p_starts + row + 1, listed, 0) - first
-    return tl.where(room < 0, first, row * room), tl.where(room < 0, own.to(tl.int32), room)
