@@ -79,7 +79,8 @@ def test_awkward_shapes_match_the_batched_engine(kernel, batch, shape, options, 
 
 
 def test_it_takes_the_steps_of_the_batched_engine(kernel):
-    block, x = make_block(3, engine="fused", rtol=1e-3, atol=1e-3, dt_max=0.9), torch.randn(6, 3)
+    block = make_block(3, engine="fused", method="bosh3", rtol=3e-3, atol=3e-3, dt_max=0.9)
+    x = torch.randn(6, 3)
     block.field[0].weight.data *= 40
     with torch.no_grad():
         got = block(x)

@@ -11,7 +11,7 @@ def powers(
     y: tl.tensor, k: tl.tuple, h: tl.tensor, p_method: tl.tensor, plan: tl.constexpr
 ) -> tl.tuple:
     """The coefficients of y(t + θh) in θ, from the constant up."""
-    out = (y,)
+    out: tl.tuple = (y,)
     for j in tl.static_range(plan.degree):
         out += (h * combine(k, p_method, DENSE + j),)
     return out
@@ -60,7 +60,7 @@ def read_step(
     """A forward step's polynomial, start and signed length."""
     column = tl.arange(0, plan.width)[None, :]
     p_step = p_powers + place[:, None] * ((plan.degree + 1) * plan.dim) + column
-    path = ()
+    path: tl.tuple = ()
     for j in tl.static_range(plan.degree + 1):
         path += (tl.load(p_step + j * plan.dim, going[:, None] & (column < plan.dim), 0.0),)
     start = tl.load(p_ends + 2 * place, going, 0.0)

@@ -54,7 +54,7 @@ def _run(
     last: tl.constexpr,
     plan: tl.constexpr,
 ) -> tl.tuple:
-    trace = ()
+    trace: tl.tuple = ()
     for i in tl.static_range(first, last):
         y, slope = _apply(p_weights, x, t, i, plan)
         trace += ((x, slope),)
@@ -87,7 +87,7 @@ def pull_back(
     plan: tl.constexpr,
 ) -> tl.tuple:
     """From the gradient in one net's output, that in x and each layer's before its activation."""
-    deltas = ()
+    deltas: tl.tuple = ()
     for i in tl.static_range(last - 1, first - 1, -1):
         deltas = (gradient * trace[i][1],) + deltas  # noqa: RUF005 (Triton cannot unpack here)
         gradient = _apply_transposed(p_weights, deltas[0], i, plan)

@@ -135,7 +135,7 @@ def method_table(tableau: Tableau, device: torch.device) -> Tensor:
     table = np.zeros((DENSE + len(tableau.dense), COLUMNS))
     parts = {0: points, ERROR: tableau.error or (), QUADRATURE: weights, CHECK: check}
     for first, part in (parts | {DENSE: tableau.dense}).items():
-        rows = np.atleast_2d(part)
+        rows = np.array(part, ndmin=2)
         table[first : first + len(rows), : rows.shape[1]] = rows
     table[: len(points), PLACE] = [*tableau.nodes, *nodes]
     return torch.tensor(table, dtype=torch.float32, device=device)

@@ -38,7 +38,8 @@ def locate(tile: tl.tensor, batch: tl.tensor, plan: tl.constexpr) -> tl.tuple:
 @triton.jit
 def begin(slope: tl.tensor, plan: tl.constexpr) -> tl.tuple:
     """Stages to come are zero, since a weight of zero would not cancel a NaN left in them."""
-    k, zero = (slope,), tl.full(slope.shape, 0, tl.float32)
+    k: tl.tuple = (slope,)
+    zero = tl.full(slope.shape, 0, tl.float32)
     for _ in tl.static_range(1, plan.stages):
         k += (zero,)
     return k
@@ -47,7 +48,7 @@ def begin(slope: tl.tensor, plan: tl.constexpr) -> tl.tuple:
 @triton.jit
 def put(k: tl.tuple, stage: tl.tensor, slope: tl.tensor) -> tl.tuple:
     """Registers cannot be indexed at run time, so each stage asks whether it is the one."""
-    out = (k[0],)
+    out: tl.tuple = (k[0],)
     for i in tl.static_range(1, len(k)):
         out += (tl.where(stage == i, slope, k[i]),)
     return out
