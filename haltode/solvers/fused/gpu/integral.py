@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from haltode.solvers.fused.gpu.nets import product
-from haltode.solvers.fused.gpu.stepping import CHECK, COLUMNS, NARROW, PLACE, QUADRATURE, ROWS
+from haltode.solvers.fused.gpu.stepping import CHECK, COLUMNS, PLACE, QUADRATURE, ROWS
 
 TINY = tl.constexpr(1.2e-38)  # just above the smallest normal float32
 
@@ -137,24 +137,14 @@ def _add_layer(
     x = tl.load(p_input + tl.arange(0, layer.wide_in)[None, :], counted, 0.0)
     inputs = tl.arange(0, layer.wide_in)
     # A part of the outputs at a time, which bounds the registers and the shared memory.
-    part: tl.constexpr = min(layer.wide_out, 32) if layer.inputs > NARROW else layer.wide_out
+    part: tl.constexpr = min(layer.wide_out, 32)
     for first in range(0, layer.outputs, part):
         outputs = first + tl.arange(0, part)
         real, p_rows = outputs < layer.outputs, p_gradient + outputs * layer.stride
         delta = tl.load(p_delta + outputs[None, :], counted, 0.0) * weights[:, None]
-        if layer.inputs <= NARROW:
-            for j in tl.static_range(layer.inputs):
-                line = tl.sum(delta * tl.load(p_input + j, counted, 0.0), 0)
-                _add(p_rows + layer.weight + j, line, real)
-        elif layer.outputs <= NARROW:
-            for j in tl.static_range(layer.outputs):
-                line = tl.sum(x * (tl.load(p_delta + j, counted, 0.0) * weights[:, None]), 0)
-                p_line = p_gradient + layer.weight + j * layer.stride + inputs
-                _add(p_line, line, inputs < layer.inputs)
-        else:
-            inside = real[:, None] & (inputs < layer.inputs)[None, :]
-            p_block = p_rows[:, None] + layer.weight + inputs[None, :]
-            _add(p_block, product(tl.trans(delta), x), inside)
+        outer = tl.sum(delta * x, 0)[None, :] if part == 1 else product(tl.trans(delta), x)
+        inside = real[:, None] & (inputs < layer.inputs)[None, :]
+        _add(p_rows[:, None] + layer.weight + inputs[None, :], outer, inside)
         if layer.bias >= 0:
             _add(p_gradient + layer.bias + outputs, tl.sum(delta, 0), real)
         if layer.timed:

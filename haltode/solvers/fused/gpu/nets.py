@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from haltode.solvers.fused.gpu.activations import activate
-from haltode.solvers.fused.gpu.stepping import NARROW, ROWS
 
 
 @triton.jit
@@ -113,20 +112,13 @@ def _multiply(
     row_stride: tl.constexpr,
     column_stride: tl.constexpr,
 ) -> tl.tensor:
-    """x times a matrix, padded to `width`. One with a narrow side is taken a line at a time."""
+    """x times a matrix, padded to `width`."""
     row, column = tl.arange(0, x.shape[1]), tl.arange(0, width)[None, :]
-    y = tl.full([ROWS, width], 0, tl.float32)
-    if rows <= NARROW:
-        for j in tl.static_range(rows):
-            line = tl.load(
-                p_matrix + j * row_stride + column * column_stride, column < columns, 0.0
-            )
-            y = tl.fma(tl.sum(tl.where(row[None, :] == j, x, 0.0), 1)[:, None], line, y)
-    elif columns <= NARROW:
-        for j in tl.static_range(columns):
-            p_line = p_matrix + j * column_stride + row[None, :] * row_stride
-            line = tl.load(p_line, row[None, :] < rows, 0.0)
-            y = tl.where(column == j, tl.sum(x * line, 1)[:, None], y)
+    if x.shape[1] == 1:
+        y = x * tl.load(p_matrix + column * column_stride, column < columns, 0.0)
+    elif width == 1:
+        line = tl.load(p_matrix + row[None, :] * row_stride, row[None, :] < rows, 0.0)
+        y = tl.sum(x * line, 1)[:, None]
     else:
         p_entry = p_matrix + row[:, None] * row_stride + column * column_stride
         y = product(x, tl.load(p_entry, (row[:, None] < rows) & (column < columns), 0.0))

@@ -13,8 +13,7 @@ from haltode.solvers.fused.task import Task
 from haltode.solvers.tableaus import Tableau
 
 ROWS = 16  # in a tile: the height of one product on the tensor cores
-NARROW = 2  # A layer with a side no wider than this does without them.
-_NARROWEST = 32  # Any other is padded to this at least. At 16, every warp would compute all of it.
+_NARROWEST = 32  # A layer is padded to this at least. At 16, every warp would compute all of it.
 # Every GPU with tf32 gives a program 99 KiB of shared memory at least. These keep within that.
 _MOST_RESIDENT_BYTES = 88 * 1024
 MOST_WIDTH, MOST_ENTRIES = 256, 128 * 128  # of one layer, padded
@@ -39,7 +38,7 @@ class LayerPlan:
     @property
     def entries(self) -> int:
         """Of the padded weight, if it goes through shared memory."""
-        return self.wide_in * self.wide_out if min(self.inputs, self.outputs) > NARROW else 0
+        return self.wide_in * self.wide_out if self.wide_out > 1 else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +81,13 @@ def _outline(net: Net) -> _Outline:
 def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -> Plan:
     layers: list[LayerPlan] = []
     at = note = 0
-    for parts, outline in nets:
+    for halting, (parts, outline) in enumerate(nets):
         inputs = dim
         for i, (outputs, biased, activation) in enumerate(outline):
             timed = i == 0 and "t" in parts
             stride, time_first = inputs + timed, timed and parts[0] == "t"
-            wide = _padded(inputs), _padded(outputs)
+            is_rate = halting and i == len(outline) - 1  # It takes a plain sum, not a product.
+            wide = _padded(inputs), 1 if is_rate else _padded(outputs)
             end = at + outputs * stride
             starts = at + time_first, at if time_first else at + inputs, end if biased else -1
             layers.append(
@@ -107,8 +107,7 @@ def _plan(nets: tuple[_Outline, ...], dim: int, saves: bool, tableau: Tableau) -
 
 
 def _padded(width: int) -> int:
-    power = 1 << (width - 1).bit_length()
-    return power if power <= NARROW else max(_NARROWEST, power)
+    return max(_NARROWEST, 1 << (width - 1).bit_length())
 
 
 def _gauss(tableau: Tableau) -> tuple[rules.Array, rules.Array, rules.Array]:

@@ -11,7 +11,6 @@ from haltode.solvers.fused.gpu import plan
 from haltode.solvers.results import Status
 
 ROWS, COLUMNS, PLACE = map(tl.constexpr, (plan.ROWS, plan.COLUMNS, plan.PLACE))
-NARROW = tl.constexpr(plan.NARROW)
 ERROR, DENSE = tl.constexpr(plan.ERROR), tl.constexpr(plan.DENSE)
 QUADRATURE, CHECK = tl.constexpr(plan.QUADRATURE), tl.constexpr(plan.CHECK)
 
