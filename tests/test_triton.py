@@ -1,6 +1,6 @@
 """The Triton kernels: in Triton's interpreter, on a GPU if there is one, and compiled for two.
 
-The interpreter takes about a tenth of a second for a step, so these solves are short.
+The interpreter takes a good part of a second for a step, so these solves are short.
 """
 
 import copy
