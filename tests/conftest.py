@@ -14,6 +14,20 @@ settings.load_profile("quick")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+# Left out unless asked for. Every pair of engine, adjoint and type is still in some row.
+SPARED = {
+    *(
+        ("torchdiffeq", name, torch.float64)
+        for name in ("checkpointed", "quadrature", "backsolve", "backprop")
+    ),
+    *(("batched", name, torch.float32) for name in ("checkpointed", "quadrature", "backsolve")),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-setup", action="store_true", help="every engine × adjoint × type")
+
+
 def pytest_report_header():
     return f"CUDA: {'found' if torch.cuda.is_available() else 'none, so its tests are skipped'}"
 
@@ -77,7 +91,7 @@ class Setup:
 
 
 def pytest_generate_tests(metafunc):
-    """`setup` runs a test on every engine, adjoint, type and device.
+    """`setup` runs a test on every engine, adjoint, type and device, short of the `SPARED` rows.
 
     The mark `fused` adds that engine, which takes modules only. `only(adjoint=[...])` and
     `never(adjoint=[...])` narrow the rows, for what does not apply to all.
@@ -89,12 +103,15 @@ def pytest_generate_tests(metafunc):
     rows = list(product(("batched", "torchdiffeq"), adjoints, dtypes, ("cpu", "cuda")))
     if metafunc.definition.get_closest_marker("fused"):
         rows += [("fused", adjoint, torch.float32, "cpu") for adjoint in ("gauss", "quadrature")]
+        rows.append(("fused", "gauss", torch.float32, "cuda"))
     setups = [Setup(*row) for row in rows]
     for name, wanted in (("only", True), ("never", False)):
         for mark in metafunc.definition.iter_markers(name):
             for key, values in mark.kwargs.items():
                 setups = [s for s in setups if (getattr(s, key) in values) == wanted]
     assert setups
+    if not metafunc.config.getoption("every_setup"):
+        setups = [s for s in setups if (s.engine, s.adjoint, s.dtype) not in SPARED] or setups
     params = [
         pytest.param(
             s,

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from haltode.solvers.fused.recognise import Layer, Net
+from haltode.solvers.fused.nets import Layer, Net
 from haltode.solvers.fused.task import Halting, Task
 from haltode.solvers.settings import Settings
 

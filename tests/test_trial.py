@@ -6,11 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import make_block
 from tasks import halting_task
 from torch.utils.checkpoint import checkpoint
 
-from haltode.solvers.fused import native
-from haltode.solving import trial
+import haltode
+from haltode.solvers.fused import gpu, native
+from haltode.solving import fused, trial
 
 X0 = torch.zeros(2, 3)
 RK4 = {"method": "rk4", "dt": 0.1}
@@ -120,3 +122,34 @@ def test_a_checkpoint_does_not_record_the_trial_as_its_own():
 
     checkpoint(model, x, use_reentrant=False).backward()
     assert x.grad.tolist() == [2, 2]
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """Sends CPU tensors down the GPU's route, to whichever kernel it is given."""
+    monkeypatch.setattr(fused, "_is_native", lambda x0: False)
+    monkeypatch.setattr(gpu, "why_not", lambda task, x0: None)
+    return lambda kernel: monkeypatch.setattr(gpu, "forward", kernel)
+
+
+def test_auto_takes_a_gpu_kernel_only_if_it_passes(on_a_gpu):
+    block = make_block(3, **RK4)
+    on_a_gpu(faulty())
+    assert block(X0).stats.engine == "fused"
+    on_a_gpu(FAULTS["d last bias"][0])
+    with pytest.warns(UserWarning, match="first-use check") as caught:
+        assert [block(X0).stats.engine for _ in range(2)] == ["batched"] * 2
+    assert len(caught) == 1
+    block.engine = "fused"
+    assert block(X0).stats.engine == "fused"
+
+
+def test_a_kernel_that_saves_wrong_states_is_not_asked_for_any(on_a_gpu):
+    on_a_gpu(faulty(stops=lambda stops: stops.saved is None or stops.saved.add_(1)))
+    field, y0 = make_block(3, timed=True).field, torch.randn(2, 3)
+    want = haltode.solve(field, y0, t1=1.0, t_eval=[0.45], engine="batched", **RK4).ys
+    sol = haltode.solve(field, y0, t1=1.0, **RK4)
+    assert sol.stats.engine == "fused"
+    with pytest.warns(UserWarning, match="values differ"):
+        assert torch.allclose(sol.evaluate([0.45]), want)
+    assert haltode.solve(field, y0, t1=1.0, t_eval=[0.45], **RK4).stats.engine == "batched"

@@ -17,7 +17,7 @@ from haltode import Status
 from haltode.models.classifier import ACTIVATIONS
 from haltode.sensitivity.fused import solve_fused
 from haltode.solvers.fused import gpu, native
-from haltode.solvers.fused.recognise import Layer, Net
+from haltode.solvers.fused.nets import Layer, Net
 from haltode.solving import trial
 
 triton_support = pytest.importorskip("triton_support", reason="needs Triton")

@@ -25,7 +25,6 @@ def with_settings(**changes):
     [
         (lambda: with_settings(adjoint=Adjoint("quadrature")), "cpu", "not quadrature"),
         (lambda: with_settings(method="radau5"), "cpu", "explicit methods"),
-        (lambda: with_settings(atol=torch.ones(3)), "cpu", "one number for `atol`"),
         (lambda: halting_task(3, times=torch.ones(1, 1)), "cpu", "saves no times"),
         (lambda: halting_task(3), "meta", "every weight on meta"),
         (lambda: halting_task(3, (257,)), "cpu", "3 → 257 is too wide"),

@@ -57,7 +57,6 @@ class Events:
         functions: Sequence[Callback],
         directions: Sequence[int],
         resets: Sequence[Callback | None],
-        rising: bool = False,
     ) -> None:
         self.functions, self.resets = functions, resets
         first = functions[0].function

@@ -120,10 +120,9 @@ def pose(
     diffusion: Callable[..., Any] | None = None,
     seed: int | None = None,
     *,
-    rising: bool = False,
     one_system: bool = False,
 ) -> Problem:
-    """Check the arguments of `solve` that say what to solve. See `Events` and `Callback`."""
+    """Check the arguments of `solve` that say what to solve. See `Callback`."""
     flat, layout = arguments.read_state(y0)
     data, select = arguments.read_args(args, len(flat))
     if seed is not None:
@@ -133,7 +132,7 @@ def pose(
     with solver_mode(flat.device):
         system = System(
             Callback("field", field, layout, one_system),
-            arguments.read_events(event, layout, rising),
+            arguments.read_events(event, layout),
             None if diffusion is None else Callback("diffusion", diffusion, layout),
             tuple(x.clone() if x.is_inference() else x for x in data),
             select,

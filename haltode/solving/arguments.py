@@ -46,14 +46,14 @@ class Event:
             raise TypeError(f"`reset` must be a function or a module, not {self.reset!r}.")
 
 
-def read_events(given: object, layout: Layout, rising: bool) -> Events | None:
+def read_events(given: object, layout: Layout) -> Events | None:
     listed: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
     events = [event if isinstance(event, Event) else Event(event) for event in listed]
     if not events:
         return None
     functions = [Callback("event", event.fn, layout) for event in events]
     resets = [None if e.reset is None else Callback("reset", e.reset, layout) for e in events]
-    return Events(functions, [event.direction for event in events], resets, rising)
+    return Events(functions, [event.direction for event in events], resets)
 
 
 def full_precision(x: Tensor) -> Tensor:

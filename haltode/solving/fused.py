@@ -9,12 +9,13 @@ from torch import Tensor
 
 from haltode.errors import EngineError
 from haltode.sensitivity.fused import solve_fused
-from haltode.solvers.fused import native
+from haltode.solvers.fused import gpu, native
 from haltode.solvers.fused.nets import Layer, is_plain
 from haltode.solvers.fused.recognise import recognise
 from haltode.solvers.fused.task import Halting, Kernel, Stops, Task
 from haltode.solvers.results import Stats
 from haltode.solvers.settings import Settings
+from haltode.solving import trial
 
 _MOST_STIFF_STATE = 128  # Its factorisations are not blocked, so their matrices must fit in cache.
 _NOT_BUILT = (
@@ -23,10 +24,16 @@ _NOT_BUILT = (
 )
 
 
+def _is_native(x0: Tensor) -> bool:
+    return x0.is_cpu
+
+
 def pick_kernel(task: Task, x0: Tensor) -> Kernel:
     """Raises `EngineError`, with the reason, if there is none."""
-    if not x0.is_cpu:
-        raise EngineError(f"it runs on the CPU, and the state is on {x0.device}")
+    if not _is_native(x0):
+        if reason := gpu.why_not(task, x0):
+            raise EngineError(reason)
+        return gpu.forward
     if task.settings.implicit and x0.shape[1] > _MOST_STIFF_STATE:
         raise EngineError(f"it has radau5 for states of up to {_MOST_STIFF_STATE} numbers")
     if native.kernel() is None:
@@ -45,6 +52,12 @@ class Plan(NamedTuple):
     kernel: Kernel
     task: Task
     parameters: list[Tensor]  # all that must get a gradient, if only one of zero
+
+    def is_trusted(self, x0: Tensor, saved_times: Tensor | None) -> bool:
+        """The GPU's kernel has yet to pass its tests on a GPU, so `auto` tries it out first."""
+        if _is_native(x0) or self.task.settings.engine != "auto":
+            return True
+        return trial.passes(self.kernel, self.task._replace(saved_times=saved_times), x0)
 
     def run(self, x0: Tensor) -> tuple[Stops, Tensor, Stats]:
         """Each row's stop and status, and the work done."""
@@ -69,12 +82,14 @@ def plan(
     time_dependent: bool = True,
     stop: tuple[object, float, float, bool] | None = None,
     obstacle: str | None = None,
+    t_eval: Tensor | None = None,
 ) -> Plan | None:
     """How a kernel is to run this solve, or None if another engine is to.
 
     Args:
         stop: A halting block's unit, and then the other fields of `Halting`.
         obstacle: What the caller knows that no kernel can do.
+        t_eval: The times that the caller is going to save.
     """
     if settings.engine not in ("auto", "fused") or settings.noisy:
         return None
@@ -87,7 +102,8 @@ def plan(
             unit, more = recognise("halting", stop[0], x0, 1, time_dependent)
             halting, parameters = Halting(unit, *stop[1:]), parameters + more
         task = Task(net, halting, t0, t1, None, settings)
-        return Plan(pick_kernel(task, x0), task, parameters)
+        found = Plan(pick_kernel(task, x0), task, parameters)
+        return found if found.is_trusted(x0, t_eval) else None
     except EngineError as reason:
         if settings.engine == "auto":
             return None

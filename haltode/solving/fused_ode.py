@@ -33,7 +33,8 @@ def solve_if_fused(
         obstacles.append("it has no gradient in `t0` or `t1`")
     if settings.implicit and problem.t_eval is not None and problem.t_eval.requires_grad:
         obstacles.append("with radau5 it has no gradient in `t_eval`")
-    found = plan(settings, field, x0, span.t0, span.t1, obstacle=next(iter(obstacles), None))
+    obstacle = next(iter(obstacles), None)
+    found = plan(settings, field, x0, span.t0, span.t1, obstacle=obstacle, t_eval=problem.t_eval)
     if found is None:
         return None
 
@@ -96,7 +97,9 @@ def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
     states: Tensor | None
     with solver_mode(problem.y0.device):
         times = problem.span.read_saved_times("t", t)
-        if found.task.settings.implicit and times.requires_grad:
+        # A stiff field is no measure of the velocity, and a kernel does not give its steps' slopes.
+        lacks_velocity = found.task.settings.implicit and times.requires_grad
+        if lacks_velocity or not found.is_trusted(problem.y0, times):
             states = _save_in_torch(found, problem, times)
         else:
             states = _run_and_save(found, problem.y0, problem.span, times)[0].saved
@@ -106,7 +109,6 @@ def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
 
 
 def _save_in_torch(found: Plan, problem: Problem, t: Tensor) -> Tensor:
-    """A stiff field is no measure of the velocity, and a kernel does not give its steps' slopes."""
     net, system = found.task.field, problem.system
     system = replace(system, field=Callback("field", net.evaluate, system.field.layout))
     weights = [x for layer in net.layers for x in layer[:2] if x is not None]

@@ -16,10 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltode.solvers.fused.recognise import Layer, Net
+from haltode.solvers.fused.nets import Layer, Net
 from haltode.solvers.fused.task import Halting, Kernel, Stops, Task
 from haltode.solvers.results import Status
 from haltode.solvers.settings import Adjoint
+from haltode.solvers.system import Level
 from haltode.solving.api import pose, solve_problem
 
 _ROWS = 19  # More than a tile, and not a whole number of them.
@@ -88,14 +89,10 @@ def _find_fault(kernel: Kernel, like: Task, dim: int, device: torch.device) -> s
         pulled = tape.backward(Stops(*map(put, upstream)))
         if not torch.equal(counts[0].cpu()[clear], status[clear]):
             return "its rows stop for other reasons than the batched engine's"
+        of_gradients = _GRADIENTS_WITH_RELU if _is_kinked(task) else _GRADIENTS
         for name, ours, theirs, tolerance in (
             ("values", got, stops, _VALUES),
-            (
-                "gradients",
-                pulled,
-                gradients,
-                _GRADIENTS_WITH_RELU if _is_kinked(task) else _GRADIENTS,
-            ),
+            ("gradients", pulled, gradients, of_gradients),
         ):
             if not (miss := _worst_error(ours, theirs)) <= tolerance:
                 return f"its {name} differ from the batched engine's by {miss:.1e}"
@@ -137,7 +134,7 @@ def _invent(like: Task, x0: Tensor, random: torch.Generator) -> Task:
     if like.halting is not None:
         # Most rows halt, clear of the end. `h_min` keeps every rate well above zero.
         net = invent_net(like.halting.net, last_gain=0.3)
-        rates = _evaluate(net, x0.new_zeros(_ROWS), x0).detach()
+        rates = net.evaluate(x0.new_zeros(_ROWS), x0).detach()
         h_min = 1 + float(rates.abs().max())
         halting = Halting(net, 0.98 * _SPAN * (float(rates.median()) + h_min), h_min, False)
     if _has_own_spans(like):
@@ -173,14 +170,6 @@ def _moved(task: Task, device: torch.device) -> Task:
     return Task(moved(task.field), halting, times[0], times[1], times[2], task.settings)
 
 
-def _evaluate(net: Net, t: Tensor, x: Tensor) -> Tensor:
-    x = torch.cat([t[:, None] if part == "t" else x for part in net.inputs], dim=1)
-    for weight, bias, activation in net.layers:
-        x = F.linear(x, weight, bias)
-        x = x if activation == "identity" else getattr(F, activation)(x)
-    return x
-
-
 def _solve_in_torch(task: Task, x0: Tensor) -> tuple[Stops, Tensor, Tensor]:
     """The stops, each row's status, and whether that status is beyond doubt."""
     dim, halting = x0.shape[1], task.halting
@@ -189,10 +178,10 @@ def _solve_in_torch(task: Task, x0: Tensor) -> tuple[Stops, Tensor, Tensor]:
 
     def dynamics(t: Tensor, z: Tensor) -> Tensor:
         x = z[:, :dim]
-        velocity = _evaluate(task.field, t, x)
+        velocity = task.field.evaluate(t, x)
         if halting is None:
             return velocity
-        rate = _evaluate(halting.net, t, x) + halting.h_min
+        rate = halting.net.evaluate(t, x) + halting.h_min
         return torch.cat([velocity, rate, rate * x], dim=1)
 
     if halting is None:
@@ -201,9 +190,8 @@ def _solve_in_torch(task: Task, x0: Tensor) -> tuple[Stops, Tensor, Tensor]:
         return Stops(sol.y, sol.t, None, sol.ys), sol.status, torch.ones(_ROWS, dtype=torch.bool)
     problem = pose(
         *(dynamics, F.pad(x0, (0, dim + 1)), task.t0, task.t1),
-        event=lambda t, z: z[:, dim] - halting.threshold,
+        event=Level(dim, halting.threshold),
         params=params,
-        rising=True,
     )
     sol = solve_problem(problem, settings)
     x, mass, mean = sol.y.split([dim, 1, dim], dim=1)

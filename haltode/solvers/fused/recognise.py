@@ -18,8 +18,6 @@ from haltode.errors import EngineError
 from haltode.solvers.fused.nets import SETTINGS, Draft, Layer, Net, Unknown, activated, outputs_of
 from haltode.solvers.fused.tracing import trace
 
-__all__ = ["Layer", "Net", "recognise"]
-
 _ACTIVATIONS = (nn.Tanh, nn.Sigmoid, nn.ReLU, nn.SiLU, nn.Softplus, nn.GELU, nn.ELU)
 # The name and the `forward` of each module that can be read. A function that has already replaced
 # torch's has the globals of another file, even under `functools.wraps`.

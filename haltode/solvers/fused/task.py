@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from haltode.solvers.fused.recognise import Layer, Net
+from haltode.solvers.fused.nets import Layer, Net
 from haltode.solvers.settings import Settings
 
 

@@ -28,10 +28,8 @@ def why_not(task: Task, x0: Tensor) -> str | None:
     settings = task.settings
     if settings.adjoint.name != "gauss":
         return f"on a GPU it has the gauss adjoint, not {settings.adjoint.name}"
-    if settings.implicit or settings.noisy:
-        return "it has explicit methods for ODEs only"
-    if isinstance(settings.atol, Tensor):
-        return "on a GPU it takes one number for `atol`"
+    if settings.implicit:
+        return "on a GPU it has explicit methods only"
     if task.halting is not None and task.saved_times is not None:
         return "on a GPU it saves no times in a halting block"
     device = x0.device

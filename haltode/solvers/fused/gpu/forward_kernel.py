@@ -194,7 +194,7 @@ def _first_step(
     rtol: tl.tensor,
     plan: tl.constexpr,
 ) -> tl.tensor:
-    """Hairer, Nørsett and Wanner, Solving ODEs I, section II.4."""
+    """As `first_step` in `stepper.py`."""
     scale, flow = atol + rtol * tl.abs(x), rate[:, None] * x
     size = tl.sqrt(tl.sum((x / scale) * (x / scale), 1) / plan.entries)
     speed = _norm(f / scale, flow / atol, rate / atol, plan)
@@ -206,7 +206,7 @@ def _first_step(
     flow1 = rate1[:, None] * x1
     change = _norm((f1 - f) / scale, (flow1 - flow) / atol, (rate1 - rate) / atol, plan) / trial
     change = tl.where(change > speed, change, speed)
-    h = tl.minimum(100 * trial, tl.exp2(tl.log2(0.01 / change) / plan.order))
+    h = tl.minimum(100 * trial, tl.exp2(tl.log2(10 / change) / plan.order))
     # Where a norm overflowed, the controller finds the step.
     return tl.maximum(tl.where(h > 0, h, 1e-6).to(tl.float64), 100 * shortest_step(t))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from haltode.solvers import rules
-from haltode.solvers.fused.recognise import Net
+from haltode.solvers.fused.nets import Net
 from haltode.solvers.fused.task import Task
 from haltode.solvers.tableaus import Tableau
 
