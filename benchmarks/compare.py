@@ -20,6 +20,9 @@ from torch._dynamo.utils import counters
 from workloads import WORKLOADS, Workload
 
 COMPILED, LOOP, NO_EVENTS = "batched, compiled", "torchdiffeq loop", "torchdiffeq, no events"
+OWN_STEP = "diffrax, its own first step"
+# The fastest that we found for diffrax at no loss of accuracy. haltode gets no such hint.
+FIRST_STEPS = {"latent": 0.3, "annuli": 0.5}
 # Each engine, the peer that it is held to, and how many times as fast as that it must be.
 Targets = dict[str, tuple[str, float]]
 CPU_TARGETS: Targets = {
@@ -46,13 +49,16 @@ def compare(name: str, w: Workload, targets: Targets, options: argparse.Namespac
     """Print one workload's rows of the table, and return what it missed."""
     device, label = options.device, name if w == WORKLOADS[name] else f"{name}, batch {w.batch}"
     contenders: dict[str, Callable[[], dict]] = {
-        "diffrax": with_diffrax.build(w, device=device),
+        "diffrax": with_diffrax.build(w, device=device, first_step=FIRST_STEPS.get(name)),
+        OWN_STEP: with_diffrax.build(w, device=device),
         "fused": with_haltode.build(w, "fused", device=device),
         "batched": with_haltode.build(w, "batched", device=device),
         COMPILED: with_haltode.build(w, "batched", compile=True, device=device),
         "torchdiffeq": with_haltode.build(w, "torchdiffeq", device=device),
         NO_EVENTS: with_torchdiffeq.build(w, events=False, device=device),
     }
+    if name not in FIRST_STEPS:
+        del contenders[OWN_STEP]
     if device == "cpu" and w == WORKLOADS[name]:
         contenders[LOOP] = with_torchdiffeq.build(w, events=True)
     contenders = {who: run for who, run in contenders.items() if who not in options.skip}
@@ -102,7 +108,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--batch", type=int, help="by default the workload's; 128 and 8192 on CUDA")
     parser.add_argument(
-        "--skip", action="append", default=[], choices=[*CPU_TARGETS, LOOP, NO_EVENTS]
+        "--skip", action="append", default=[], choices=[*CPU_TARGETS, OWN_STEP, LOOP, NO_EVENTS]
     )
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--seconds", type=float, default=0.7, help="least length of a turn")

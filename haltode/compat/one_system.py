@@ -11,8 +11,8 @@ from torch import Tensor
 from haltode.choices import FIXED_STEP_METHODS, Method
 from haltode.sensitivity.stop import follow_root, glide, no_slope
 from haltode.solvers.settings import Adjoint, Settings
-from haltode.solving.api import pose, solve_problem
 from haltode.solving.arguments import read_atol, read_state
+from haltode.solving.posing import pose, solve_problem
 
 Function = Callable[..., Any]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from haltode.solvers.results import Stats
 from haltode.solvers.settings import Settings
 from haltode.solvers.system import Level
-from haltode.solving.api import pose, solve_problem
+from haltode.solving.posing import pose, solve_problem
 
 if TYPE_CHECKING:
     from haltode.models.halting import HaltingODE

@@ -21,7 +21,7 @@ from haltode.solvers.fused.task import Halting, Kernel, Stops, Task
 from haltode.solvers.results import Status
 from haltode.solvers.settings import Adjoint
 from haltode.solvers.system import Level
-from haltode.solving.api import pose, solve_problem
+from haltode.solving.posing import pose, solve_problem
 
 _ROWS = 19  # More than a tile, and not a whole number of them.
 _SPAN = 0.5
