@@ -42,13 +42,15 @@ def build(
 
 
 def flops(w: Workload, stats: Stats) -> int:
-    """In the linear layers, if each backward step were a forward step and none was checked.
+    """In the linear layers, if each backward step were a forward step and no panel were split.
 
-    A pass through the nets, either way, is two operations for each weight. A backward step
-    evaluates them at each of its distinct times, differentiates them at each stage, and makes three
-    passes at each Gauss node.
+    A backward step evaluates the nets at its distinct times and its Gauss nodes, short of the
+    field's last layer, and differentiates them at each stage. At a node it also differentiates
+    them, short of the first layers, and adds to the weights' gradient.
     """
-    tableau = TABLEAUS[w.method]
-    backward = len(tableau.distinct_nodes[0]) + len(tableau.c) + 3 * ((tableau.order + 1) // 2)
-    weights = sum(weight.size for net in w.arrays()[:2] for weight, _ in net)
-    return 2 * weights * int((stats.evaluations + backward * stats.steps).sum())
+    tableau, (field, halting, _) = TABLEAUS[w.method], w.arrays()
+    every = sum(weight.size for weight, _ in field + halting)
+    first, last = field[0][0].size + halting[0][0].size, field[-1][0].size
+    times, nodes = len(tableau.distinct_nodes[0]), (tableau.order + 1) // 2
+    step = (times + nodes) * (every - last) + len(tableau.c) * every + nodes * (2 * every - first)
+    return 2 * int(((stats.evaluations + 2) * every + stats.steps * step).sum())
