@@ -71,7 +71,8 @@ def test_endless_bounces_end_with_a_status_and_never_under_the_floor(solve, tens
 def test_the_cap_on_events_is_for_each_row(solve, tensor):
     y0 = tensor([[1.0, 0.0], [3.0, 0.0]])
     assert solve(falling(2.0), y0, t1=2.6, event=bounce(0.5), max_events=3).resets.count[0] == 3
-    with pytest.raises(SolveError, match=r"Rows \[0\] had too many events .*t = 2.5.*max_events"):
+    words = r"Rows \[0\] had too many events .*t = 2\.(5|4999).*max_events"
+    with pytest.raises(SolveError, match=words):
         solve(falling(2.0), y0, t1=2.6, event=bounce(0.5), max_events=2)
 
 

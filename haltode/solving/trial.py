@@ -84,9 +84,10 @@ def _find_fault(kernel: Kernel, like: Task, dim: int, device: torch.device) -> s
 
     try:
         # Without autograd, whose thread for this device may be the one that is waiting for us.
-        got, counts, tape = kernel(_moved(task, device), put(x0), True)
-        assert tape is not None
-        pulled = tape.backward(Stops(*map(put, upstream)))
+        with torch.no_grad():
+            got, counts, tape = kernel(_moved(task, device), put(x0), True)
+            assert tape is not None
+            pulled = tape.backward(Stops(*map(put, upstream)))
         if not torch.equal(counts[0].cpu()[clear], status[clear]):
             return "its rows stop for other reasons than the batched engine's"
         of_gradients = _GRADIENTS_WITH_RELU if _is_kinked(task) else _GRADIENTS
@@ -159,7 +160,7 @@ def _invent(like: Task, x0: Tensor, random: torch.Generator) -> Task:
 
 def _moved(task: Task, device: torch.device) -> Task:
     def weights(x: Any) -> Any:
-        return None if x is None else x.detach().to(device, torch.float32)
+        return None if x is None else x.detach().to(device, torch.float32).requires_grad_()
 
     def moved(net: Net) -> Net:
         layers = (Layer(weights(w), weights(b), activation) for w, b, activation in net.layers)

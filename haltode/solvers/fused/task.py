@@ -51,7 +51,8 @@ class Tape(Protocol):
     def backward(self, upstream: Stops) -> list[Tensor | None]:
         """The gradients in x0, and in the weight and the bias of each of the task's `layers`.
 
-        Raises `SolveError` if a row's adjoint fails. It may be called more than once.
+        Those in the layers may be None if none of them required grad. Raises `SolveError` if a
+        row's adjoint fails. It may be called more than once.
         """
 
 
