@@ -95,6 +95,8 @@ def _start(leg: Leg) -> tuple[Run, Rows, Stepper | None]:
     else:
         h = first_step(system.take(rows), t, y, f, leg.t1[rows], settings)
         evaluations[rows] += 1
+        if settings.engine == "torchdiffeq":  # Its rows share a step, and the least guess is timid.
+            h = h.median().expand_as(h)
     stepper: Stepper
     if settings.noisy:
         from haltode.solvers.with_torchsde import NoisyStepper

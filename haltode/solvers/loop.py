@@ -89,11 +89,8 @@ class Loop:
         self.accepted += last + attempt.accepted
         self.held += count - 1 - last
         if self.recorder is not None:
-            needed = (every.accepted & (number <= last).view(-1)).nonzero().view(-1)
-            steps, owners = stepper.for_tape(every), rows.repeat(count)
-            if len(needed) < len(owners):
-                steps, owners = steps.take(needed), owners[needed]
-            self.recorder.add(steps, owners, torch.ones_like(owners, dtype=torch.bool))
+            needed = every.accepted & (number <= last).view(-1)
+            self.recorder.add(stepper.for_tape(every), rows.repeat(count), needed)
             self.recorder.sift()
         failed, done = self._judge(attempt, stepper.t, stepper.y, stepper.spent)
         if self.attempts == pause or done.any():

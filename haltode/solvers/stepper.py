@@ -141,7 +141,7 @@ def first_step(rhs: Rhs, t: Times, y: States, f: States, limit: Times, settings:
     signed = trial.copysign(limit - t)
     ahead = rhs(t + signed, torch.addcmul(y, f, signed.to(y.dtype)[:, None]))
     change = torch.maximum(speed, rms((ahead - f) / scale) / trial)
-    # The book has 0.01 for this 10. Its steps are far inside the tolerance, and take another.
-    h = torch.minimum(100 * trial, (10 / change) ** (1 / settings.order))
+    # The book has 100 and 0.01, with which the step is far inside the tolerance, and is wasted.
+    h = torch.minimum(1000 * trial, (10 / change) ** (1 / settings.order))
     # Where a norm overflowed or the trial left the field's domain, the controller finds the step.
     return torch.where(h > 0, h, 1e-6).maximum(100 * shortest_step(t))

@@ -94,7 +94,7 @@ class ForwardTile {
       Row& row = rows_[r];
       for (int i = 0; i < columns_; i += kLanes) store(spare_[0] + i, load(k_.at(1, r) + i) - load(k_.at(0, r) + i));
       const double change = std::max(speeds[r], norm(spare_[0], y_[r], y_[r]) / row.h);
-      const double h = std::min(100 * row.h, std::pow(10 / change, 1.0 / method_.order));
+      const double h = std::min(1000 * row.h, std::pow(10 / change, 1.0 / method_.order));
       row.h = std::min(std::max(h > 0 ? h : 1e-6, 100 * shortest_step(row.t)), task_.dt_max);
       ++row.evaluations;
     }

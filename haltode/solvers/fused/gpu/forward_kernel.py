@@ -206,7 +206,7 @@ def _first_step(
     flow1 = rate1[:, None] * x1
     change = _norm((f1 - f) / scale, (flow1 - flow) / atol, (rate1 - rate) / atol, plan) / trial
     change = tl.where(change > speed, change, speed)
-    h = tl.minimum(100 * trial, tl.exp2(tl.log2(10 / change) / plan.order))
+    h = tl.minimum(1000 * trial, tl.exp2(tl.log2(10 / change) / plan.order))
     # Where a norm overflowed, the controller finds the step.
     return tl.maximum(tl.where(h > 0, h, 1e-6).to(tl.float64), 100 * shortest_step(t))
 
