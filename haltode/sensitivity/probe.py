@@ -30,7 +30,7 @@ _VIEWS = {"ViewBackward0", "SqueezeBackward0", "SqueezeBackward1", "UnsqueezeBac
 
 class Reading(NamedTuple):
     s: Float[Tensor, " points"]
-    # The sum under the weights that it was read with, or with None under some of them set to zero.
+    # The weighted sum. It takes the weights again if some have been set to zero, or else None.
     total: Callable[[Weights | None], Gradients]
 
 

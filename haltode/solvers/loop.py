@@ -33,7 +33,8 @@ class Loop:
         fixed = isinstance(stepper, ExplicitStepper) and not stepper.adaptive
         self.strides = fixed and self.watch is None and leg.grid is None
         if self.strides:
-            lengths = (self.limit - stepper.t).abs() / stepper.next_steps()
+            end = self.limit if until is None else until[rows]
+            lengths = (end - stepper.t).abs() / stepper.next_steps()
             self.fixed_steps = math.ceil(min(float(lengths.max()) - 1e-6, leg.settings.max_steps))
         self.crossings: list[Brackets] = []
         self.last_steps: list[Steps] = []  # of the rows that left, if there is a `level`
