@@ -130,7 +130,7 @@ def main() -> int:
             w = replace(WORKLOADS[name], batch=batch or WORKLOADS[name].batch)
             missed += compare(name, w, targets, options)
     verdict = [f"MISSED {line}" for line in missed] or [
-        "Every gradient agrees, and every target is met."
+        "Every gradient agrees, and no target is missed."
     ]
     print("", *options.notes, "", *verdict, sep="\n")
     return bool(missed)
