@@ -45,6 +45,16 @@ def test_a_block_is_traced_once_each_way_as_its_batch_shrinks(device, tracer, ad
     assert tracer.frame_count == 2
 
 
+def test_other_tolerances_are_not_traced_again(device, tensor, tracer):
+    def field(t, y):
+        return -y
+
+    for tolerance in (1e-7, 1e-8, 1e-9):
+        options = {"method": "bosh3", "rtol": tolerance, "atol": tolerance, "compile": True}
+        close(haltode.solve(field, tensor([1.0, 1.0]), t1=0.1, **options).y, math.exp(-0.1))
+    assert tracer.frame_count == 1
+
+
 def test_structures_inputs_and_jumps_are_traced(device, tensor, tracer):
     values = tensor([[0.0, 1.0], [0.0, 2.0], [0.0, 3.0]], True)
     u, s = Interpolant(tensor([[0.0, 1.0]] * 3), values), tensor([0.3, 0.4, 0.5], True)

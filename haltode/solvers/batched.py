@@ -83,4 +83,4 @@ class BatchedStepper(Stepper):
         """Take a step of `h`, to `end`."""
 
     def _tolerance(self, y1: States, atol: float | Tensor) -> States:
-        return torch.maximum(self.y.abs(), y1.abs()).mul_(self.settings.rtol).add_(atol)
+        return torch.maximum(self.y.abs(), y1.abs()).mul_(self.rtol).add_(atol)

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from haltode.solvers.dense import Steps
 from haltode.solvers.explicit import ExplicitStepper
-from haltode.solvers.system import PlainSystem
+from haltode.solvers.stepper import Attempt
+from haltode.solvers.system import Field, PlainSystem, Times
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,6 +62,13 @@ def _mark_rows(thing: Any, rows: int) -> None:
 
 class CompiledStepper(ExplicitStepper):
     _graph: _Graph | None = None
+
+    def step(self, rhs: Field, limit: Times, atol: float | Tensor) -> Attempt:
+        # As numbers, the tolerances would be built into the graph.
+        self.rtol, atol = (
+            x if isinstance(x, Tensor) else self.y.new_full((), x) for x in (self.rtol, atol)
+        )
+        return super().step(rhs, limit, atol)
 
     def _run(self, function: Callable[..., Any], field: Any, *inputs: Any) -> Any:
         if len(self.y) == 1:  # It would be compiled for on its own.

@@ -55,6 +55,7 @@ class Stepper(ABC):
         """`dense` maps an attempt's slopes to the powers of its polynomial, as in `Tableau`."""
         self.settings, self.adaptive = settings, settings.adaptive
         self.longest_step = settings.longest_step
+        self.rtol: float | Tensor = settings.rtol
         self.t, self.y, self.f = t, y, f
         self.spent = torch.zeros_like(t)
         self.calls = 0  # of the field
