@@ -43,7 +43,7 @@ def solve_fused(
 ) -> tuple[Stops, Counts]:
     """Those of the `parameters` that the task does not use get a gradient of zero."""
     if torch.is_grad_enabled():
-        inputs = [x0, *[tensor for layer in task.layers for tensor in layer[:2]]]
+        inputs = [x0, *task.weights]
         used = set(map(id, inputs))
         inputs += [p for p in parameters if id(p) not in used and p.requires_grad]
         if any(x is not None and x.requires_grad for x in inputs):

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from haltode.sensitivity.probe import Probe, random_direction
+from haltode.sensitivity.probe import Probe
 from haltode.sensitivity.steps import AdjointSteps
 from haltode.sensitivity.vjp import Gradients, add, joint_vjp
-from haltode.solvers.dense import Steps, find_steps
+from haltode.solvers.dense import find_steps
 from haltode.solvers.eager import run_eagerly
 from haltode.solvers.legs import Run
 from haltode.solvers.results import Status, raise_for_failures
-from haltode.solvers.rules import Rule
+from haltode.solvers.rules import Rule, random_direction
 from haltode.solvers.stepper import shortest_step
 from haltode.solvers.system import Rows, Times
 
@@ -128,8 +128,7 @@ class ParameterIntegral:
         if self.tape is None:
             z, a = a.chunk(2, -1)
             return z.contiguous(), [a]
-        steps = self.tape.steps.take(path.source[step])
-        z = Steps(steps.start, steps.end, steps.coefficients[..., : a.shape[1]]).at(t).flatten(0, 1)
+        z = self.tape.steps.take(path.source[step]).first_entries(a.shape[1]).at(t).flatten(0, 1)
         if self._constants is None:
             return z, [a]
         return z, [a, self._constants.index_select(0, rows.repeat(len(t)))]
@@ -150,7 +149,7 @@ class ParameterIntegral:
         bits = 8 * torch.finfo(z.dtype).eps
         earliest, latest = t.aminmax(dim=0)
         nudged = t + bits * t.abs() * ((earliest + latest) / 2 - t).sign()
-        signs = random_direction(z, (len(t), 1, z.shape[1]), 0)
+        signs = z.new_tensor(random_direction((len(t), 1, z.shape[1]), 0))
         z = (z.unflatten(0, t.shape) * (1 + bits * signs)).flatten(0, 1)
         outputs = self._slopes(rows, nudged.clamp(earliest, latest), z)
         moved = self._probe.read(outputs, a, torch.zeros_like(s)).s.view_as(s)

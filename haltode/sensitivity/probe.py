@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from haltode.sensitivity.vjp import Gradients, dot, joint_vjp
+from haltode.solvers.rules import random_direction
 
 Weights = Float[Tensor, "nodes panels"]  # Zero at the first and the last node: see `Rule`.
 # Operations whose result's row is made from the same row of each operand, and from no other.
@@ -72,7 +72,7 @@ class Probe:
         """
         if self._twice_differentiable:
             self._direction = self._direction or [
-                random_direction(x, x.shape, i) for i, x in enumerate(self._leaves)
+                x.new_tensor(random_direction(x.shape, i)) for i, x in enumerate(self._leaves)
             ]
             try:
                 with torch.enable_grad():
@@ -117,7 +117,9 @@ class Probe:
         for i, (delta, x) in enumerate(zip(deltas, inputs, strict=True)):
             assert delta is not None
             if (key := (i, delta.shape[1], x.shape[1])) not in self._rank_one:
-                self._rank_one[key] = random_direction(x, [sum(key[1:])], i).split(key[1:])
+                self._rank_one[key] = x.new_tensor(random_direction([sum(key[1:])], i)).split(
+                    key[1:]
+                )
             left, right = self._rank_one[key]
             s.addcmul_(delta @ left, (x @ right).add_(1))
 
@@ -172,9 +174,3 @@ def _as_layer(node: Any, bias: Any, _: Any, transposed: Any) -> _Linear | None:
     if weight is None or not (bias is None or getattr(offset, "shape", 0) == weight.shape[:1]):
         return None
     return _Linear(node, weight, offset)
-
-
-def random_direction(like: Tensor, shape: Sequence[int], seed: int) -> Tensor:
-    """Entries of random sign and of size 0.5 to 1.5: none vanishes, and no two cancel."""
-    v = np.random.default_rng(seed).uniform(-1, 1, shape)
-    return like.new_tensor(v + np.sign(v) / 2)

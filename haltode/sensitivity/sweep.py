@@ -15,7 +15,6 @@ from haltode.sensitivity.equation import Alongside, AlongTape
 from haltode.sensitivity.route import Route
 from haltode.sensitivity.steps import AdjointSteps
 from haltode.solvers.batched import BatchedStepper
-from haltode.solvers.dense import Steps
 from haltode.solvers.explicit import ExplicitStepper
 from haltode.solvers.forward import make_stepper
 from haltode.solvers.legs import Run, Saves
@@ -98,9 +97,7 @@ class _Sweep:
     def _field(self, source: Rows) -> Field:
         if (tape := self.run.tape) is None:
             return Alongside(self.system)
-        steps = tape.steps.take(source)
-        if self.constants is not None and steps.coefficients.shape[2] > (size := self.a.shape[1]):
-            steps = Steps(steps.start, steps.end, steps.coefficients[..., :size])
+        steps = tape.steps.take(source).first_entries(self.a.shape[1])
         return AlongTape(self.system, steps, self.constants)
 
     def _atol(self) -> float | Tensor:

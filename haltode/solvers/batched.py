@@ -7,11 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from haltode.solvers.stepper import (
-    Attempt,
-    Stepper,
-    shortest_step,
-)
+from haltode.solvers.stepper import Attempt, Stepper, shortest_step
 from haltode.solvers.system import Field, Rows, States, Times
 
 SAFETY, MOST_SHRINK, MOST_GROWTH = 0.9, 0.2, 10.0
@@ -30,7 +26,7 @@ class BatchedStepper(Stepper):
     """The step control. A subclass has the method."""
 
     def begin(self, h: Times) -> None:
-        self.h, self._exponent = h.clamp(max=self.longest_step), -1 / self.settings.order
+        self.h = h.clamp(max=self.longest_step)
 
     def next_steps(self) -> Times:
         return self.h
@@ -63,7 +59,7 @@ class BatchedStepper(Stepper):
         accepted = error <= 1
         landed = accepted & (end == limit)
         if self.adaptive:
-            factor = error.pow(self._exponent).mul_(SAFETY).nan_to_num_(0.0)
+            factor = error.pow(-1 / self.settings.order).mul_(SAFETY).nan_to_num_(0.0)
             following = span.abs() * factor.clamp_(MOST_SHRINK, MOST_GROWTH)
             # A step that the limit cut short says little about the next.
             after_limit = math.inf if self.follow else torch.maximum(following, self.h)

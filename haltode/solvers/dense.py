@@ -36,6 +36,11 @@ class Steps(Record):
         start, end = self.start.index_select(0, index), self.end.index_select(0, index)
         return Steps(start, end, self.coefficients.index_select(1, index))
 
+    def first_entries(self, count: int) -> "Steps":
+        if count == self.coefficients.shape[-1]:
+            return self
+        return Steps(self.start, self.end, self.coefficients[..., :count])
+
     def time(self, theta: Float[Tensor, "*steps"]) -> Float[Tensor, "*steps"]:
         return torch.lerp(self.start, self.end, theta)
 

@@ -34,6 +34,9 @@ class Sides(Record):
     rounding: Gaps  # how far g moves from there to just past it
     past: States | None  # the state just past it, if there are resets
 
+    def leaning(self, rows: Rows | slice = slice(None)) -> Bool[Tensor, "rows events"]:
+        return (self.level[rows] != 0) | (self.lean[rows] != 0)
+
     def read(self, rows: Rows | slice, gap: Gaps) -> Gaps:
         level = self.level[rows]
         return torch.where(gap == level, self.lean[rows], gap - level)
@@ -122,7 +125,7 @@ class Watch:
         assert system.events is not None
         self.system, self.sides, self._direction = system, sides, system.events.direction
         self._fractions = like.new_tensor(range(1, _CELLS + 1)) / _CELLS
-        self._leaning = bool(((sides.level != 0) | (sides.lean != 0)).any())
+        self._leaning = bool(sides.leaning().any())
 
     def crossed(self, rows: Rows, steps: Steps, y: States) -> Brackets | None:
         """Those of these steps, which end at `y`, that have an event."""
@@ -144,8 +147,7 @@ class Watch:
             self.sides.gap[rows],
         )
         _, samples = self._sample(rows, steps, low, width, first, y)
-        leaning = (self.sides.level[rows] != 0) | (self.sides.lean[rows] != 0)
-        plain = (samples * first.sign()[:, None] > 0).all(1) & ~leaning
+        plain = (samples * first.sign()[:, None] > 0).all(1) & ~self.sides.leaning(rows)
         suspect = ~plain.all(1) | _dips(samples).any(1)
         self.sides.gap[rows] = torch.where((movable & ~suspect)[:, None], samples[:, -1], first)
         return suspect
@@ -198,7 +200,7 @@ class Watch:
             clear &= ~torch.isin(rows, found.rows)[:, None]
         sides.level[rows] = sides.level[rows].masked_fill(clear, 0)
         sides.lean[rows] = sides.lean[rows].masked_fill(clear, 0)
-        self._leaning = bool(((sides.level != 0) | (sides.lean != 0)).any())
+        self._leaning = bool(sides.leaning().any())
 
 
 def _dips(samples: Tensor) -> Tensor:

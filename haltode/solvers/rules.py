@@ -1,5 +1,6 @@
 """Quadrature rules on [0, 1], with the weights that estimate their error."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -21,6 +22,17 @@ class Rule:
     nodes: Array
     weights: Array
     checks: Array | None = None
+
+    @property
+    def inside(self) -> NDArray[np.bool_]:
+        """Which nodes are not ends."""
+        return (self.nodes > 0) & (self.nodes < 1)
+
+
+def random_direction(shape: Sequence[int], seed: int) -> Array:
+    """Entries of random sign and of size 0.5 to 1.5: none vanishes, and no two cancel."""
+    v = np.random.default_rng(seed).uniform(-1, 1, shape)
+    return v + np.copysign(0.5, v)
 
 
 def _gauss_legendre(count: int) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """The numerical settings of a solve, checked once."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -149,11 +149,6 @@ class Settings:
     @property
     def longest_step(self) -> float:
         return self.dt_max or math.inf
-
-    @property
-    def backward(self) -> "Settings":
-        """The settings with which the adjoint equation is solved."""
-        return replace(self, rtol=self.adjoint_rtol)
 
     @property
     def adjoint_rtol(self) -> float:

@@ -111,6 +111,6 @@ def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
 def _save_in_torch(found: Plan, problem: Problem, t: Tensor) -> Tensor:
     net, system = found.task.field, problem.system
     system = replace(system, field=Callback("field", net.evaluate, system.field.layout))
-    weights = [x for layer in net.layers for x in layer[:2] if x is not None]
+    weights = [x for x in found.task.weights if x is not None]
     problem = replace(problem, system=system, params=weights, t_eval=t)
     return Driver(problem, replace(found.task.settings, engine="batched")).solve().ys

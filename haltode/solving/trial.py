@@ -75,7 +75,7 @@ def _find_fault(kernel: Kernel, like: Task, dim: int, device: torch.device) -> s
         for y in stops
     ]
     loss: Any = sum((y * g).sum() for y, g in zip(stops, upstream, strict=True) if y is not None)
-    inputs = [x0, *(p for layer in task.layers for p in layer[:2])]
+    inputs = [x0, *task.weights]
     present = iter(torch.autograd.grad(loss, [p for p in inputs if p is not None]))
     gradients = [None if p is None else next(present) for p in inputs]
 
@@ -174,7 +174,7 @@ def _moved(task: Task, device: torch.device) -> Task:
 def _solve_in_torch(task: Task, x0: Tensor) -> tuple[Stops, Tensor, Tensor]:
     """The stops, each row's status, and whether that status is beyond doubt."""
     dim, halting = x0.shape[1], task.halting
-    params = [p for layer in task.layers for p in layer[:2] if p is not None]
+    params = [p for p in task.weights if p is not None]
     settings = replace(task.settings, engine="batched", rtol=1e-6, atol=1e-7)
 
     def dynamics(t: Tensor, z: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def describe_method(name: str, adjoint: str) -> MethodSpec:
     c, a, errors, dense, gamma, order = _radau() if name == "radau5" else _explicit(name)
     rule = rules.gauss(order, errors is not None) if adjoint == "gauss" else rules.gauss_kronrod()
     # The ends have no weight. The kernel takes them last, and for the checks alone.
-    inside = (rule.nodes > 0) & (rule.nodes < 1)
+    inside = rule.inside
     nodes, weights = rule.nodes[inside], rule.weights[inside]
     checks = () if rule.checks is None else rule.checks[:, np.argsort(~inside, kind="stable")]
     assert len(c) <= _MOST_STAGES

@@ -37,6 +37,11 @@ class Task(NamedTuple):
     def layers(self) -> tuple[Layer, ...]:
         return self.field.layers + (() if self.halting is None else self.halting.net.layers)
 
+    @property
+    def weights(self) -> list[Tensor | None]:
+        """Each layer's weight and then its bias, in the order of a tape's gradients."""
+        return [x for layer in self.layers for x in layer[:2]]
+
 
 class Stops(NamedTuple):
     """What each row has where it stopped, in float32, or the gradients of the loss in those."""

@@ -50,7 +50,7 @@ class Tape:
     def __init__(self, task: Task, x0: Tensor) -> None:
         self.task, self.plan = task, plan_for(task, x0.shape[1])
         self.batch, self.device = len(x0), x0.device
-        tensors = [p for layer in task.layers for p in layer[:2] if p is not None]
+        tensors = [p for p in task.weights if p is not None]
         self.weights = torch.cat([p.reshape(-1) for p in tensors])
         self.method = method_table(task.settings.tableau, self.device)
         self.times = 0 if task.saved_times is None else task.saved_times.shape[1]
@@ -99,7 +99,7 @@ class Tape:
         d_x0, flat, status = self.pull_back(upstream)
         if (status.cpu().numpy() > Status.EVENT).any():
             raise_for_failures(status, None, self.task.settings.max_steps)
-        tensors = [p for layer in self.task.layers for p in layer[:2]]
+        tensors = self.task.weights
         sizes = [0 if p is None else p.numel() for p in tensors]
         pairs = zip(flat[: sum(sizes)].split_with_sizes(sizes), tensors, strict=True)
         return [d_x0, *(None if p is None else part.view(p.shape) for part, p in pairs)]

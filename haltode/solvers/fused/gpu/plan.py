@@ -113,9 +113,8 @@ def _padded(width: int) -> int:
 def _gauss(tableau: Tableau) -> tuple[rules.Array, rules.Array, rules.Array]:
     """The nodes inside a step, their weights, and the check on those nodes, the end, the start."""
     rule = rules.gauss(tableau.order, checked=tableau.adaptive)
-    inside = (rule.nodes > 0) & (rule.nodes < 1)
     check = np.zeros(0) if rule.checks is None else np.roll(rule.checks[0], -1)
-    return rule.nodes[inside], rule.weights[inside], check
+    return rule.nodes[rule.inside], rule.weights[rule.inside], check
 
 
 # The rows of a method's table. First come its points, the stages and then the Gauss nodes: each has
@@ -142,9 +141,5 @@ def method_table(tableau: Tableau, device: torch.device) -> Tensor:
 
 @cache
 def direction(columns: int, device: torch.device) -> Tensor:
-    """For each column of the notes, its part in the fixed direction that watches the integral.
-
-    Random signs, and sizes from 0.5 to 1.5: none vanishes, and no two cancel.
-    """
-    draws = np.random.default_rng(0).uniform(-1, 1, columns)
-    return torch.tensor(draws + np.copysign(0.5, draws), dtype=torch.float32, device=device)
+    """For each column of the notes, its part in the fixed direction that watches the integral."""
+    return torch.tensor(rules.random_direction([columns], 0), dtype=torch.float32, device=device)
