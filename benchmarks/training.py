@@ -26,8 +26,8 @@ from haltode.errors import HaltodeError
 from haltode.models.halting import HaltingODE, HaltingOutput
 from haltode.service.store import Store
 from haltode.training import config_files, loop
-from haltode.training.adam import Adam
 from haltode.training.config import Config
+from haltode.training.optimizers import Optimizer
 from haltode.training.records import Record
 
 HALTODE = [sys.executable, "-m", "haltode"]
@@ -51,7 +51,7 @@ class Laps:
 
 def profile(config: Config, out: Path) -> tuple[dict[str, list[float]], list[Record]]:
     """Run the real loop, with a lap at each border between its parts."""
-    laps, solve, step, update = Laps(), HaltingODE.forward, loop._step, Adam.step
+    laps, solve, step, update = Laps(), HaltingODE.forward, loop.Run._take_step, Optimizer.step
 
     def timed_step(*arguments: Any) -> Record:
         laps.end("data" if "start-up" in laps.seconds else "start-up")
@@ -68,16 +68,21 @@ def profile(config: Config, out: Path) -> tuple[dict[str, list[float]], list[Rec
         x.register_hook(partial(laps.end, "solve, backward"))
         return result
 
-    def timed_update(optimizer: Adam) -> None:
+    def timed_backward(loss: torch.Tensor) -> None:
+        torch.autograd.backward(loss)
         laps.end("stem, backward")
-        update(optimizer)
+
+    def timed_update(optimizer: Optimizer, lr: float) -> None:
+        laps.end("checks and checkpoints")
+        update(optimizer, lr)
         laps.end("optimiser")
 
     records = []
     with (
-        mock.patch.object(loop, "_step", timed_step),
+        mock.patch.object(loop.Run, "_take_step", timed_step),
         mock.patch.object(HaltingODE, "forward", timed_solve),
-        mock.patch.object(Adam, "step", timed_update),
+        mock.patch.object(Optimizer, "step", timed_update),
+        mock.patch.object(torch.Tensor, "backward", timed_backward),
     ):
         for record in loop.train(config, out):
             laps.end("metrics" if record["type"] == "step" else "evaluation")
@@ -128,8 +133,7 @@ def haltode(*arguments: str) -> str:
 @contextmanager
 def serving(folder: Path, config: Config) -> Iterator[tuple[str, psutil.Process]]:
     command = [*HALTODE, "serve", "--port", "0", "--data-dir", str(folder)]
-    if config.data.path:
-        command += ["--allow-path", config.data.path]
+    command += [f"--allow-path={path}" for path in config.data.paths.values()]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             if not (line := server.stdout.readline()):
@@ -193,6 +197,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         try:
             config = config_files.load(options.config, options.set)
+            if config.model.kind != "halting":
+                parser.error("The profile is of a halting model.")
             print_profile(config, Path(folder))
         except HaltodeError as error:
             parser.error(str(error))

@@ -16,6 +16,7 @@ solver:
   method: tsit5
   rtol: 1e-3
   atol: 1e-3
+  dt: 0.01  # The first step.
   adjoint: gauss
 loss:
   task: huber
@@ -26,5 +27,6 @@ optimizer:
 train:
   epochs: 100
   batch_size: 256
+  drop_last: true
   seed: 42
   device: cpu

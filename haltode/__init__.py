@@ -9,37 +9,49 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from haltode.compat import odeint, odeint_adjoint, odeint_event
     from haltode.errors import SolveError
+    from haltode.models.fields import as_field
+    from haltode.models.flat import FlatParameters
     from haltode.models.halting import HaltingODE
+    from haltode.registry import register
     from haltode.solvers.results import Status
     from haltode.solvers.settings import Adjoint
     from haltode.solving.api import solve
     from haltode.solving.arguments import Event
     from haltode.solving.interpolant import Interpolant
+    from haltode.training.prediction import load
 
 __version__ = "0.1.0"
 __all__ = [
     "Adjoint",
     "Event",
+    "FlatParameters",
     "HaltingODE",
     "Interpolant",
     "SolveError",
     "Status",
+    "as_field",
+    "load",
     "odeint",
     "odeint_adjoint",
     "odeint_event",
+    "register",
     "solve",
 ]
 
 _HOMES = {
     "Adjoint": "haltode.solvers.settings",
     "Event": "haltode.solving.arguments",
+    "FlatParameters": "haltode.models.flat",
     "HaltingODE": "haltode.models.halting",
     "Interpolant": "haltode.solving.interpolant",
     "SolveError": "haltode.errors",
     "Status": "haltode.solvers.results",
+    "as_field": "haltode.models.fields",
+    "load": "haltode.training.prediction",
     "odeint": "haltode.compat",
     "odeint_adjoint": "haltode.compat",
     "odeint_event": "haltode.compat",
+    "register": "haltode.registry",
     "solve": "haltode.solving.api",
 }
 

@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -9,6 +10,7 @@ Method = Literal["euler", "heun", "rk4", "bosh3", "dopri5", "tsit5", "radau5", "
 AdjointName = Literal["gauss", "quadrature", "backsolve", "backprop"]
 Engine = Literal["auto", "torchdiffeq", "batched", "fused"]
 Readout = Literal["mean_field", "endpoint"]
+Task = Literal["classification", "regression", "multilabel", "distribution"]
 
 FIXED_STEP_METHODS = ("euler", "heun", "rk4", "milstein")
 SDE_METHODS = ("euler", "milstein")
@@ -81,6 +83,11 @@ def conflicts(
         ),
     ]
     return [(name, text) for broken, name, text in rules if broken]
+
+
+def fold(name: object) -> str:
+    """The one spelling of a key or of a choice."""
+    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
 
 
 def suggest(given: object, valid: Sequence[str]) -> str:

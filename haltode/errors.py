@@ -22,6 +22,14 @@ class SolveError(HaltodeError, RuntimeError):
         self.rows = list(rows)
 
 
+class LostGradientWarning(UserWarning):
+    """The backward pass of `rows` failed, in a solve with `throw=False`."""
+
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(rows)
+
+
 class EngineError(HaltodeError, ValueError):
     """The engine that was asked for cannot do this work."""
 
@@ -40,6 +48,14 @@ class ConfigError(HaltodeError, ValueError):
 
 class DataError(HaltodeError):
     """A dataset is missing or damaged."""
+
+
+class PluginError(HaltodeError):
+    """A user's field, loss or dataset cannot be found or loaded, or gave the wrong thing."""
+
+
+class ModelError(HaltodeError):
+    """A file cannot be read as a model."""
 
 
 class TrainingError(HaltodeError):

@@ -40,7 +40,7 @@ def isolated_environment(tmp_path_factory):
             patch.setenv("OMP_NUM_THREADS", "1")
             torch.set_num_threads(1)
         patch.setenv("HALTODE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for name in ("HALTODE_DATA", "HALTODE_SERVER", "HALTODE_TOKEN"):
+        for name in ("HALTODE_DATA", "HALTODE_PLUGINS", "HALTODE_SERVER", "HALTODE_TOKEN"):
             patch.delenv(name, raising=False)
         yield
 

@@ -9,7 +9,8 @@ from torch import nn
 
 import haltode
 from haltode.choices import FIXED_STEP_METHODS
-from haltode.models.classifier import ACTIVATIONS, WithTime, mlp
+from haltode.models.fields import as_field
+from haltode.models.nets import ACTIVATIONS, mlp
 from haltode.solvers.fused import native
 
 METHODS = ("tsit5", "rk4", "bosh3", "euler", "dopri5", "heun", "radau5")
@@ -52,10 +53,12 @@ def exercise(number, shape, adjoint):
     options |= {"rtol": 1e-3, "max_steps": 4 if number == 8 else 999}
     torch.set_num_threads(1 + number % 3)
 
-    field = WithTime(mlp([dim + 1, *hidden, dim], activation).append(nn.Sigmoid()))
+    field = as_field(mlp([dim + 1, *hidden, dim], activation).append(nn.Sigmoid()), time=True)
     field.net[0].weight.data = field.net[0].weight.data.T.contiguous().T
     field.net[0].bias = None
-    halting = WithTime(mlp([dim + 1, *hidden[::-1], 1], activation).append(nn.Softplus()))
+    halting = as_field(
+        mlp([dim + 1, *hidden[::-1], 1], activation).append(nn.Softplus()), time=True
+    )
     block = haltode.HaltingODE(field, halting, time_dependent=True, t_max=1.4, **options)
     block.requires_grad_(number % 5 > 0)
     x = awkward(batch, dim)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import haltode
-from haltode.models.classifier import WithTime, mlp
+from haltode.models.fields import as_field
+from haltode.models.nets import mlp
 
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
 # Made by reference/generate.py, with SciPy and finite differences.
@@ -64,7 +65,7 @@ def make_block(dim, field=(8,), halting=(4,), activation="tanh", timed=False, **
         mlp([dim + timed, *field, dim], activation),
         mlp([dim + timed, *halting, 1], activation).append(nn.Softplus()),
     ]
-    nets = [WithTime(net) for net in nets] if timed else nets
+    nets = [as_field(net, time=True) for net in nets] if timed else nets
     return haltode.HaltingODE(*nets, time_dependent=timed, **options)
 
 

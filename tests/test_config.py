@@ -31,6 +31,11 @@ def test_the_twins_of_the_main_experiment_differ_only_where_they_should():
     assert {"ait_mnist", "annuli_1d", "annuli_2d"} < set(shipped())
     fashion = ["data.name=fashion_mnist", "data.fallback=null"]
     other = ["solver.engine=torchdiffeq", "solver.adjoint=quadrature", "train.device=auto"]
+    for dim in "12":
+        halting = ["model.kind=halting", "model.halting_hidden=[64]", "model.h_min=1"]
+        twin = load(f"annuli_{dim}d_fixed", [*halting, "loss.ponder_weight=1e-3"])
+        assert without_name(twin) == without_name(load(f"annuli_{dim}d"))
+    assert load("fashion_mnist_long").model == load("ait_mnist").model
     for name, changes in (("ait_fashion_mnist", fashion), ("ait_mnist_torchdiffeq", other)):
         assert without_name(load(name)) == without_name(load("ait_mnist", changes))
 
@@ -72,6 +77,22 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(raw):
         ("model: {noise: 0.1}", "solver.dt", "fixed steps"),
         ("model: {noise: 1}\nsolver: {method: rk4, dt: 1}", "solver.method", "'euler'"),
         ("model: {diffusion_hidden: [8]}", "model.noise", "its scale"),
+        ("model: {field: cnv}", "model.field", "Did you mean 'conv'"),
+        ("model: {field: conv, stem: linear}", "model.field", "as an image"),
+        ("model: {field_options: {width: 3}}", "model.field_options", "model.field_hidden"),
+        ("model: {field_options: {day: 2026-01-01}}", "model.field_options", "finite numbers"),
+        ("model: {kind: trajectory}", "data.time", "column of times"),
+        ("model: {kind: mlp}\nloss: {kinetic_weight: 1}", "loss.kinetic_weight", "Set it to 0"),
+        ("loss: {task: {mse: 1, hubber: 2}}", "loss.task", "Did you mean 'huber'"),
+        ("loss: {task: [mse, huber]}", "loss.task", "gives each loss a weight"),
+        ("loss: {task: {mse: -1}}", "loss.task", "zero or more"),
+        ("loss: {ponder_schedule: step}", "loss.ponder_schedule.milestones", "lists the steps"),
+        ("optimizer: {schedule: cosin}", "optimizer.schedule.name", "Did you mean 'cosine'"),
+        ("optimizer: {schedule: {warmup: 3}}", "optimizer.schedule.warmup", "'warmup_steps'"),
+        ("optimizer: {warmup_steps: 3}", "optimizer.warmup_steps", "optimizer.schedule.warmup"),
+        ("optimizer: {schedule: exponential}", "optimizer.schedule.final", "last factor"),
+        ("optimizer: {momentum: 0.9}", "optimizer.momentum", "for sgd"),
+        ("train: {patience: 3}", "train.patience", "data.validation_fraction"),
         ("optimizer: {lr: .nan}", "optimizer.lr", "finite"),
         ("optimizer:\n  lr: 0,001", "optimizer.lr", "decimals with a point"),
         ("train: {epochs: 0}", "train.epochs", "greater than or equal to 1"),

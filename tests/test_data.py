@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from haltode.errors import DataError
-from haltode.training.config import Data
+from haltode.training.config import Config
 from haltode.training.data import idx, sources
 from haltode.training.data.datasets import load_dataset
+from haltode.training.data.images import pixel_statistics
 
 random = np.random.default_rng(0)
 ARRAYS = [
@@ -37,14 +38,16 @@ def write(folder, rename=lambda name: name, pack=lambda content: content):
 
 
 def load(**keys):
-    return load_dataset(Data(**{"name": "mnist"} | keys), seed=0)
+    return load_dataset(Config.check({"data": {"name": "mnist", "seed": 0} | keys}))
 
 
 def assert_is_ours(data):
-    got = data.train.inputs[:, 0], data.train.labels, data.test.inputs[:, 0], data.test.labels
+    got = data.train.inputs[:, 0], data.train.targets, data.test.inputs[:, 0], data.test.targets
     for tensor, array in zip(got, ARRAYS, strict=True):
         np.testing.assert_array_equal(tensor, array)
-    assert (data.mean, data.std) == pytest.approx((ARRAYS[0].mean(), ARRAYS[0].std()))
+    assert [*map(float, pixel_statistics(data.train.inputs))] == pytest.approx(
+        [ARRAYS[0].mean(), ARRAYS[0].std()]
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +94,7 @@ def test_idx_files_are_read_as_they_are_found(tmp_path, layout):
     write(tmp_path / "mine", **layout)
     data = load(path=str(tmp_path / "mine"))
     assert_is_ours(data)
-    assert data.notice is None
+    assert not data.notices
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,8 @@ def test_a_bad_file_is_named_and_never_replaced_by_the_fallback(tmp_path, which,
 def test_files_that_are_not_the_published_ones_are_used_with_a_notice(tmp_path):
     write(tmp_path)
     assert (
-        "not the published Fashion-MNIST" in load(name="fashion_mnist", path=str(tmp_path)).notice
+        "not the published Fashion-MNIST"
+        in load(name="fashion_mnist", path=str(tmp_path)).notices[0]
     )
 
 
@@ -156,10 +160,10 @@ def test_the_fallback_says_what_it_is_and_why():
 
 def test_the_subset_is_split_evenly_and_without_overlap():
     data = load(name="mnist_5k")
-    assert data.train.labels.bincount().tolist() == [400] * 10
-    assert data.test.labels.bincount().tolist() == [100] * 10
+    assert data.train.targets.bincount().tolist() == [400] * 10
+    assert data.test.targets.bincount().tolist() == [100] * 10
     assert len(torch.cat([data.train.inputs, data.test.inputs]).unique(dim=0)) == 5000
-    assert load(name="mnist_5k", train_samples=20).train.labels.bincount().tolist() == [2] * 10
+    assert load(name="mnist_5k", train_samples=20).train.targets.bincount().tolist() == [2] * 10
 
 
 @pytest.mark.parametrize("dim", [1, 2])
@@ -167,6 +171,21 @@ def test_annuli_are_uniform_by_volume(dim):
     data = load(name="annuli", dim=dim)
     assert not torch.equal(data.train.inputs, data.test.inputs)
     for label, count, low, high in ((0, 1000, 0, 0.5), (1, 2000, 1, 1.5)):
-        volume = data.train.inputs[data.train.labels == label].norm(dim=1) ** dim
+        volume = data.train.inputs[data.train.targets == label].norm(dim=1) ** dim
         share = (volume - low**dim) / (high**dim - low**dim)
         assert (share.sort().values - torch.linspace(0, 1, count)).abs().max() < 0.06
+
+
+def test_each_spiral_is_its_own_arm():
+    data = load(name="spirals")
+    (x, y), labels = data.train.inputs.T, data.train.targets
+    turn = torch.atan2(y, x) - 2 * torch.pi * torch.hypot(x, y)
+    assert labels.bincount().tolist() == [1000, 1000]
+    assert ((turn.cos() < 0) == labels).float().mean() > 0.99
+
+
+def test_a_validation_split_comes_out_of_the_training_set_in_proportion():
+    data = load(name="annuli", validation_fraction=0.1)
+    assert (data.validation.targets.bincount().tolist(), len(data.test)) == ([100, 200], 3000)
+    assert len(torch.cat([data.train.inputs, data.validation.inputs]).unique(dim=0)) == 3000
+    assert len(data.train) == 2700

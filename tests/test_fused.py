@@ -23,7 +23,7 @@ from torch import nn
 
 import haltode
 from haltode.choices import FIXED_STEP_METHODS
-from haltode.models.classifier import ACTIVATIONS
+from haltode.models.nets import ACTIVATIONS
 from haltode.solvers.fused import native
 from haltode.solving import fused
 

@@ -12,7 +12,8 @@ from torch import nn
 
 import haltode
 from haltode import Status
-from haltode.models.classifier import WithTime, mlp
+from haltode.models.fields import as_field
+from haltode.models.nets import mlp
 
 both_adjoints = pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
 TIGHT = {"rtol": 1e-6, "atol": 1e-7}
@@ -76,7 +77,7 @@ def test_each_row_has_its_own_span_and_saved_times(adjoint, method):
 @both_adjoints
 @pytest.mark.parametrize("span", [(0.0, 2.0), (1.0, -0.5)], ids=["forwards", "backwards"])
 def test_a_net_of_state_and_time_agrees_with_scipy_and_finite_differences(adjoint, span):
-    field, y0 = WithTime(mlp([4, 9, 3], "tanh")), torch.randn(2, 3, requires_grad=True)
+    field, y0 = as_field(mlp([4, 9, 3], "tanh"), time=True), torch.randn(2, 3, requires_grad=True)
     field.net[0].weight.data *= 4
     inputs, times, weights = [y0, *field.parameters()], np.linspace(*span, 4), torch.randn(2, 4, 3)
 
@@ -114,7 +115,7 @@ def test_a_net_of_state_and_time_agrees_with_scipy_and_finite_differences(adjoin
 def test_the_integral_is_controlled_where_the_steps_are_coarse(options, bounds):
     # The last layer is zero, so nothing moves and the steps are long. Its gradient is still the
     # integral of a sharp step in time: ∫₀¹ tanh(80 (t − 0.3)) dt = 0.4.
-    field = WithTime(mlp([2, 1, 1], "tanh"))
+    field = as_field(mlp([2, 1, 1], "tanh"), time=True)
     for parameter in field.parameters():
         parameter.data.zero_()
     first, _, last = field.net
@@ -153,7 +154,7 @@ def test_evaluate_gives_the_solve_that_was_made_whatever_has_changed_since(mode)
 @both_adjoints
 @pytest.mark.parametrize("method", ["tsit5", "radau5"])
 def test_a_row_depends_on_no_other(adjoint, method):
-    field, y0 = WithTime(mlp([6, 11, 5], "silu")), torch.randn(70, 5, requires_grad=True)
+    field, y0 = as_field(mlp([6, 11, 5], "silu"), time=True), torch.randn(70, 5, requires_grad=True)
     t1, t_eval = 3 * torch.randn(70), torch.randn(70, 3)
 
     def results(rows):
@@ -230,7 +231,7 @@ def test_the_gradient_in_a_time_is_not_read_from_a_stiff_field():
 
 def test_a_stiff_block_has_the_gradient_of_its_stop():
     field, y0 = stiff_pair()
-    halting = WithTime(nn.Linear(3, 1))
+    halting = as_field(nn.Linear(3, 1), time=True)
     halting.net.weight.data.zero_()
     halting.net.bias = rate = nn.Parameter(torch.tensor([0.8]))
     options = {"time_dependent": True, "method": "radau5", "rtol": 1e-5}
@@ -300,7 +301,7 @@ def test_only_auto_takes_another_engine_for_what_the_kernel_lacks(change, words)
 
 
 def test_the_steps_are_those_of_the_batched_engine():
-    field, y0 = WithTime(mlp([4, 9, 3], "tanh")), torch.randn(4, 3)
+    field, y0 = as_field(mlp([4, 9, 3], "tanh"), time=True), torch.randn(4, 3)
     options = {"t0": 1.0, "t1": torch.tensor([-3.0, 1.0, 2.0, 6.0]), "rtol": 1e-3, "atol": 1e-3}
     ours = solve(field, y0, **options).stats
     theirs = haltode.solve(copy.deepcopy(field).double(), y0.double(), **options).stats

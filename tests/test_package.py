@@ -13,6 +13,7 @@ import pytest
 import haltode
 
 ROOT = Path(__file__).parents[1]
+LIBRARY = f"from haltode import {', '.join(name for name in haltode.__all__ if name != 'load')}"
 
 
 def run(*command, **options):
@@ -23,8 +24,16 @@ def run(*command, **options):
 
 def test_the_public_names():
     assert haltode.__all__ == [
-        *("Adjoint", "Event", "HaltingODE", "Interpolant", "SolveError", "Status"),
-        *("odeint", "odeint_adjoint", "odeint_event", "solve"),
+        *(
+            "Adjoint",
+            "Event",
+            "FlatParameters",
+            "HaltingODE",
+            "Interpolant",
+            "SolveError",
+            "Status",
+        ),
+        *("as_field", "load", "odeint", "odeint_adjoint", "odeint_event", "register", "solve"),
     ]
     assert [getattr(haltode, name).__name__ for name in haltode.__all__] == haltode.__all__
 
@@ -34,7 +43,8 @@ def test_the_public_names():
     [
         ("import haltode.cli.commands, haltode.service.server, haltode.service.worker", {"torch"}),
         ("import haltode.cli.commands", {"pydantic"}),
-        ("from haltode import *", {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq", "torchsde"}),
+        (LIBRARY, {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq", "torchsde"}),
+        ("from haltode import *", {"fastapi", "sqlalchemy", "httpx", "pyarrow"}),
     ],
 )
 def test_each_side_loads_only_what_it_needs(code, absent):

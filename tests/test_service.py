@@ -11,13 +11,14 @@ import torch
 from servers import ENDLESS, Server, haltode, have_ended, wait_for
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
+from haltode import load as load_model
 from haltode.service.store import MOST_CRASHES
-from haltode.training import model_file
 from haltode.training.config_files import load
 
 STEP_KEYS = {
     *("seq", "type", "step", "epoch", "loss", "task_loss", "ponder_loss", "halt_time_mean"),
     *("halted_fraction", "solver_steps_mean", "engine", "samples_per_second"),
+    *("evaluations_mean", "gradient_norm", "lr", "ponder_weight"),
 }
 
 
@@ -76,8 +77,7 @@ def test_the_stream_and_the_metrics_replay_from_any_point(server, main_job):
 
 def test_the_model_downloads(server, main_job, tmp_path):
     (tmp_path / "model").write_bytes(server.http.get(f"/v1/jobs/{main_job[0]}/model").content)
-    scores, _ = model_file.load(tmp_path / "model")(torch.zeros(2, 1, 28, 28))
-    assert scores.shape == (2, 10)
+    assert load_model(tmp_path / "model").predict(torch.zeros(2, 28, 28)).outputs.shape == (2, 10)
 
 
 def test_the_torchdiffeq_experiment_runs_through_the_server(server, main_job):
@@ -151,6 +151,15 @@ def test_a_failed_job_says_why(server, allowed):
     assert server.http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "failed"
 
 
+def test_a_job_that_diverged_still_serves_its_last_checkpoint(server, tmp_path):
+    server.follow(job_id := server.submit("annuli_1d", "optimizer.lr=1e30"))
+    route = f"/v1/jobs/{job_id}/model"
+    assert "?checkpoint=last" in server.http.get(route).json()["detail"]
+    assert server.http.get(f"{route}?checkpoint=best").status_code == 404
+    (tmp_path / "last").write_bytes(server.http.get(f"{route}?checkpoint=last").content)
+    assert load_model(tmp_path / "last").module.head.weight.abs().max() <= 1
+
+
 def test_an_idempotency_key_makes_one_job(server):
     def post(*overrides):
         config = load("annuli_1d", ["train.max_steps=1", *overrides]).model_dump()
@@ -179,6 +188,11 @@ def test_jobs_are_listed_newest_first_in_pages(server):
         ('{"data": {"name": "mnist"}, "optimizer": {"lr": NaN}}', "optimizer.lr", "finite"),
         ('{"data": {"name": "mnist"}, "name": "\\ud800"}', "name", "string"),
         ("data: {name: mnist, path: ALLOWED/..}", "data.path", "--allow-path"),
+        (
+            "data: {path: ALLOWED/a.csv, test_path: ALLOWED/../b.csv}",
+            "data.test_path",
+            "--allow-path",
+        ),
         ("data: [", "", "line 1"),
     ],
 )

@@ -1,83 +1,16 @@
-"""The training loop, and the model that it saves."""
+"""Whole runs: that they learn, on every engine, and that the seed decides them."""
 
-import copy
 import functools
 import os
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from conftest import needs_cuda
-from torch import nn
+from runs import SMALL, failure, run, weights
 from torch.testing import assert_close
 
-from haltode.errors import HaltodeError
-from haltode.models.classifier import conv_stem
-from haltode.training import model_file
-from haltode.training.adam import Adam
-from haltode.training.config_files import load
-from haltode.training.data.datasets import load_dataset
-from haltode.training.outcome import run_to_the_end
-
-SMALL = ("data.name=mnist_5k", "data.fallback=null", "data.test_samples=200", "solver.dt=0.1")
-
-
-def run(tmp_path, name, *overrides):
-    *records, outcome = run_to_the_end(load(name, overrides), tmp_path)
-    assert outcome == {"type": "state", "state": "succeeded"}
-    return [r for r in records if r["type"] == "step"], [r for r in records if r["type"] == "eval"]
-
-
-def test_the_main_experiment_is_the_published_model():
-    config = load("ait_mnist")
-    model = model_file.build(config, (1, 28, 28), 10)
-
-    def layers(net):
-        return [(type(m).__name__, *(m.weight.shape if hasattr(m, "weight") else ())) for m in net]
-
-    assert layers(model.stem) == [
-        *(("Conv2d", 16, 1, 3, 3), ("ReLU",), ("Conv2d", 32, 16, 3, 3), ("ReLU",)),
-        *(("Flatten",), ("Linear", 64, 1568), ("SiLU",)),
-    ]
-    block = model.block
-    assert layers(block.field) == [("Linear", 64, 64), ("SiLU",), ("Linear", 64, 64)]
-    assert layers(block.halting) == [
-        ("Linear", 16, 64),
-        ("SiLU",),
-        ("Linear", 1, 16),
-        ("Softplus",),
-    ]
-    assert sum(p.numel() for p in block.parameters()) == 9377
-    assert (block.eps, block.t_max, block.method, block.dt) == (1e-4, 2.5, "rk4", 0.01)
-    assert (config.train.batch_size, config.train.seed, config.train.epochs) == (128, 42, 1)
-    assert (config.optimizer.lr, config.loss.ponder_weight) == (1e-3, 0.01)
-
-
-@pytest.mark.parametrize("channels", [[], [3], [3, 5]])
-def test_the_stem_computes_what_its_layers_do_in_order(channels):
-    stem, images = conv_stem((1, 9, 6), channels, 4).double(), torch.randn(7, 1, 9, 6).double()
-    got, want = (
-        (y := net(images), torch.autograd.grad(y.square().sum(), stem.parameters()))
-        for net in (stem, nn.Sequential(*stem))
-    )
-    assert_close(got, want)
-
-
-def test_the_optimiser_is_torchs_adam_bit_for_bit(device):
-    ours = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)]).to(device)
-    theirs = copy.deepcopy(ours)
-    adam, reference = (
-        Adam(ours.parameters(), 0.1),
-        torch.optim.Adam(theirs.parameters(), 0.1, fused=True),
-    )
-    for step, x in enumerate(torch.randn(6, 4, 5, device=device)):
-        reference.zero_grad()
-        for layers, optimizer in ((ours, adam), (theirs, reference)):
-            # On every other step, the second layer gets no gradient.
-            sum(layer(x).square().sum() for layer in layers[: 1 + step % 2]).backward()
-            optimizer.step()
-    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+import haltode
 
 
 @pytest.mark.skipif(
@@ -107,7 +40,7 @@ def test_a_heavier_ponder_weight_halts_sooner_unless_the_time_is_detached(tmp_pa
 def test_the_small_configs_learn(tmp_path, name):
     brief = ("train.max_steps=250", "train.batch_size=128", "optimizer.lr=3e-3")
     steps, evaluations = run(tmp_path, name, *brief, "data.test_samples=300")
-    assert [(e["epoch"], e["step"]) for e in evaluations[-2:]] == [(10, 240), (11, 250)]
+    assert [(e["epoch"], e["step"]) for e in evaluations[-2:]] == [(10, 230), (11, 250)]
     assert [step["step"] for step in steps] == list(range(1, 251))
     assert evaluations[-1]["loss"] < 0.8 * evaluations[0]["loss"]
 
@@ -153,18 +86,18 @@ def test_an_sde_trains_from_a_config_and_its_seed_decides_the_noise(tmp_path):
 
     losses, accuracy = train("train.max_steps=72")
     assert accuracy > 0.95
-    assert model_file.load(tmp_path / "model.safetensors").block.diffusion.net is not None
+    assert haltode.load(tmp_path).module.block.diffusion.net is not None
     assert train("train.max_steps=2")[0] == losses[:2]
     assert train("train.max_steps=2", "model.noise=0.5")[0] != losses[:2]
 
 
 def test_the_seed_decides_the_run(tmp_path):
-    def weights(seed):
+    def head(seed):
         run(tmp_path, "annuli_2d", "train.max_steps=5", f"train.seed={seed}")
-        return model_file.load(tmp_path / "model.safetensors").head.weight
+        return weights(tmp_path)["head.weight"]
 
-    assert torch.equal(weights(1), weights(1))
-    assert not torch.equal(weights(1), weights(2))
+    assert torch.equal(head(1), head(1))
+    assert not torch.equal(head(1), head(2))
 
 
 def test_auto_keeps_the_fused_engine_on_the_cpu(tmp_path, monkeypatch):
@@ -194,8 +127,7 @@ def test_a_compiled_run_traces_once_and_saves_the_same_model(tmp_path, compile_w
     def train(*more):
         uneven = ("data.train_samples=40", "train.batch_size=16", "train.epochs=2")
         steps, _ = run(tmp_path, "ait_mnist", *SMALL, *uneven, f"model.stem={stem}", *more)
-        weights = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
-        return [step["loss"] for step in steps], weights
+        return [step["loss"] for step in steps], weights(tmp_path)
 
     compile_with(backend)
     assert_close(train("train.compile=true"), train())
@@ -207,28 +139,9 @@ def test_a_compiler_that_does_not_work_fails_the_run_with_the_way_out(tmp_path, 
         raise RuntimeError("No working C++ compiler found")
 
     compile_with(backend)
-    (outcome,) = run_to_the_end(load("annuli_2d", ["train.compile=true"]), tmp_path)
-    assert outcome["state"] == "failed"
-    assert "No working C++ compiler found" in outcome["error"]
-    assert "set train.compile to false" in outcome["error"]
-
-
-def test_the_saved_model_alone_reproduces_the_reported_accuracy(tmp_path):
-    _, (evaluation,) = run(tmp_path, "ait_mnist", *SMALL, "train.max_steps=12")
-    test = load_dataset(load("ait_mnist", SMALL).data, seed=0).test
-    scores, _ = model_file.load(tmp_path / "model.safetensors")(test.inputs)
-    assert (scores.argmax(1) == test.labels).sum() / 200 == pytest.approx(evaluation["accuracy"])
-    assert evaluation["accuracy"] > 0.3
-
-
-@pytest.mark.parametrize(
-    ("metadata", "words"),
-    [(None, "did not write it"), ({"format": "haltode-model", "format_version": "99"}, "newer")],
-)
-def test_a_foreign_or_future_model_file_is_refused(tmp_path, metadata, words):
-    safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "m", metadata)
-    with pytest.raises(HaltodeError, match=words):
-        model_file.load(tmp_path / "m")
+    error = failure(tmp_path, "annuli_2d", "train.compile=true")
+    assert "No working C++ compiler found" in error
+    assert "set train.compile to false" in error
 
 
 @pytest.mark.parametrize(
@@ -240,7 +153,5 @@ def test_a_foreign_or_future_model_file_is_refused(tmp_path, metadata, words):
     ],
 )
 def test_a_run_that_cannot_go_on_says_why_and_saves_no_model(tmp_path, override, words):
-    *_, outcome = run_to_the_end(load("annuli_2d", [override]), tmp_path)
-    assert outcome["state"] == "failed"
-    assert words in outcome["error"]
-    assert not list(tmp_path.iterdir())
+    assert words in failure(tmp_path, "annuli_2d", override)
+    assert not (tmp_path / "model.safetensors").exists()

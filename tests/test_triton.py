@@ -14,7 +14,7 @@ from tasks import halting_task, net, plain
 
 import haltode
 from haltode import Status
-from haltode.models.classifier import ACTIVATIONS
+from haltode.models.nets import ACTIVATIONS
 from haltode.sensitivity.fused import solve_fused
 from haltode.solvers.fused import gpu, native
 from haltode.solvers.fused.nets import Layer, Net

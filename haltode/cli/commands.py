@@ -3,6 +3,7 @@
 torch, the server and the config schema are imported only by the commands that need them.
 """
 
+import itertools
 import signal
 import threading
 import time
@@ -12,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haltode.cli import display
+from haltode.cli import display, tables
 from haltode.client import Client
 from haltode.errors import HaltodeError
 from haltode.training.files import write_atomically
-from haltode.training.records import MODEL_FILE, Record, encode
+from haltode.training.records import CHECKPOINTS, MODEL_FILE, Record, encode
 
 if TYPE_CHECKING:
     from haltode.training.config import Config
@@ -44,6 +45,25 @@ def train(options: Namespace) -> bool:
     return succeeded
 
 
+def predict(options: Namespace) -> bool:
+    from haltode.training.prediction import load
+
+    out: Path | None = options.out
+    if out is not None and out.exists():
+        raise HaltodeError(f"{out} exists already. Choose another --out, or remove it.")
+    model = load(options.model, options.device)
+    how = {key: getattr(options, key) for key in ("batch_size", "seed", "skip_failed", "decimal")}
+    columns, notices = model._tabulate(model.predict(options.input, **how))
+    for notice in notices:
+        display.say(f"Notice: {notice}", aside=True)
+    text = tables.as_json_lines(columns) if options.json else tables.as_csv(columns)
+    if out is None:
+        print(text, end="", flush=True)
+    else:
+        write_atomically(out, text.encode(errors="backslashreplace"))
+    return True
+
+
 def serve(options: Namespace) -> bool:
     from haltode.service.server import serving
 
@@ -58,7 +78,7 @@ def serve(options: Namespace) -> bool:
 
 
 def submit(options: Namespace) -> bool:
-    job = Client(options.server).submit(_load(options).model_dump(mode="json"))
+    job = Client(options.server).submit(_load(options, here=False).model_dump(mode="json"))
     print(encode(job) if options.json else job["id"])
     return True
 
@@ -89,7 +109,7 @@ def demo(options: Namespace) -> bool:
     out = _output_folder(options)
     from haltode.service.server import serving
 
-    allowed = [Path(config.data.path)] if config.data.path else []
+    allowed = [Path(path) for path in config.data.paths.values()]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving("127.0.0.1", options.port, options.data_dir or out / "server", 1, allowed) as url:
         client = Client(url)
@@ -107,15 +127,15 @@ def demo(options: Namespace) -> bool:
     return True
 
 
-def _load(options: Namespace) -> "Config":
+def _load(options: Namespace, here: bool = True) -> "Config":
     from haltode.training import config_files
 
-    config = config_files.load(options.config, options.set)
-    if config.data.path is None:
-        return config
+    config = config_files.load(options.config, options.set, here=here)
     # A server has a working directory of its own.
-    path = str(Path(config.data.path).expanduser().absolute())
-    return config.model_copy(update={"data": config.data.model_copy(update={"path": path})})
+    paths = {
+        key: str(Path(path).expanduser().absolute()) for key, path in config.data.paths.items()
+    }
+    return config.with_keys("data", **paths)
 
 
 def _output_folder(options: Namespace) -> Path:
@@ -124,6 +144,10 @@ def _output_folder(options: Namespace) -> Path:
     if (out / MODEL_FILE).exists():
         raise HaltodeError(f"{out} holds a model already. Choose another --out, or remove it.")
     out.mkdir(parents=True, exist_ok=True)
+    if (out / CHECKPOINTS).exists():  # They are all that is left of a run that did not finish.
+        names = (out / f"{CHECKPOINTS}-{number}" for number in itertools.count(1))
+        aside = (out / CHECKPOINTS).rename(next(name for name in names if not name.exists()))
+        display.say(f"Notice: the checkpoints of an earlier run are now in {aside}.", aside=True)
     return out.resolve()
 
 

@@ -30,27 +30,26 @@ def follow(records: Iterable[Record], as_json: bool) -> bool:
         disable=not live,
     )
     task = bar.add_task("waiting for the first step", total=None)
-    total, evaluation, record = 1, None, {}
+    total, kind, evaluation, record = 1, "halting", None, {}
     if live:
         bar.start()
     try:
         for record in records:
             if run := record.get("run"):
-                total = run["total_steps"]
+                total, kind = run["total_steps"], run.get("kind", kind)
                 _introduce(run, record["engine"], as_json)
             if as_json:
                 say(encode(record))
             elif record["type"] == "step":
-                step, text = record["step"], _describe_step(record, total)
+                step, text = record["step"], _describe_step(record, total, kind)
                 bar.update(task, description=text, completed=step, total=total)
                 if not live and (step in (1, total) or step % max(1, total // _LOG_LINES) == 0):
                     say(f"[{'#' * (_BAR_WIDTH * step // total):-<{_BAR_WIDTH}}] {text}")
             elif record["type"] == "eval":
-                evaluation = record
-                say(
-                    f"Epoch {record['epoch']}: test loss {record['loss']:.4f}, accuracy "
-                    f"{record['accuracy']:.2%}, mean halting time {record['halt_time_mean']:.3f}"
-                )
+                evaluation = record if record.get("best", True) else evaluation
+                say(_describe_evaluation(record, kind))
+            if "warning" in record:
+                say(f"Warning at step {record['step']}: {record['warning']}", aside=True)
     finally:
         if live:
             bar.stop()
@@ -60,7 +59,7 @@ def follow(records: Iterable[Record], as_json: bool) -> bool:
         say(f"The run {outcome}", aside=True)
         return False
     if evaluation:
-        say(f"Test accuracy: {evaluation['accuracy']:.2%} on {evaluation['samples']:,} samples")
+        _conclude(evaluation, kind)
     return True
 
 
@@ -68,17 +67,69 @@ def _introduce(run: dict[str, Any], engine: str, aside: bool) -> None:
     data = run["data"]
     if data["notice"]:
         say(f"Notice: {data['notice']}", aside)
-    counts = f"{data['train_samples']:,} training and {data['test_samples']:,} test samples"
+    held_out = f"{data['test_samples']:,} test"
+    if validation := data.get("validation_samples"):
+        held_out += f" and {validation:,} validation"
+    joint = "," if validation else " and"
+    counts = f"{data['train_samples']:,} training{joint} {held_out} samples"
+    if run.get("kind") == "trajectory":
+        counts = f"{data['train_samples']:,} training segments{joint} {held_out} series"
     say(f"Data: {data['name']}, {counts} ({data['source']})", aside)
     say(f"Engine: {engine} on {run['device']}, {run['parameters']:,} parameters", aside)
 
 
-def _describe_step(record: Record, total: int) -> str:
-    return (
-        f"{record['step']:>{len(str(total))}}/{total}  loss {record['loss']:.4f}  "
-        f"task {record['task_loss']:.4f}  ponder {record['ponder_loss']:.4f}  "
-        f"T* {record['halt_time_mean']:.2f}"
-    )
+def _describe_step(record: Record, total: int, kind: str) -> str:
+    parts = [f"{record['step']:>{len(str(total))}}/{total}", f"loss {record['loss']:.4f}"]
+    terms = ["task", *["ponder"] * (kind == "halting"), "kinetic", "continuity"]
+    parts += [f"{name} {record[key]:.4f}" for name in terms if (key := f"{name}_loss") in record]
+    if kind == "halting":
+        parts.append(f"T* {record['halt_time_mean']:.2f}")
+    if evaluations := record.get("evaluations_mean"):
+        parts.append(f"evals {evaluations:.0f}")
+    if failed := record.get("failed_rows"):
+        parts.append(f"failed {failed}")
+    return "  ".join(parts)
+
+
+def _score(record: Record) -> tuple[str, str]:
+    if "accuracy" in record:
+        return "accuracy", f"{record['accuracy']:.2%}"
+    return "RMSE", _number(record.get("rmse"), ".4g")
+
+
+def _number(value: float | None, form: str) -> str:
+    return "not finite" if value is None else format(value, form)
+
+
+def _describe_evaluation(record: Record, kind: str) -> str:
+    loss = f"{record.get('split', 'test')} loss {_number(record['loss'], '.4f')}"
+    parts = [loss, " ".join(_score(record))]
+    if kind == "halting":
+        parts.append(f"mean halting time {record['halt_time_mean']:.3f}")
+    if evaluations := record.get("evaluations_mean"):
+        parts.append(f"{evaluations:.1f} field evaluations")
+    if failed := record.get("failed_rows"):
+        parts.append(f"{failed} failed")
+    text = f"Epoch {record['epoch']}: {', '.join(parts)}"
+    if validation := record.get("validation"):
+        loss, score = _number(validation["loss"], ".4f"), " ".join(_score(validation))
+        text += f"; validation loss {loss}, {score}{' (best)' if record['best'] else ''}"
+    return text + ("\nStopped early: validation has not improved." * ("stopped_early" in record))
+
+
+def _conclude(evaluation: Record, kind: str) -> None:
+    """`evaluation` is that of the weights which were saved."""
+    if "best" in evaluation:
+        say(f"The model is that of epoch {evaluation['epoch']}, the best in validation.")
+    for name, value in evaluation.get("field_parameters", {}).items():
+        say(
+            f"Fitted {name!r}: {value:.6g}"
+            if isinstance(value, float)
+            else f"Fitted {name!r}: {value}"
+        )
+    name, score = _score(evaluation)
+    split, things = evaluation.get("split", "test"), "series" if kind == "trajectory" else "samples"
+    say(f"{split.capitalize()} {name}: {score} on {evaluation['samples']:,} {things}")
 
 
 def list_jobs(jobs: list[dict[str, Any]], as_json: bool) -> None:

@@ -1,1 +1,1 @@
-"""The halting block, and the networks that experiments build around it."""
+"""The halting block, and the models that experiments train."""

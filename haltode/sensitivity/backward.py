@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from haltode.errors import SolveError
+from haltode.errors import LostGradientWarning, SolveError
 from haltode.sensitivity.vjp import Gradients
 from haltode.solvers.results import Status
 
@@ -55,7 +55,8 @@ def guarded(
 
 
 def warn_of_lost_gradient(error: SolveError) -> None:
-    warnings.warn(f"These rows get no gradient. {error}", stacklevel=2)
+    lost = LostGradientWarning(f"These rows get no gradient. {error}", error.rows)
+    warnings.warn(lost, stacklevel=2)
 
 
 def zero_rows(gradient: Tensor, rows: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from haltode.service.store import Job, State, Store
 from haltode.service.stream import stream
 from haltode.training.config import Config
 from haltode.training.config_files import MOST_BYTES, parse
-from haltode.training.records import MODEL_FILE
+from haltode.training.records import MODEL_FILE, Checkpoint, checkpoint_file
 
 After = Annotated[int, Query(ge=0, lt=2**63, description="Start after the record with this seq.")]
 
@@ -46,7 +46,7 @@ class JobView(BaseModel):
 def create_app(
     store: Store, on_submit: Callable[[], None], allowed: Sequence[Path], token: str | None
 ) -> FastAPI:
-    """`allowed` are the folders that a config's `data.path` may point into."""
+    """`allowed` are the folders that a config's paths may point into."""
     app = FastAPI(title="haltode", version=__version__)
     app.add_middleware(Guard, token=token)
     app.exception_handler(ConfigError)(_invalid_config)
@@ -73,9 +73,9 @@ def create_app(
     ) -> Job:
         """Queue the experiment in the body, which is JSON or YAML."""
         config = Config.check(parse(body))
-        _check_path(config, allowed)
+        _check_paths(config, allowed)
         job = store.create(config.model_dump(mode="json"), idempotency_key)
-        if Config.check(job.config) != config:
+        if Config.check(job.config, here=False) != config:
             detail = f"This Idempotency-Key belongs to job {job.id}, which has another config."
             raise HTTPException(409, f"{detail} Use a new key.")
         on_submit()
@@ -111,14 +111,21 @@ def create_app(
         return find(job_id)
 
     @app.get("/v1/jobs/{job_id}/model")
-    def model(job_id: str) -> FileResponse:
-        """The trained model, as safetensors."""
+    def model(job_id: str, checkpoint: Checkpoint | None = None) -> FileResponse:
+        """The trained model as safetensors; or a checkpoint, which a job has however it ends."""
         job = find(job_id)
-        if job.state != "succeeded":
-            raise HTTPException(409, f"Job {job.id} is {job.state}, so it has no model.")
-        if not (path := store.attempt_folder(job) / MODEL_FILE).is_file():
+        if checkpoint is None and job.state != "succeeded":
+            advice = "For its latest weights, add ?checkpoint=last."
+            raise HTTPException(409, f"Job {job.id} is {job.state}, so it has no model. {advice}")
+        path = store.attempt_folder(job) / (
+            checkpoint_file(checkpoint) if checkpoint else MODEL_FILE
+        )
+        if path.is_file():
+            return FileResponse(path, media_type="application/octet-stream", filename=path.name)
+        if checkpoint is None:
             raise HTTPException(404, f"The model of job {job.id} was removed from the server.")
-        return FileResponse(path, media_type="application/octet-stream", filename=MODEL_FILE)
+        when = "its first step" if checkpoint == "last" else "an evaluation on a validation split"
+        raise HTTPException(404, f"Job {job.id} has no {checkpoint} checkpoint until {when}.")
 
     return app
 
@@ -132,13 +139,13 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _check_path(config: Config, allowed: Sequence[Path]) -> None:
-    if config.data.path is None:
-        return
-    path = Path(config.data.path)
-    if not path.is_absolute() or not any(map(path.resolve().is_relative_to, allowed)):
-        text = "Give an absolute path inside a folder that the server allows with --allow-path."
-        raise ConfigError([("data.path", text)])
+def _check_paths(config: Config, allowed: Sequence[Path]) -> None:
+    def is_allowed(path: Path) -> bool:
+        return path.is_absolute() and any(map(path.resolve().is_relative_to, allowed))
+
+    text = "Give an absolute path inside a folder that the server allows with --allow-path."
+    if keys := [key for key, path in config.data.paths.items() if not is_allowed(Path(path))]:
+        raise ConfigError([(f"data.{key}", text) for key in keys])
 
 
 def _invalid_config(request: Request, error: ConfigError) -> JSONResponse:

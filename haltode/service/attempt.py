@@ -20,7 +20,7 @@ def main() -> None:
         os.dup2(2, 1)
         run_to_the_end = load_trainer()
         folder = Path(messages.get())
-        config = Config.check(json.loads((folder / "config.json").read_bytes()))
+        config = Config.check(json.loads((folder / "config.json").read_bytes()), here=False)
         for record in run_to_the_end(config, folder):
             pipe.write(encode(record) + "\n")
             pipe.flush()

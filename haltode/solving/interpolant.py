@@ -65,7 +65,7 @@ class Interpolant:
         last, wide = times.shape[1] - 1, torch.promote_types(t.dtype, times.dtype)
         t = t.to(wide).clamp(times[rows, 0], times[rows, last])
         # The piece that starts at the last knot up to t. None starts at the end, or in the padding.
-        knots = (times[0] if len(times) == 1 else times[rows]).detach().to(wide)
+        knots = (times[0] if len(times) == 1 else times[rows]).detach().to(wide).contiguous()
         passed = torch.searchsorted(knots, t.detach()[..., None].contiguous(), right=True)
         end = torch.searchsorted(knots, knots[..., -1:].contiguous())
         i = torch.minimum(passed - 1, end if self.kind == "hold" else end - 1)[..., 0].clamp(min=0)

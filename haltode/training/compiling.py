@@ -3,19 +3,18 @@
 The head and the loss are left out. They are so small that calling a graph costs more than they do.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from haltode.errors import TrainingError
-from haltode.models.classifier import Classifier
+from haltode.models.network import Network
 
 
-def compile_encoder(model: Classifier, batch: Tensor) -> Callable[[Tensor], Tensor]:
-    """`model.encode`, compiled once, for inputs like `batch`. Other sizes run as they are."""
+def compile_encoder(model: Network, batch: Tensor) -> None:
+    """Compile `model.encode` once, for training on inputs like `batch`. Others run as they are."""
+    eager, shape = model.encode, batch.shape
     try:
-        compiled = torch.compile(model.encode, fullgraph=True, dynamic=False)
+        compiled = torch.compile(eager, fullgraph=True, dynamic=False)
         # Each direction is built when it is first used, so a failure shows here and not in a step.
         if (state := compiled(batch)).requires_grad:
             state.backward(torch.zeros_like(state))
@@ -28,5 +27,8 @@ def compile_encoder(model: Classifier, batch: Tensor) -> Callable[[Tensor], Tens
             f"train.compile is on, but torch.compile failed: {reason}. It needs a C++ compiler "
             "such as g++, and Triton on CUDA. Install them, or set train.compile to false."
         ) from error
-    shape = batch.shape
-    return lambda inputs: compiled(inputs) if inputs.shape == shape else model.encode(inputs)
+
+    def encode(inputs: Tensor) -> Tensor:
+        return compiled(inputs) if inputs.shape == shape and model.training else eager(inputs)
+
+    model.encode = encode  # type: ignore[method-assign]

@@ -1,94 +1,103 @@
-"""The schema of an experiment, and errors that name the field at fault."""
+"""The schema of an experiment."""
 
-import re
-import reprlib
-import unicodedata
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
-from pydantic_core import ErrorDetails
+from pydantic import BeforeValidator, Field, ValidationError
 
-from haltode.choices import SDE_DEFAULTS, AdjointName, Engine, Method, Readout, conflicts, suggest
+from haltode.choices import SDE_DEFAULTS, AdjointName, Engine, Method, Readout, Task
 from haltode.errors import ConfigError
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", value := value.strip().lower()):
-        raise ValueError("Input should be auto, cpu, cuda, cuda:N or mps")
-    return value
-
-
-def _printable(value: str) -> str:
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in value):
-        raise ValueError("Input should be one line of printable text")
-    return value
-
-
-_NUMBER = BeforeValidator(_not_boolean)
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
-Count = Annotated[int, Field(ge=1, le=10**9), _NUMBER]
-Width = Annotated[int, Field(ge=1, le=16_384), _NUMBER]
-Widths = Annotated[list[Width], Field(max_length=64)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _forgive_spelling(cls, given: Any) -> Any:
-        """Reads `Max-Steps` as `max_steps`, `RK4` as `rk4`, and an empty section as no keys."""
-        if not isinstance(given, dict):
-            return {} if given is None else given
-        tidy: dict[str, Any] = {}
-        for spelling, value in given.items():
-            if (key := fold(spelling)) in tidy:
-                raise ValueError(f"The key {key!r} appears twice, spelled differently")
-            is_choice = key in cls.model_fields and _choices(cls.model_fields[key].annotation)
-            tidy[key] = fold(value) if is_choice and isinstance(value, str) else value
-        return tidy
+from haltode.training.config_parts import (
+    NUMBER,
+    Columns,
+    Count,
+    DatasetName,
+    Device,
+    FieldName,
+    Fraction,
+    HaltingName,
+    Line,
+    Losses,
+    NonNegative,
+    Options,
+    Positive,
+    Section,
+    Seed,
+    Width,
+    Widths,
+    Word,
+    explain,
+)
+from haltode.training.config_rules import conflicts_in
 
 
 class Data(Section):
-    name: Literal["mnist", "mnist_5k", "fashion_mnist", "annuli"]
-    path: Annotated[str, Field(min_length=1), AfterValidator(_printable)] | None = None
+    name: DatasetName
+    path: Word | None = None
+    test_path: Word | None = None
+    options: Options = {}
     download: bool = True
     fallback: Literal["mnist_5k"] | None = None
     dim: Width = 2
     train_samples: Count | None = None
     test_samples: Count | None = None
+    test_fraction: Fraction = 0.2
+    validation_fraction: Fraction = 0.0
+    seed: Seed | None = None
+    normalize: bool = True
+    task: Literal["auto"] | Task = "auto"
+    targets: Columns = []
+    features: Columns = []
+    ignore: Columns = []
+    categorical: Columns = []
+    missing: Literal["error", "drop", "mean"] = "error"
+    decimal: Literal["point", "comma"] | None = None
+    case_sensitive: bool = False
+    time: Word | None = None
+    series: Word | None = None
+    inputs: Columns = []
+    interpolation: Literal["linear", "hold"] = "linear"
+
+    @classmethod
+    def _complete(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"name": "file"} | given if given.get("path") else given
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """Every key that has a file or folder read, with its value."""
+        return {key: path for key in ("path", "test_path") if (path := getattr(self, key))}
 
 
 class Model(Section):
-    stem: Literal["conv", "none"] = "conv"
+    kind: Literal["halting", "fixed_time", "mlp", "trajectory"] = "halting"
+    stem: Literal["auto", "conv", "linear", "none"] = "auto"
     stem_channels: Widths = [16, 32]
     dim: Width = 64
+    flatten: bool | None = None
+    augment: Annotated[int, Field(ge=0, le=16_384), NUMBER] = 0
+    field: FieldName = "mlp"
     field_hidden: Widths = [64]
+    field_options: Options = {}
+    halting: HaltingName = "auto"
     halting_hidden: Widths = [16]
+    halting_options: Options = {}
+    hidden: Widths = [32]
     activation: Literal["tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid"] = "silu"
     time_dependent: bool = False
     t_max: Positive = 2.5
-    eps: Annotated[float, Field(gt=0, lt=1), _NUMBER] = 1e-4
+    eps: Annotated[float, Field(gt=0, lt=1), NUMBER] = 1e-4
     h_min: NonNegative = 0.0
     readout: Readout = "mean_field"
     detach_time: bool = False
     noise: NonNegative = 0.0
     diffusion_hidden: Widths | None = None
+    segment: Count | None = None
+    start_rows: Count = 10
+
+    @property
+    def convolves(self) -> bool:
+        """Whether the block has a part that needs its state as an image."""
+        unit = self.kind == "halting" and self.halting == "conv"
+        return self.kind != "mlp" and (self.field == "conv" or unit)
 
 
 class Solver(Section):
@@ -106,27 +115,63 @@ class Solver(Section):
     compile: bool = False
 
 
+class Schedule(Section):
+    name: Literal["constant", "linear", "cosine", "exponential", "step"] = "constant"
+    warmup_steps: Annotated[int, Field(ge=0, le=10**9), NUMBER] = 0
+    final: NonNegative | None = None
+    milestones: list[Count] = []
+    factor: Positive = 0.1
+
+
+_BY_NAME = BeforeValidator(lambda given: {"name": given} if isinstance(given, str) else given)
+
+
 class Loss(Section):
-    task: Literal["cross_entropy", "huber"] = "cross_entropy"
+    task: Losses = "auto"
+    label_smoothing: Fraction = 0.0
+    huber_delta: Positive = 1.0
+    options: Options = {}
     ponder_weight: NonNegative = 0.01
+    ponder_schedule: Annotated[Schedule, _BY_NAME] = Schedule()
+    kinetic_weight: NonNegative = 0.0
+    continuity_weight: NonNegative = 1.0
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {self.task: 1.0} if isinstance(self.task, str) else self.task
 
 
 class Optimizer(Section):
-    name: Literal["adam"] = "adam"
+    name: Literal["adam", "adamw", "sgd"] = "adam"
     lr: Positive = 1e-3
+    schedule: Annotated[Schedule, _BY_NAME] = Schedule()
+    weight_decay: NonNegative | None = None
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: Positive = 1e-8
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+    clip_norm: Positive | None = None
 
 
 class Train(Section):
     epochs: Count = 1
     max_steps: Count | None = None
     batch_size: Count = 128
-    seed: Annotated[int, Field(ge=0, lt=2**32), _NUMBER] = 42
-    device: Annotated[str, AfterValidator(_device)] = "auto"
+    accumulate: Count = 1
+    drop_last: bool = False
+    eval_every: Count = 1
+    save_every: Count = 100
+    monitor: Literal["loss", "task_loss", "accuracy"] = "loss"
+    patience: Count | None = None
+    min_delta: NonNegative = 0.0
+    skip_failed: bool = False
+    seed: Seed = 42
+    device: Device = "auto"
     compile: bool = False
 
 
 class Config(Section):
-    name: Annotated[str, Field(max_length=200), AfterValidator(_printable)] | None = None
+    name: Annotated[Line, Field(max_length=200)] | None = None
     data: Data
     model: Model = Model()
     solver: Solver = Solver()
@@ -135,126 +180,24 @@ class Config(Section):
     train: Train = Train()
 
     @classmethod
-    def check(cls, given: object) -> Self:
-        """Validate parsed JSON or YAML. Raises `ConfigError` with every problem found."""
+    def check(cls, given: object, *, here: bool = True) -> Self:
+        """Validate parsed JSON or YAML. Raises `ConfigError` with every problem found.
+
+        Unless it is to run `here`, it may have names that only another process has registered.
+        """
         try:
-            config = cls.model_validate(given)
+            config = cls.model_validate(given, context={"here": here})
         except ValidationError as error:
-            raise ConfigError([_explain(details) for details in error.errors()]) from None
+            raise ConfigError([explain(cls, details) for details in error.errors()]) from None
         if config.model.noise:
             unset = {
                 k: v for k, v in SDE_DEFAULTS.items() if k not in config.solver.model_fields_set
             }
-            config = config.model_copy(update={"solver": config.solver.model_copy(update=unset)})
-        if problems := config._conflicts():
+            config = config.with_keys("solver", **unset)
+        if problems := conflicts_in(config):
             raise ConfigError(problems)
         return config
 
-    def _conflicts(self) -> list[tuple[str, str]]:
-        data, solver = self.data, self.solver
-        points, fused = data.name == "annuli", solver.engine == "fused"
-        checkpointed = solver.checkpoint_every is not None
-        of_solver = conflicts(
-            *(solver.method, solver.adjoint, solver.engine),
-            has_dt=solver.dt is not None,
-            noisy=self.model.noise > 0,
-            checkpointed=checkpointed,
-            compiled=solver.compile,
-        )
-        rules = [
-            *((True, f"solver.{name}", text) for name, text in of_solver),
-            *(
-                (
-                    solver.adjoint == "backprop" and getattr(solver, name) is not None,
-                    f"solver.{name}",
-                    "backprop follows the forward steps, so it has no tolerances. Remove this.",
-                )
-                for name in ("adjoint_rtol", "adjoint_atol")
-            ),
-            (
-                self.model.diffusion_hidden is not None and not self.model.noise,
-                "model.noise",
-                "model.diffusion_hidden shapes the noise, so give its scale, such as 0.1.",
-            ),
-            (
-                fused and checkpointed,
-                "solver.checkpoint_every",
-                "The fused engine has no checkpoints. Set solver.engine to auto.",
-            ),
-            (
-                fused and solver.adjoint not in ("gauss", "quadrature"),
-                "solver.adjoint",
-                "The fused engine has the gauss and quadrature adjoints only. Set solver.engine "
-                "to auto.",
-            ),
-            (
-                fused and self.train.device == "mps",
-                "train.device",
-                "The fused engine runs on the CPU and on CUDA only. Set solver.engine to auto.",
-            ),
-            (
-                points and self.model.stem == "conv",
-                "model.stem",
-                "The conv stem takes images, and annuli are points. Set it to none.",
-            ),
-            (
-                not points and self.loss.task == "huber",
-                "loss.task",
-                f"huber is for two classes, and {data.name} has ten. Use cross_entropy.",
-            ),
-            (
-                data.path is not None and data.name in ("annuli", "mnist_5k"),
-                "data.path",
-                f"{data.name} is not read from a folder. Remove the path.",
-            ),
-            (
-                data.fallback is not None and not data.name.startswith("mnist"),
-                "data.fallback",
-                f"{data.fallback} cannot stand in for {data.name}. Set the fallback to null.",
-            ),
-        ]
-        return [(field, text) for broken, field, text in rules if broken]
-
-
-def fold(name: object) -> str:
-    """The one spelling of a key or of a choice."""
-    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
-
-
-def _choices(annotation: object) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [name for part in get_args(annotation) for name in _choices(part)]
-
-
-_SECTIONS: dict[str, type[Section]] = {
-    name: field.annotation
-    for name, field in Config.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-}
-
-
-def _explain(error: ErrorDetails) -> tuple[str, str]:
-    path = [str(part) for part in error["loc"]]
-    section = _SECTIONS[path[0]] if len(path) > 1 else Config
-    given = reprlib.repr(error["input"])
-    match error["type"]:
-        case "extra_forbidden":
-            homes = [
-                f"{name}.{path[-1]}" for name, s in _SECTIONS.items() if path[-1] in s.model_fields
-            ]
-            hint = f"Did you mean {' or '.join(homes)}?" if homes else ""
-            text = f"Unknown key. {hint or suggest(path[-1], list(section.model_fields))}"
-        case "literal_error":
-            valid = _choices(section.model_fields[path[-1]].annotation)
-            text = f"Unknown value {given}. {suggest(error['input'], valid)}"
-        case "missing":
-            text = "This is required."
-        case "model_type":
-            what = "This section" if path else "A config"
-            text = f"{what} must be a mapping of `key: value` lines, but it is {given}."
-        case kind:
-            text = f"{error['msg'].removeprefix('Value error, ')}, but it is {given}."
-            if kind == "float_parsing" and "," in given:
-                text += " Write decimals with a point."
-    return ".".join(path), text
+    def with_keys(self, section: str, **keys: object) -> Self:
+        """A copy with these keys of one section changed, and not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})

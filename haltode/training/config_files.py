@@ -1,6 +1,5 @@
 """Reading a config: from a file, a shipped name or a request body, with overrides."""
 
-import codecs
 import json
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,9 +9,10 @@ from typing import Any
 
 import yaml
 
-from haltode.choices import suggest
+from haltode.choices import fold, suggest
 from haltode.errors import ConfigError
-from haltode.training.config import Config, fold
+from haltode.training.config import Config
+from haltode.training.files import decode_text
 
 MOST_BYTES = 1 << 20
 _MOST_ALIASES = 32  # Each can double the size of the document.
@@ -53,23 +53,12 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")  # What Windows editors call ANSI.
-
-
 def parse(raw: bytes) -> Any:
     """The data in a JSON or YAML document."""
     if len(raw) > MOST_BYTES:
         raise _unreadable(f"it is larger than {MOST_BYTES:,} bytes")
     try:
-        text = _decode(raw)
+        text = decode_text(raw)
         try:
             return json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError:
@@ -98,7 +87,7 @@ def shipped() -> list[str]:
     return sorted(e.name.removesuffix(".yaml") for e in entries if e.name.endswith(".yaml"))
 
 
-def load(source: str, overrides: Sequence[str] = ()) -> Config:
+def load(source: str, overrides: Sequence[str] = (), *, here: bool = True) -> Config:
     """The config at a path or with a shipped name, after `section.key=value` overrides."""
     path, name = Path(source), source.removeprefix("configs/").removesuffix(".yaml")
     try:
@@ -120,12 +109,14 @@ def load(source: str, overrides: Sequence[str] = ()) -> Config:
         except ConfigError:
             parsed = value  # Text that is not YAML, such as a name with a colon in it.
         given = _with(given, key.split("."), value if fold(key) == "name" else parsed)
-    return Config.check(given)
+    return Config.check(given, here=here)
 
 
 def _with(node: Any, path: list[str], value: Any) -> Any:
     if not path:
         return value
+    if isinstance(node, str):  # A schedule that was given by its name alone.
+        node = {"name": node}
     mapping = node if isinstance(node, dict) else {}
     key = next((key for key in mapping if fold(key) == fold(path[0])), path[0])
     return mapping | {key: _with(mapping.get(key), path[1:], value)}

@@ -1,159 +1,167 @@
 """The training loop. The command line and the server's workers both run this one."""
 
 import math
+import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
+from haltode import registry
 from haltode.errors import SolveError, TrainingError
-from haltode.models.classifier import Classifier
-from haltode.training import model_file
-from haltode.training.adam import Adam
+from haltode.models.network import Network
+from haltode.models.trajectory import Trajectory
+from haltode.training.building import build
+from haltode.training.checkpoints import Checkpoints
 from haltode.training.compiling import compile_encoder
 from haltode.training.config import Config
-from haltode.training.data.datasets import Split, load_dataset
-from haltode.training.records import MODEL_FILE, Record
+from haltode.training.data.datasets import load_dataset
+from haltode.training.data.images import pixel_statistics
+from haltode.training.data.splits import Dataset, Split
+from haltode.training.devices import choose_device
+from haltode.training.objective import Objective
+from haltode.training.optimizers import Optimizer, factor_at
+from haltode.training.records import Record
 
-_LEAST_EVAL_BATCH = 1024
+_MOST_SHOWN_PARAMETERS = 16
 
 
 def train(config: Config, out: Path) -> Iterator[Record]:
-    """Yield a record for every step and after every epoch, then save the model in `out`."""
-    device = _choose_device(config)
-    data = load_dataset(config.data, config.train.seed)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(config.train.seed)
-        model = model_file.build(config, data.shape, data.classes)
-    model.mean.fill_(data.mean)
-    model.std.fill_(data.std)
-    model.to(device)
-    optimizer = Adam(model.parameters(), config.optimizer.lr)
-    shuffle = torch.Generator().manual_seed(config.train.seed)
-    training, test = data.train.to(device), data.test.to(device)
-    encode: Callable[[Tensor], Tensor] = model.encode
-    if config.train.compile:
-        first = torch.arange(min(config.train.batch_size, len(training)), device=device)
-        encode = compile_encoder(model, training.take(first).inputs)
+    """Yield a record for every step and every evaluation, and then save the model in `out`."""
+    yield from Run(config, out).records()
 
-    per_epoch = math.ceil(len(training) / config.train.batch_size)
-    total = per_epoch * config.train.epochs
-    total = min(total, config.train.max_steps or total)
-    run = {
-        "data": data.describe(),
-        "device": str(device),
-        "parameters": sum(p.numel() for p in model.parameters()),
-        "total_steps": total,
-    }
 
-    step = 0
-    for epoch in range(1, math.ceil(total / per_epoch) + 1):
-        order = torch.randperm(len(training), generator=shuffle).to(device)
+class Run:
+    def __init__(self, config: Config, out: Path) -> None:
+        self._config, settings = config, config.train
+        fused = config.solver.engine == "fused"
+        device = choose_device("train.device", settings.device, prefer_cuda=not fused)
+        registry.use_plugins(())  # Before seeding, in case importing one draws random numbers.
+        _seed(settings.seed)
+        data = load_dataset(config)
+        self._model = model = _start_model(config, data).to(device)
+        self._objective = Objective(model, config, data.signature)
+        spared = [model.starts] if isinstance(model, Trajectory) else []
+        self._optimizer = Optimizer(model.parameters(), config.optimizer, spared)
+        self._checkpoints = Checkpoints(model, config, data, out)
+        self._training, self._test = data.train.to(device), data.test.to(device)
+        self._validation = None if data.validation is None else data.validation.to(device)
+        self._test_name = "train" if data.tests_on_train else "test"
+        if settings.compile and isinstance(model, Network):
+            compile_encoder(model, self._training.inputs[: settings.batch_size])
+
+        self._batch_size = min(settings.batch_size * settings.accumulate, len(data.train))
+        batches = len(data.train) / self._batch_size
+        self._per_epoch = math.floor(batches) if settings.drop_last else math.ceil(batches)
+        total = self._per_epoch * settings.epochs
+        self._total = min(total, settings.max_steps or total)
+        self._step, self._warned = 0, False
+        self._introduction = {
+            "data": data.describe(),
+            "device": str(device),
+            "kind": config.model.kind,
+            "parameters": sum(p.numel() for p in model.parameters())
+            - sum(p.numel() for p in spared),
+            "total_steps": self._total,
+        }
+
+    def records(self) -> Iterator[Record]:
         try:
-            for rows in order.split(config.train.batch_size)[: total - step]:
-                step += 1
-                metrics = _step(model, encode, optimizer, training.take(rows), config, step)
-                record = {"type": "step", "step": step, "epoch": epoch, **metrics}
-                yield record | {"run": run} if step == 1 else record
-            yield {"type": "eval", "step": step, "epoch": epoch, **_evaluate(model, test, config)}
+            yield from self._epochs()
         except (SolveError, TrainingError) as error:
-            raise TrainingError(
-                f"Training failed at step {step}. {error.summary} If earlier steps went well, "
-                "lower optimizer.lr."
-            ) from error
-    model_file.save(model, config, data.describe(), out / MODEL_FILE)
+            advice = ["If earlier steps went well, lower optimizer.lr or set optimizer.clip_norm."]
+            if isinstance(error, SolveError):
+                advice.append("To leave such rows out and count them, set train.skip_failed.")
+            sentences = [error.summary, *advice, self._checkpoints.describe_last()]
+            text = f"Training failed at step {self._step}. {' '.join(sentences)}"
+            raise TrainingError(text.strip()) from error
+        self._checkpoints.finish()
 
+    def _epochs(self) -> Iterator[Record]:
+        settings, training = self._config.train, self._training
+        shuffle = torch.Generator().manual_seed(settings.seed)
+        for epoch in range(1, math.ceil(self._total / self._per_epoch) + 1):
+            order = torch.randperm(len(training), generator=shuffle).to(training.inputs.device)
+            steps = min(self._per_epoch, self._total - self._step)
+            for rows in order.split(self._batch_size)[:steps]:
+                metrics = self._take_step(training.take(rows))
+                record = {"type": "step", "step": self._step, "epoch": epoch, **metrics}
+                yield record | {"run": self._introduction} if self._step == 1 else record
+            if epoch % settings.eval_every == 0 or self._step == self._total:
+                record = {"type": "eval", "step": self._step, "epoch": epoch, **self._evaluate()}
+                yield record
+                if "stopped_early" in record:
+                    return
 
-def _choose_device(config: Config) -> torch.device:
-    name = config.train.device
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and config.solver.engine != "fused" else "cpu"
-    device = torch.device(name)
-    if device.type != "cpu":
-        count = torch.get_device_module(device.type).device_count()
-        if (device.index or 0) >= count:
-            raise TrainingError(
-                f"train.device is {name}, but torch {torch.__version__} finds {count} such devices "
-                "on this machine. Set train.device to auto or cpu."
-            )
-    return device
-
-
-def _task_loss(scores: Tensor, labels: Tensor, config: Config) -> Tensor:
-    if config.loss.task == "huber":
-        return F.huber_loss(scores[:, 0], 2.0 * labels - 1)
-    return F.cross_entropy(scores, labels)
-
-
-def _predict(scores: Tensor) -> Tensor:
-    return (scores[:, 0] > 0).long() if scores.shape[1] == 1 else scores.argmax(1)
-
-
-def _noise_seed(config: Config, index: int) -> int:
-    """For a step of training, or from −1 downwards for the batches of every evaluation."""
-    return config.train.seed << 64 | index % 2**64
-
-
-@torch.no_grad()
-def _read(*scalars: Tensor) -> list[float]:
-    """All in one copy, because on a GPU each copy waits for the device."""
-    return torch.stack([x.to(scalars[0]) for x in scalars]).tolist()
-
-
-def _finite(loss: float) -> float:
-    if not math.isfinite(loss):
-        raise TrainingError(f"The loss is {loss}.")
-    return loss
-
-
-def _step(
-    model: Classifier,
-    encode: Callable[[Tensor], Tensor],
-    optimizer: Adam,
-    batch: Split,
-    config: Config,
-    step: int,
-) -> Record:
-    start = time.perf_counter()
-    out = model.block(encode(batch.inputs), _noise_seed(config, step))
-    halt_time = out.time.mean()
-    task = _task_loss(model.head(out.readout), batch.labels, config)
-    ponder = config.loss.ponder_weight * halt_time
-    loss = task + ponder
-    loss.backward()
-    optimizer.step()
-    total, task_loss, ponder_loss, halt_time_mean, halted, solver_steps = _read(
-        loss, task, ponder, halt_time, out.halted.sum(), out.stats.steps.sum()
-    )
-    return {
-        "loss": _finite(total),
-        "task_loss": task_loss,
-        "ponder_loss": ponder_loss,
-        "halt_time_mean": halt_time_mean,
-        "halted_fraction": halted / len(batch),
-        "solver_steps_mean": solver_steps / len(batch),
-        "engine": out.stats.engine,
-        "samples_per_second": len(batch) / (time.perf_counter() - start),
-    }
-
-
-@torch.no_grad()
-def _evaluate(model: Classifier, test: Split, config: Config) -> Record:
-    task = halt_time = correct = 0.0
-    size = max(config.train.batch_size, _LEAST_EVAL_BATCH)
-    batches = zip(test.inputs.split(size), test.labels.split(size), strict=True)
-    for number, (inputs, labels) in enumerate(batches, 1):
-        scores, out = model(inputs, _noise_seed(config, -number))
-        loss, times, hits = _read(
-            _task_loss(scores, labels, config), out.time.sum(), (_predict(scores) == labels).sum()
+    def _take_step(self, batch: Split) -> Record:
+        start, config = time.perf_counter(), self._config
+        self._step = step = self._step + 1
+        lr = config.optimizer.lr * factor_at(config.optimizer.schedule, step, self._total)
+        weight = config.loss.ponder_weight * factor_at(
+            config.loss.ponder_schedule, step, self._total
         )
-        task, halt_time, correct = task + loss * len(labels), halt_time + times, correct + hits
-    return {
-        "loss": _finite((task + config.loss.ponder_weight * halt_time) / len(test)),
-        "halt_time_mean": halt_time / len(test),
-        "accuracy": correct / len(test),
-        "samples": len(test),
-    }
+        record = self._objective.differentiate(batch, step, weight) | {"lr": lr}
+        self._checkpoints.save_if_due(step - 1)
+        self._optimizer.step(lr)
+        if config.model.kind == "halting":
+            record |= {"ponder_weight": weight, **self._warn_of_t_max(record["halted_fraction"])}
+        return record | {"samples_per_second": len(batch) / (time.perf_counter() - start)}
+
+    def _warn_of_t_max(self, halted: float) -> Record:
+        """Once, and again only if nearly all the samples have halted in between."""
+        if self._warned or halted >= 0.5:
+            self._warned &= halted < 0.9
+            return {}
+        self._warned, t_max = True, self._config.model.t_max
+        return {
+            "warning": f"{1 - halted:.0%} of the samples ran to t_max = {t_max:g} "
+            "without halting, so the ponder term has no gradient for them. Raise model.t_max or "
+            "model.h_min."
+        }
+
+    def _evaluate(self) -> Record:
+        record = self._objective.evaluate(self._test) | {"split": self._test_name}
+        if learned := _few_parameters(self._model, self._config):
+            record["field_parameters"] = learned
+        if self._validation is None:
+            self._checkpoints.evaluated(self._step, None)
+            return record
+        record["validation"] = validation = self._objective.evaluate(self._validation)
+        record["best"] = self._checkpoints.evaluated(self._step, validation)
+        stop = self._checkpoints.out_of_patience and self._step < self._total
+        return record | {"stopped_early": True} if stop else record
+
+
+def _seed(seed: int) -> None:
+    """Every generator that a registered dataset, field or loss might draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    torch.backends.cudnn.deterministic = True
+
+
+def _start_model(config: Config, data: Dataset) -> Network | Trajectory:
+    if config.train.monitor == "accuracy" and data.signature.target_scale is not None:
+        raise TrainingError(f"A {data.signature.task} has no accuracy. Set train.monitor to loss.")
+    model = build(config, data.signature)
+    with torch.no_grad():
+        if isinstance(model, Trajectory):
+            assert data.starts is not None
+            model.starts[:, : model.observed] = data.starts
+        elif data.signature.images and config.data.normalize:
+            for buffer, values in zip(
+                (model.mean, model.std), pixel_statistics(data.train.inputs), strict=True
+            ):
+                buffer.copy_(values.view_as(buffer))
+    return model
+
+
+def _few_parameters(model: Network | Trajectory, config: Config) -> dict[str, object]:
+    """Those of a field that is an equation, whose values are the result of the fit."""
+    if not isinstance(model, Trajectory) or config.model.field == "mlp":
+        return {}
+    named = dict(model.field.get_submodule("net").named_parameters())
+    few = sum(p.numel() for p in named.values()) <= _MOST_SHOWN_PARAMETERS
+    return {name: p.tolist() for name, p in named.items() if few and p.isfinite().all()}

@@ -1,87 +1,78 @@
-"""Building the model that a config describes, and saving it with that description."""
+"""A model as one file: its weights, its config, and what it takes and gives."""
 
 import json
-import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import safetensors
 import safetensors.torch
-from torch import nn
+import torch
 
-from haltode.errors import HaltodeError
-from haltode.models.classifier import Classifier, Diffusion, WithTime, conv_stem, mlp
-from haltode.models.halting import HaltingODE
-from haltode.solvers.settings import Adjoint
+from haltode.errors import ConfigError, ModelError
+from haltode.models.network import Network
+from haltode.models.trajectory import Trajectory
+from haltode.training.building import build
 from haltode.training.config import Config
-from haltode.training.files import write_atomically
+from haltode.training.data.signature import Signature
+from haltode.training.data.splits import Dataset
 
-FORMAT, FORMAT_VERSION = "haltode-model", "1"
-
-
-def build(config: Config, shape: Sequence[int], classes: int) -> Classifier:
-    """A new model for inputs of `shape`, initialised from torch's global generator."""
-    model, solver = config.model, config.solver
-    stem: nn.Module
-    if model.stem == "conv":
-        stem, dim = conv_stem(shape, model.stem_channels, model.dim), model.dim
-    else:
-        stem, dim = nn.Flatten(), math.prod(shape)
-
-    def net(hidden: Sequence[int], outputs: int, *last: nn.Module) -> nn.Module:
-        layers = mlp([dim + model.time_dependent, *hidden, outputs], model.activation)
-        layers.extend(last)
-        return WithTime(layers) if model.time_dependent else layers
-
-    field, halting = net(model.field_hidden, dim), net(model.halting_hidden, 1, nn.Softplus())
-    shaping = None if model.diffusion_hidden is None else net(model.diffusion_hidden, dim)
-    block = HaltingODE(
-        field,
-        halting,
-        t_max=model.t_max,
-        eps=model.eps,
-        h_min=model.h_min,
-        readout=model.readout,
-        time_dependent=model.time_dependent,
-        detach_time=model.detach_time,
-        diffusion=Diffusion(model.noise, shaping) if model.noise else None,
-        adjoint=Adjoint(
-            solver.adjoint,
-            rtol=solver.adjoint_rtol,
-            atol=solver.adjoint_atol,
-            checkpoint_every=solver.checkpoint_every,
-        ),
-        **solver.model_dump(
-            exclude={"adjoint", "adjoint_rtol", "adjoint_atol", "checkpoint_every"}
-        ),
-    )
-    return Classifier(stem, block, nn.Linear(dim, 1 if config.loss.task == "huber" else classes))
+FORMAT, FORMAT_VERSION = "haltode-model", "2"
+_READABLE = ("1", "2")
 
 
-def save(model: Classifier, config: Config, data: dict[str, Any], path: Path) -> None:
-    """`data` is the dataset's description."""
-    metadata = {
+class Saved(NamedTuple):
+    model: Network | Trajectory
+    config: Config
+    signature: Signature
+
+
+def describe(config: Config, data: Dataset) -> dict[str, str]:
+    """The metadata that all the files of a run share."""
+    return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "config": config.model_dump_json(),
-        "data": json.dumps(data),
+        "data": json.dumps(data.describe()),
+        "signature": data.signature.model_dump_json(),
     }
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def load(path: Path) -> Classifier:
+def encode(model: torch.nn.Module, description: dict[str, str], step: int) -> bytes:
+    # Copies, because safetensors refuses weights that are tied.
+    layout = torch.contiguous_format
+    state = model.state_dict().items()
+    tensors = {name: x.to("cpu", copy=True, memory_format=layout) for name, x in state}
+    return safetensors.torch.save(tensors, description | {"step": str(step)})
+
+
+def load(path: Path) -> Saved:
+    """For predicting on any machine, so without compiling, and on whichever engine can run."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            metadata, tensors = file.metadata() or {}, {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
-        raise HaltodeError(f"{path} cannot be read as a model: {error}.") from None
+        raise ModelError(f"{path} cannot be read as a model: {error}.") from None
     if metadata.get("format") != FORMAT:
-        raise HaltodeError(f"{path} holds tensors, but haltode did not write it.")
-    if metadata.get("format_version") != FORMAT_VERSION:
-        raise HaltodeError(f"{path} was written by a newer haltode. Upgrade to read it.")
-    data = json.loads(metadata["data"])
-    model = build(Config.check(json.loads(metadata["config"])), data["shape"], data["classes"])
-    model.load_state_dict(safetensors.torch.load_file(path))
-    return model
+        raise ModelError(f"{path} holds tensors, but haltode did not write it.")
+    if metadata.get("format_version") not in _READABLE:
+        raise ModelError(f"{path} was written by a newer haltode. Upgrade to read it.")
+    try:
+        config = Config.check(json.loads(metadata["config"]), here=False)
+        # Version 1 had classifiers only, whose shape and classes are in the data's description.
+        signature = Signature.model_validate_json(metadata.get("signature") or metadata["data"])
+    except (ConfigError, KeyError, ValueError) as error:
+        raise ModelError(f"The description in {path} is damaged: {error}") from None
+    engine = config.solver.engine
+    portable = config.with_keys(
+        "solver", engine="auto" if engine == "fused" else engine, compile=False
+    )
+    with torch.random.fork_rng(devices=[]):
+        model = build(portable.with_keys("train", skip_failed=True), signature)
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise ModelError(
+            f"The weights in {path} do not fit its model. If that has a registered field or "
+            f"halting unit, use the code that it was trained with. {error}"
+        ) from None
+    return Saved(model.eval(), config, signature)

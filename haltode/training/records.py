@@ -1,11 +1,20 @@
 """The records that a run reports, as they are printed, stored and streamed."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 Record = dict[str, Any]
+Column = tuple[str, Sequence[object]]  # a name, and a value for each row
 
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, CHECKPOINTS = "model.safetensors", "checkpoints"
+
+Checkpoint = Literal["best", "last"]
+
+
+def checkpoint_file(name: Checkpoint) -> str:
+    """Within a run's folder."""
+    return f"{CHECKPOINTS}/{name}.safetensors"
 
 
 def state_record(state: str, error: str | None = None) -> Record:

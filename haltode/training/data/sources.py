@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -22,9 +24,10 @@ class Source:
     title: str
     folders: tuple[str, ...]  # the names that its folder goes by
     mirrors: tuple[str, ...]
-    # Of the unpacked files in the order of `idx.NAMES`, because some copies are recompressed.
+    # For IDX, of the unpacked files in the order of `idx.NAMES`: some copies are recompressed.
     sha256: tuple[str, ...]
     advice: str = ""
+    contents: str = "its four IDX files"
 
 
 # LeCun, Cortes and Burges.
@@ -71,30 +74,36 @@ class Files:
     official: bool  # whether they have the published checksums
 
 
-def obtain(source: Source, path: str | None, download: bool) -> Files:
+def places(source: Source, path: str | None) -> list[Path]:
+    """Where to look before downloading."""
     if path is not None:
         given = Path(path).expanduser()
-        if files := _first_complete(source, [given, *(given / name for name in source.folders)]):
-            return files
+        return [given, *(given / name for name in source.folders)]
+    roots = [*filter(None, os.environ.get("HALTODE_DATA", "").split(os.pathsep)), *SYSTEM_FOLDERS]
+    return [Path(root).expanduser() / name for root in roots for name in source.folders]
+
+
+def cache_folder(source: Source) -> Path:
+    cache = os.environ.get("HALTODE_CACHE") or platformdirs.user_cache_dir("haltode")
+    return Path(cache, source.folders[0])
+
+
+def obtain(source: Source, path: str | None, download: bool) -> Files:
+    """The four IDX files."""
+    if files := _first_complete(source, places(source, path)):
+        return files
+    if path is not None:
+        given = Path(path).expanduser()
         missing = [name for name in idx.NAMES if name not in idx.find(given)]
         problem = f"lacks {', '.join(missing)} (gzipped or not)"
         raise DataError(
             f"data.path {given} {problem if given.is_dir() else 'is not a folder'}. Point it at "
             f"the folder with the four IDX files of {source.title}, or remove it."
         )
-
-    roots = [*filter(None, os.environ.get("HALTODE_DATA", "").split(os.pathsep)), *SYSTEM_FOLDERS]
-    usual = [Path(root).expanduser() / name for root in roots for name in source.folders]
-    if files := _first_complete(source, usual):
-        return files
-
-    cache = Path(os.environ.get("HALTODE_CACHE") or platformdirs.user_cache_dir("haltode"))
-    cache /= source.folders[0]
-    contents = {}
+    cache, contents = cache_folder(source), {}
     for name, checksum in zip(idx.NAMES, source.sha256, strict=True):
         file = cache / f"{name}.gz"
-        content = _verified(file.read_bytes(), checksum) if file.is_file() else None
-        contents[file] = content or _download(source, file, checksum, download)
+        contents[file] = fetch(source, file, partial(_verified, checksum=checksum), download)
     return Files(cache, contents, official=True)
 
 
@@ -116,7 +125,12 @@ def _verified(raw: bytes, checksum: str) -> bytes | None:
     return content if hashlib.sha256(content).hexdigest() == checksum else None
 
 
-def _download(source: Source, file: Path, checksum: str, allowed: bool) -> bytes:
+def fetch(
+    source: Source, file: Path, verified: Callable[[bytes], bytes | None], allowed: bool
+) -> bytes:
+    """The content of a file in the cache, which is downloaded unless it is there and `verified`."""
+    if file.is_file() and (content := verified(file.read_bytes())):
+        return content
     failures = []
     for mirror in source.mirrors if allowed else ():
         try:
@@ -126,13 +140,13 @@ def _download(source: Source, file: Path, checksum: str, allowed: bool) -> bytes
         except httpx.HTTPError as error:
             problem = str(error) or type(error).__name__
         else:
-            if response.is_success and (content := _verified(response.content, checksum)):
+            if response.is_success and (content := verified(response.content)):
                 write_atomically(file, response.content)
                 return content
         failures.append(f"{httpx.URL(mirror).host}: {problem}")
     why = f"could not be downloaded ({'; '.join(failures)})" if allowed else "data.download is off"
     raise Unavailable(
-        f"{source.title} is not on this machine, and {why}. Put its four IDX files in "
-        f"{file.parent}, or name their folder in data.path. {source.advice}",
+        f"{source.title} is not on this machine, and {why}. Put {source.contents} in "
+        f"{file.parent}, or name their folder in data.path. {source.advice}".strip(),
         summary=f"{source.title} is not on this machine, and {why}.",
     )

@@ -1,0 +1,41 @@
+"""Writing a table, in which users' text stays text."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+from haltode.training.data.numerals import is_number
+from haltode.training.records import Column, encode
+
+
+def as_csv(columns: Sequence[Column]) -> str:
+    text = io.StringIO()
+    rows = zip(*(values for _, values in columns), strict=True)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(map(_cell, row) for row in (_names(columns), *rows))
+    return text.getvalue()
+
+
+def as_json_lines(columns: Sequence[Column]) -> str:
+    names, rows = _names(columns), zip(*(values for _, values in columns), strict=True)
+    return "".join(f"{encode(dict(zip(names, row, strict=True)))}\n" for row in rows)
+
+
+def _names(columns: Sequence[Column]) -> list[str]:
+    """A user's column may be called what one of ours is."""
+    names: dict[str, None] = {}
+    for name, _ in columns:
+        while name in names:
+            name += "_"
+        names[name] = None
+    return list(names)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\r\n", "\n").replace("\r", "\n")  # A bare return would go unquoted.
+    # A spreadsheet would run it as a formula.
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) and not is_number(text) else text

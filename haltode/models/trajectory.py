@@ -1,0 +1,130 @@
+"""A field that is fitted to time series, by multiple shooting.
+
+Everything here is standardised: states, inputs and the time. A `path` holds the time and then the
+inputs at each row of a series, and a short one repeats its last row.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor, nn
+
+from haltode.models.network import Result, SolverOptions, keep, solved_rows
+from haltode.solvers.results import Solution, Status
+from haltode.solving.api import solve
+from haltode.solving.interpolant import Interpolant
+
+Path = Float[Tensor, "batch rows 1+inputs"]
+
+_NUDGE, _MOST_ITERATIONS, _CLOSE_ENOUGH = 1e-2, 10, 1e-4
+
+
+class InDataUnits(nn.Module):
+    """A user's field, which sees and returns the data's own units, as a standardised one.
+
+    Args:
+        means, deviations: Of the time, of each entry of the state, and of each input.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, net: nn.Module, timed: bool, means: Sequence[float], deviations: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.net, self.timed = net, timed
+        self.register_buffer("mean", torch.tensor(means), persistent=False)
+        self.register_buffer("std", torch.tensor(deviations), persistent=False)
+
+    def forward(self, t: Tensor, y: Tensor, inputs: Interpolant | None = None) -> Tensor:
+        parts = [t[:, None], y] if inputs is None else [t[:, None], y, inputs(t)]
+        raw = torch.addcmul(self.mean, torch.cat(parts, 1), self.std)
+        time, *others = raw.split([part.shape[1] for part in parts], 1)
+        slope = self.net(time[:, 0], *others) if self.timed else self.net(*others)
+        if slope.shape != y.shape:
+            raise ValueError(
+                f"The field returned shape {tuple(slope.shape)} for a state of {tuple(y.shape)}."
+            )
+        return slope * (self.std[0] / self.std[1 : 1 + y.shape[1]])
+
+
+class Trajectory(nn.Module):
+    """dy/dt = field(t, y, inputs), of which the first `observed` entries are measured.
+
+    Each training segment starts from a state of its own, a row of `starts`, learned with the field.
+    """
+
+    def __init__(
+        self,
+        field: nn.Module,
+        observed: int,
+        hidden: int,
+        segments: int,
+        interpolation: Literal["linear", "hold"],
+        options: SolverOptions,
+    ) -> None:
+        super().__init__()
+        self.field, self.observed = field, observed
+        self.interpolation, self.options = interpolation, options
+        self.starts = nn.Parameter(torch.zeros(segments, observed + hidden))
+
+    def shoot(self, path: Path, links: Int64[Tensor, "batch 2"]) -> Result:
+        """Solve training segments. `links` are their numbers and their successors', or −1."""
+        own, following = links.unbind(1)
+        sol = self._follow(self.starts[own], path)
+        result = self._result(sol, path, self.options["throw"])
+        following = keep(result.solved, following)
+        gap = (keep(result.solved, sol.y) - self.starts[following]) * (following >= 0)[:, None]
+        return result._replace(penalties={"continuity": gap.square().mean(1)})
+
+    @torch.no_grad()
+    def forward(
+        self, path: Path, known: Float[Tensor, "batch first observed"], throw: bool = False
+    ) -> Result:
+        """Solve new series whole, each from the state that best explains its `known` first rows."""
+        start = self._fit_start(path[:, : max(2, known.shape[1])], known)
+        return self._result(self._follow(start, path, throw=throw), path, throw)
+
+    def _follow(self, y0: Tensor, path: Path, **changes: Any) -> Solution:
+        times, more = path[..., 0], {**self.options, **changes}
+        if path.shape[2] > 1:
+            more["args"] = Interpolant(times, path[..., 1:].to(y0), self.interpolation)
+            more["jump_t"] = times  # With the ends, or the last stage would see the next input.
+        return solve(self.field, y0, t0=times[:, 0], t1=times[:, -1], t_eval=times, **more)
+
+    def _result(self, sol: Solution, path: Path, throw: bool) -> Result:
+        rows = solved_rows(sol.status, throw)
+        span = keep(rows, path[:, -1, 0] - path[:, 0, 0]).to(sol.y)
+        outputs = keep(rows, sol.ys)[..., : self.observed]
+        return Result(outputs, rows, span, torch.zeros_like(span).bool(), sol.status, sol.stats, {})
+
+    def _fit_start(self, path: Path, known: Tensor) -> Tensor:
+        """Least squares by Levenberg–Marquardt, with each Jacobian from more rows of one solve."""
+        (batch, rows, _), size = known.shape, self.starts.shape[1]
+        best = known.new_zeros(batch, size)
+        first = known.isfinite().byte().argmax(1, keepdim=True)
+        best[:, : self.observed] = known.gather(1, first)[:, 0].nan_to_num()
+        identity = torch.eye(size, device=known.device)
+        nudges = torch.cat([torch.zeros_like(identity[:1]), _NUDGE * identity])
+        paths, known = path.repeat_interleave(size + 1, 0), known.flatten(1)[:, None]
+        least, damping = best.new_full((batch,), torch.inf), best.new_full((batch,), 1e-3)
+        trial, errors = best, best.new_zeros(batch, size + 1, known.shape[2])
+        for _ in range(_MOST_ITERATIONS):
+            sol = self._follow((trial[:, None] + nudges).flatten(0, 1), paths, throw=False)
+            found = sol.ys[:, :rows, : self.observed].reshape(errors.shape)
+            found = (found - known).where(known.isfinite(), 0)
+            cost = found[:, 0].square().sum(1)
+            better = (cost < least) & (sol.status <= Status.EVENT).view(batch, -1).all(1)
+            best, least = trial.where(better[:, None], best), cost.where(better, least)
+            errors = found.where(better[:, None, None], errors)
+            damping = damping * torch.where(better, 0.3, 10.0)
+            jacobian = (errors[:, 1:] - errors[:, :1]) / _NUDGE
+            normal = jacobian @ jacobian.mT + damping[:, None, None] * identity
+            step = torch.linalg.solve_ex(normal, jacobian @ errors[:, :1].mT).result[..., 0]
+            trial = best - step.nan_to_num(0, 0, 0)
+            if (trial - best).abs().max() < _CLOSE_ENOUGH:
+                break
+        return best

@@ -1,0 +1,160 @@
+"""Building the model that a config describes."""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from haltode import registry
+from haltode.errors import PluginError, TrainingError
+from haltode.models import nets
+from haltode.models.fields import as_field
+from haltode.models.halting import HaltingODE
+from haltode.models.network import FixedTimeODE, Network, NoBlock
+from haltode.models.trajectory import InDataUnits, Trajectory
+from haltode.solvers.settings import Adjoint
+from haltode.training.config import Config, Model
+from haltode.training.data.signature import Signature
+from haltode.training.losses import output_width
+
+Shape = tuple[int, ...]
+
+
+def build(config: Config, signature: Signature) -> Network | Trajectory:
+    """A new model, initialised from torch's global generator."""
+    model, options = config.model, _solver_options(config)
+    if model.kind == "trajectory":
+        return _trajectory(config, signature, options)
+    stem, (width, *rest) = _stem(model, signature)
+    augment = 0 if model.kind == "mlp" else model.augment
+    shape = (width + augment, *rest)
+    block = NoBlock() if model.kind == "mlp" else _block(model, shape, options)
+    sizes = math.prod(shape), output_width(config.loss, signature)
+    head: nn.Module
+    if model.kind == "mlp":
+        head = nets.mlp([sizes[0], *model.hidden, sizes[1]], model.activation)
+    else:
+        head = nn.Linear(*sizes)
+    channels = signature.shape[0] if signature.images else 1
+    return Network(stem, block, head, options, augment, channels)
+
+
+def _solver_options(config: Config) -> dict[str, Any]:
+    options = config.solver.model_dump()
+    options["adjoint"] = Adjoint(
+        options["adjoint"],
+        rtol=options.pop("adjoint_rtol"),
+        atol=options.pop("adjoint_atol"),
+        checkpoint_every=options.pop("checkpoint_every"),
+    )
+    return options | {"throw": not config.train.skip_failed}
+
+
+def _stem(model: Model, signature: Signature) -> tuple[nn.Module, Shape]:
+    """The stem, and the shape of what it gives."""
+    shape, size, stem = tuple(signature.shape), math.prod(signature.shape), model.stem
+    if not signature.images and (stem == "conv" or model.convolves):
+        key = "stem" if stem == "conv" else "field" if model.field == "conv" else "halting"
+        raise TrainingError(
+            f"model.{key} is conv, which takes images, and each sample here is {size} numbers. "
+            "Remove it."
+        )
+    if stem == "auto":
+        stem = "none" if model.kind == "mlp" else "conv" if signature.images else "linear"
+    if stem == "linear":
+        return nn.Sequential(nn.Flatten(), nn.Linear(size, model.dim), nn.SiLU()), (model.dim,)
+    if model.convolves or model.flatten is False:
+        return (
+            nets.feature_maps(shape, model.stem_channels)
+            if stem == "conv"
+            else (nn.Identity(), shape)
+        )
+    if stem == "conv":
+        return nets.conv_stem(shape, model.stem_channels, model.dim), (model.dim,)
+    return nn.Flatten(), (size,)
+
+
+def _block(model: Model, shape: Shape, options: dict[str, Any]) -> HaltingODE | FixedTimeODE:
+    field = _field(model, shape)
+    halting = _halting(model, shape) if model.kind == "halting" else None
+    shaping = None
+    if model.diffusion_hidden is not None:
+        shaping = _built_in(model, shape, model.convolves, model.diffusion_hidden)
+    options = options | {
+        "t_max": model.t_max,
+        "time_dependent": model.time_dependent,
+        "diffusion": nets.Diffusion(model.noise, shaping) if model.noise else None,
+    }
+    if halting is None:
+        return FixedTimeODE(field, **options)
+    stop = model.model_dump(include={"eps", "h_min", "readout", "detach_time"})
+    return HaltingODE(field, halting, **stop, **options)
+
+
+def _field(model: Model, shape: Shape, inputs: int = 0) -> nn.Module:
+    if model.field in ("mlp", "conv"):
+        return _built_in(model, shape, model.field == "conv", model.field_hidden)
+    if model.field == "oscillator" and (shape[0] % 2 or inputs or model.time_dependent):
+        raise TrainingError(
+            "The oscillator has a velocity for each position, and takes neither time nor inputs. "
+            "Make the state's size even with model.augment, and remove the other two."
+        )
+    return _registered("field", model.field, model.field_options, shape, inputs)
+
+
+def _halting(model: Model, shape: Shape) -> nn.Module:
+    if model.halting not in registry.BUILT_IN["halting"]:
+        return _registered("halting", model.halting, model.halting_options, shape)
+    conv = model.halting == "conv" or (model.halting == "auto" and len(shape) == 3)
+    return _built_in(model, shape, conv, model.halting_hidden, rate=True)
+
+
+def _built_in(
+    model: Model, shape: Shape, conv: bool, hidden: Sequence[int], rate: bool = False
+) -> nn.Module:
+    """A net from the state to something of its shape, or to a halting `rate`."""
+    width, pixels = shape[0] + model.time_dependent, math.prod(shape[1:])
+    if conv and rate:
+        net = nets.conv_score([width, *hidden], model.activation)
+    elif conv:
+        net = nets.conv_field([width, *hidden, shape[0]], model.activation)
+    else:
+        net = nets.mlp([width * pixels, *hidden, 1 if rate else math.prod(shape)], model.activation)
+        if len(shape) > 1:
+            net = nn.Sequential(nn.Flatten(), *net, *([] if rate else [nn.Unflatten(1, shape)]))
+    if rate:
+        net.append(nn.Softplus())
+    return as_field(net, time=True) if model.time_dependent else net
+
+
+def _registered(
+    kind: registry.Kind, name: str, options: dict[str, Any], shape: Shape, inputs: int = 0
+) -> nn.Module:
+    own = (kind, name) != ("field", "oscillator")
+    function = registry.find(kind, name) if own else nets.Oscillator
+    offered = {"shape": shape, "dim": shape[0], "inputs": inputs}
+    module = registry.make(function, f"model.{kind}_options", options, **offered)
+    if not isinstance(module, nn.Module):
+        raise PluginError(f"The {kind} {name!r} made {reprlib.repr(module)}, not an nn.Module.")
+    return module
+
+
+def _trajectory(config: Config, signature: Signature, options: dict[str, Any]) -> Trajectory:
+    model, clock = config.model, signature.clock
+    states, inputs = signature.target_scale, signature.scale
+    assert clock is not None and states is not None and inputs is not None
+    size, driven = len(states.mean) + model.augment, len(inputs.mean)
+    field: nn.Module
+    if model.field == "mlp":
+        sizes = [size + driven + model.time_dependent, *model.field_hidden, size]
+        field = as_field(nets.mlp(sizes, model.activation), time=model.time_dependent)
+    else:
+        means = [clock.origin, *states.mean, *[0.0] * model.augment, *inputs.mean]
+        deviations = [clock.unit, *states.std, *[1.0] * model.augment, *inputs.std]
+        field = InDataUnits(_field(model, (size,), driven), model.time_dependent, means, deviations)
+    options |= {key: options[key] / clock.unit for key in ("dt", "dt_max") if options[key]}
+    return Trajectory(
+        field, len(states.mean), model.augment, clock.segments, config.data.interpolation, options
+    )

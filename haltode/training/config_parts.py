@@ -1,0 +1,173 @@
+"""The kinds of value in a config, its sections' base, and errors that name the field at fault."""
+
+import json
+import math
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from haltode import registry
+from haltode.choices import fold, suggest
+
+
+def _worded(text: str) -> PydanticCustomError:
+    return PydanticCustomError("worded", "{text}", {"text": text})
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", value := value.strip().lower()):
+        raise ValueError("Input should be auto, cpu, cuda, cuda:N or mps")
+    return value
+
+
+def _printable(value: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in value):
+        raise ValueError("Input should be one line of printable text")
+    return value
+
+
+def _name(kind: registry.Kind, value: object, info: ValidationInfo) -> str:
+    name = fold(value)
+    if not isinstance(value, str) or not registry.NAME.fullmatch(name):
+        valid = suggest(value, registry.BUILT_IN[kind])
+        raise _worded(f"{reprlib.repr(value)} is not the name of a {kind}. {valid}")
+    if kind == "dataset" and name in ("csv", "parquet", "npz"):
+        raise _worded("A file's format is read from the file. Set data.name to file.")
+    if (info.context or {}).get("here") and (problem := registry.why_unknown(kind, name)):
+        raise _worded(problem)
+    return name
+
+
+def _losses(value: object, info: ValidationInfo) -> str | dict[str, float]:
+    if not isinstance(value, dict | list):
+        return _name("loss", value, info)
+    weights = value.values() if isinstance(value, dict) else ()
+    numbers = all(type(w) in (int, float) and 0 <= w < math.inf for w in weights)
+    if not numbers or not any(weights) or "auto" in map(fold, value):
+        raise _worded(
+            "A sum gives each loss a weight of zero or more, as in {cross_entropy: 1, mse: 0.1}, "
+            f"but this is {reprlib.repr(value)}."
+        )
+    terms = {_name("loss", name, info): w for name, w in zip(value, weights, strict=True)}
+    if len(terms) < len(value):
+        raise _worded("A loss appears twice, spelled differently.")
+    return terms
+
+
+def _plain_data(value: object) -> object:
+    try:
+        return json.loads(json.dumps({} if value is None else value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("Input should hold finite numbers, text, lists and mappings") from None
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
+NUMBER = BeforeValidator(_not_boolean)
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMBER]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
+Fraction = Annotated[float, Field(ge=0, lt=1), NUMBER]
+Count = Annotated[int, Field(ge=1, le=10**9), NUMBER]
+Seed = Annotated[int, Field(ge=0, lt=2**32), NUMBER]
+Width = Annotated[int, Field(ge=1, le=16_384), NUMBER]
+Widths = Annotated[list[Width], Field(max_length=64)]
+Line = Annotated[str, AfterValidator(_printable)]
+Word = Annotated[Line, Field(min_length=1)]
+Columns = Annotated[list[Word], BeforeValidator(_as_list)]
+Device = Annotated[str, AfterValidator(_device)]
+Options = Annotated[dict[str, Any], BeforeValidator(_plain_data)]
+DatasetName = Annotated[str, BeforeValidator(partial(_name, "dataset"))]
+FieldName = Annotated[str, BeforeValidator(partial(_name, "field"))]
+HaltingName = Annotated[str, BeforeValidator(partial(_name, "halting"))]
+Losses = Annotated[str | dict[str, float], BeforeValidator(_losses)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _forgive_spelling(cls, given: Any) -> Any:
+        """Reads `Max-Steps` as `max_steps`, `RK4` as `rk4`, and an empty section as no keys."""
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        tidy: dict[str, Any] = {}
+        for spelling, value in given.items():
+            if (key := fold(spelling)) in tidy:
+                raise ValueError(f"The key {key!r} appears twice, spelled differently")
+            is_choice = key in cls.model_fields and _choices(cls.model_fields[key].annotation)
+            tidy[key] = fold(value) if is_choice and isinstance(value, str) else value
+        return cls._complete(tidy)
+
+    @classmethod
+    def _complete(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Adds the keys that follow from others."""
+        return given
+
+
+def _choices(annotation: object) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [name for part in get_args(annotation) for name in _choices(part)]
+
+
+def _sections(
+    section: type[Section], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], type[Section]]]:
+    yield path, section
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _sections(field.annotation, (*path, name))
+
+
+def explain(root: type[Section], error: ErrorDetails) -> tuple[str, str]:
+    """The dotted name of the field, and what is wrong with it."""
+    path, sections = tuple(map(str, error["loc"])), dict(_sections(root))
+    given = reprlib.repr(error["input"])
+    match error["type"]:
+        case "extra_forbidden":
+            homes = [
+                ".".join((*home, path[-1]))
+                for home, section in sections.items()
+                if home and path[-1] in section.model_fields
+            ]
+            hint = f"Did you mean {' or '.join(homes)}?" if homes else ""
+            valid = list(sections[path[:-1]].model_fields)
+            text = f"Unknown key. {hint or suggest(path[-1], valid)}"
+        case "literal_error":
+            valid = _choices(sections[path[:-1]].model_fields[path[-1]].annotation)
+            text = f"Unknown value {given}. {suggest(error['input'], valid)}"
+        case "missing":
+            text = "This is required."
+        case "model_type":
+            what = "This section" if path else "A config"
+            text = f"{what} must be a mapping of `key: value` lines, but it is {given}."
+        case "worded":
+            text = error["msg"]
+        case kind:
+            text = f"{error['msg'].removeprefix('Value error, ')}, but it is {given}."
+            if kind == "float_parsing" and "," in given:
+                text += " Write decimals with a point."
+    return ".".join(path), text

@@ -1,0 +1,173 @@
+"""From a table's columns to a model's inputs, in the same way for training and for predicting."""
+
+import math
+import reprlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from haltode.choices import suggest
+from haltode.errors import DataError
+from haltode.training.config import Data
+from haltode.training.data.signature import Feature, Numbers, Signature
+from haltode.training.data.table import Table, spelling
+
+# Fewer than for numbers: "None" and "-" may well be categories.
+_NO_TEXT = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"}
+_MOST_CATEGORIES, _FEW = 1000, 5
+_STRAY = ".,;:!*'\""
+ASKER = "The model"
+
+
+def vocabulary(
+    tables: Sequence[Table], name: str, case_sensitive: bool, notices: list[str]
+) -> list[str]:
+    """The different values of a text column, sorted, each in its most common spelling."""
+    spellings: dict[str, Counter[str]] = {}
+    for table in tables:
+        values, codes = table.text(table.find(name, tables[0].source))
+        for value, count in zip(values, np.bincount(codes), strict=True):
+            if value not in _NO_TEXT:
+                key = spelling(value, case_sensitive)
+                spellings.setdefault(key, Counter())[value] += int(count)
+    if mixed := [list(counts) for counts in spellings.values() if len(counts) > 1]:
+        notices.append(
+            f"In {name!r}, {' and '.join(map(repr, mixed[0]))} are taken as the same. To tell "
+            "letter case apart, set data.case_sensitive."
+        )
+    words = {key: spellings[key].most_common(1)[0][0] for key in sorted(spellings)}
+    if stray := [key for key in words if key != (bare := key.strip(_STRAY)) and bare in words]:
+        pair = f"{words[stray[0].strip(_STRAY)]!r} and {words[stray[0]]!r}"
+        notices.append(f"In {name!r}, {pair} are taken as different. If they are not, correct one.")
+    return list(words.values())
+
+
+def codes_in(
+    table: Table, name: str, words: Sequence[str], case_sensitive: bool
+) -> NDArray[np.intp]:
+    """Each row's place in `words`, or −1 where it has no value."""
+    places = {spelling(word, case_sensitive): i for i, word in enumerate(words)}
+    text, found = table.text(name), []
+    for i, value in enumerate(text.values):
+        found.append(-1 if value in _NO_TEXT else places.get(spelling(value, case_sensitive)))
+        if found[-1] is None:
+            hint = suggest(value, words) if len(words) <= 30 else ""
+            problem = f"{reprlib.repr(value)} was not in the training data. {hint}"
+            raise table.error(name, text.first_row(i), problem.strip())
+    return np.array(found, np.intp)[text.codes]
+
+
+def is_categorical(config: Data, table: Table, name: str) -> bool:
+    declared = [table.find(given, "data.categorical") for given in config.categorical]
+    return name in declared or not table.is_numeric(name)
+
+
+def describe_feature(
+    config: Data, tables: Sequence[Table], name: str, notices: list[str]
+) -> Feature:
+    table = tables[0]
+    if not is_categorical(config, table, name):
+        return Feature(name=name, width=math.prod(table.shape(name)))
+    words = vocabulary(tables, name, config.case_sensitive, notices)
+    if len(words) > min(max(sum(map(len, tables)) // 2, _FEW), _MOST_CATEGORIES):
+        raise DataError(
+            f"The column {name!r} of {table.source} has {len(words):,} different pieces of text, "
+            f"such as {reprlib.repr(words[0])}, which is too many for categories. List it in "
+            "data.ignore, or write it as plain numbers."
+        )
+    return Feature(name=name, width=len(words), categories=words)
+
+
+def read_features(
+    table: Table, features: Sequence[Feature], case_sensitive: bool, complete: bool
+) -> Numbers:
+    """(rows, all the features' widths). Missing values are NaN, or an error if `complete`."""
+    parts = [np.empty((len(table), 0))]
+    for feature in features:
+        name = table.find(feature.name, ASKER)
+        if feature.categories is None:
+            part = table.numbers(name)
+        else:
+            codes = codes_in(table, name, feature.categories, case_sensitive)[:, None]
+            part = np.where(codes < 0, np.nan, codes == np.arange(feature.width))
+        if part.shape[1] != feature.width:
+            raise DataError(
+                f"{name!r} in {table.source} has {part.shape[1]} numbers in a row, and the "
+                f"training data had {feature.width}."
+            )
+        if complete:
+            require_values(table, name, part)
+        parts.append(part)
+    return np.concatenate(parts, 1)
+
+
+def require_values(table: Table, name: str, values: Numbers) -> None:
+    if (missing := np.isnan(values).any(1)).any():
+        count = f" ({missing.sum():,} rows have none)" if missing.sum() > 1 else ""
+        raise table.error(
+            name,
+            missing.argmax(),
+            f"the value is missing{count}. Fill it in, or train with data.missing set to mean or "
+            "drop.",
+        )
+
+
+def standardise(values: Numbers, signature: Signature) -> Tensor:
+    if signature.fill is not None:
+        values = np.where(np.isnan(values), signature.fill, values)
+    values = values if signature.scale is None else signature.scale.apply(values)
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def read_images(table: Table, name: str, shape: Sequence[int] | None = None) -> Tensor:
+    """(rows, channels, height, width), though the table's channels may come last or be absent."""
+    images = table.columns[name]
+    assert isinstance(images, np.ndarray)
+    if images.ndim == 3:
+        images = images[:, None]
+    elif images.ndim == 4 and list(images.shape[1:]) != shape and images.shape[3] <= 4:
+        images = images.transpose(0, 3, 1, 2) if shape or images.shape[1] > 4 else images
+    if shape is not None and list(images.shape[1:]) != shape:
+        raise DataError(
+            f"{table.source} has samples of shape {table.shape(name)}, and the model takes "
+            f"{tuple(shape)}. The first axis must count the samples, even if there is one."
+        )
+    if images.dtype != np.uint8:
+        images = images.astype(np.float32)
+        if (bad := ~np.isfinite(images).all((1, 2, 3))).any():
+            raise table.error(name, bad.argmax(), "a pixel is not a finite number. Correct it.")
+    return torch.tensor(np.ascontiguousarray(images))
+
+
+def _features_in(table: Table, trained: list[Feature] | None) -> list[Feature]:
+    """Under the table's names: by name if both it and the model have names, or else in order."""
+    if trained is None or not (table.named or len(trained) == len(table.columns) > 1):
+        if any(feature.categories for feature in trained or ()):
+            wanted = [feature.name for feature in trained or ()]
+            raise DataError(
+                f"The model has text among its features, so name the columns: {wanted}."
+            )
+        found = [Feature(name=name, width=math.prod(table.shape(name))) for name in table.columns]
+        arrays = [feature for feature in found if feature.width > 1]
+        return arrays if len(arrays) == 1 else found
+    names = (table.find(f.name, ASKER) for f in trained) if table.named else table.columns
+    return [f.model_copy(update={"name": name}) for f, name in zip(trained, names, strict=True)]
+
+
+def inputs_for(signature: Signature, table: Table, case_sensitive: bool) -> Tensor:
+    """A trained model's inputs."""
+    features, complete = _features_in(table, signature.features), signature.fill is None
+    if signature.images and len(table.shape(features[0].name)) > 1:
+        return read_images(table, features[0].name, signature.shape)
+    if (width := sum(feature.width for feature in features)) != math.prod(signature.shape):
+        raise DataError(
+            f"{table.source} has {width:,} numbers for each of {len(table):,} samples, and the "
+            f"model takes {math.prod(signature.shape):,}. Give it a row for each sample, with "
+            "the inputs alone."
+        )
+    values = read_features(table, features, case_sensitive, complete)
+    return standardise(values, signature).view(-1, *signature.shape)

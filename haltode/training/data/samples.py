@@ -1,0 +1,120 @@
+"""A user's tables, with a sample in each row, as a dataset."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+
+from haltode.errors import DataError
+from haltode.training.config import Data
+from haltode.training.data.features import (
+    describe_feature,
+    read_features,
+    read_images,
+    standardise,
+)
+from haltode.training.data.signature import Feature, Numbers, Scale, Signature
+from haltode.training.data.splits import Dataset, Rows, Split, hold_out
+from haltode.training.data.table import Table
+from haltode.training.data.targets import entry_names, read_targets, target_names
+
+
+def from_tables(
+    config: Data, losses: Collection[str], tables: Sequence[Table], random: np.random.Generator
+) -> Dataset:
+    """A second table is the test set."""
+    first, notices = tables[0], list[str]()
+    targets = target_names(config, first)
+    names = _feature_names(config, first, targets)
+    task, labels, answers = read_targets(config, losses, tables, notices)
+    usable = ~np.isnan(answers).any(1)
+    if images := len(names) == 1 and len(first.shape(names[0])) in (2, 3):
+        inputs = read_images(first, names[0])
+        shape, features = list(inputs.shape[1:]), [Feature(name=names[0], width=inputs[0].numel())]
+        more = (read_images(t, t.find(names[0], first.source), shape) for t in tables[1:])
+        inputs = torch.cat([inputs, *more])
+    else:
+        features = [describe_feature(config, tables, name, notices) for name in names]
+        how = features, config.case_sensitive, config.missing == "error"
+        values = np.vstack([read_features(table, *how) for table in tables])
+        shape = [values.shape[1]]
+        usable &= ~np.isnan(values).any(1) | (config.missing != "drop")
+        if worded := [repr(feature.name) for feature in features if feature.categories]:
+            notices.append(f"The text in {', '.join(worded)} is taken as categories.")
+    if not usable.all():
+        notices.append(f"Rows with a missing value are left out: {(~usable).sum():,}.")
+
+    classes = None if labels is None else answers[:, 0]
+    train, validation, test = _divide(config, tables, np.flatnonzero(usable), classes, random)
+    signature = Signature(
+        task=task,
+        shape=shape,
+        classes=None if labels is None else len(labels),
+        labels=labels,
+        features=features,
+        targets=entry_names(first, targets),
+        target_scale=Scale.fit(answers[train], config.normalize) if task == "regression" else None,
+    )
+    if not images:
+        signature = _with_statistics(signature, config, values[train], features)
+        inputs = standardise(values, signature)
+    if signature.target_scale:
+        answers = signature.target_scale.apply(answers)
+    elif task == "distribution":
+        answers = answers / answers.sum(1, keepdims=True)
+    given = torch.tensor(np.nan_to_num(answers))
+    every = Split(inputs, given.float() if labels is None else given[:, 0].long())
+    return Dataset(
+        *(config.name, " and ".join(table.source for table in tables), signature),
+        train=every.take(train),
+        test=every.take(test if len(test) else train),
+        validation=every.take(validation) if len(validation) else None,
+        tests_on_train=not len(test),
+        notices=tuple(notices),
+    )
+
+
+def _feature_names(config: Data, table: Table, targets: list[str]) -> list[str]:
+    ignored = {table.find(name, "data.ignore") for name in config.ignore}
+    chosen = dict.fromkeys(table.find(name, "data.features") for name in config.features)
+    if both := [name for name in targets if name in chosen]:
+        raise DataError(f"{both[0]!r} is in data.features and is a target. Keep it in one.")
+    names = [name for name in chosen or table.columns if name not in (*targets, *ignored)]
+    if not names:
+        raise DataError(f"{table.source} has no column left to predict from. {table.listing()}")
+    return names
+
+
+def _divide(
+    config: Data,
+    tables: Sequence[Table],
+    rows: Rows,
+    classes: Numbers | None,
+    random: np.random.Generator,
+) -> tuple[Rows, Rows, Rows]:
+    """The rows for training, for validation and for testing."""
+    train, test = np.split(rows, [rows.searchsorted(len(tables[0]))])
+    for table, part in zip(tables, (train, test), strict=False):
+        if not len(part):
+            raise DataError(
+                f"Every row of {table.source} has a missing value. List the empty columns in "
+                "data.ignore."
+            )
+    if len(tables) == 1:
+        train, test = hold_out(train, config.test_fraction, "data.test_fraction", random, classes)
+    key = "data.validation_fraction"
+    train = train[: config.train_samples]
+    train, validation = hold_out(train, config.validation_fraction, key, random, classes)
+    return train, validation, test[: config.test_samples]
+
+
+def _with_statistics(
+    signature: Signature, config: Data, values: Numbers, features: list[Feature]
+) -> Signature:
+    owners = [feature for feature in features for _ in range(feature.width)]
+    if (empty := np.isnan(values).all(0)).any():
+        name = owners[empty.argmax()].name
+        raise DataError(f"The column {name!r} is empty in training. List it in data.ignore.")
+    numeric = np.array([config.normalize and owner.categories is None for owner in owners])
+    fill = np.nanmean(values, 0).tolist() if config.missing == "mean" else None
+    return signature.model_copy(update={"scale": Scale.fit(values, numeric), "fill": fill})

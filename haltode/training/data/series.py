@@ -1,0 +1,225 @@
+"""Irregular time series, with gaps, as segments to train on and whole series to forecast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltode.errors import DataError
+from haltode.training.config import Data, Model
+from haltode.training.data.features import ASKER
+from haltode.training.data.signature import Clock, Feature, Numbers, Scale, Signature
+from haltode.training.data.splits import Dataset, Rows, Split, held_out, hold_out
+from haltode.training.data.table import Table
+from haltode.training.data.targets import target_names
+
+
+@dataclass(frozen=True)
+class Series:
+    rows: Rows  # in its table
+    times: Numbers
+    inputs: Numbers
+    states: Numbers  # NaN where it was not measured
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, part: slice) -> Self:
+        return type(self)(*(x[part] for x in vars(self).values()))
+
+    def standardised(self, signature: Signature) -> Self:
+        clock, scale, target_scale = signature.clock, signature.scale, signature.target_scale
+        assert clock is not None and scale is not None and target_scale is not None
+        times = (self.times - clock.origin) / clock.unit
+        return type(self)(
+            self.rows, times, scale.apply(self.inputs), target_scale.apply(self.states)
+        )
+
+
+def read_series(table: Table, config: Data, asker: str | None = None) -> list[Series]:
+    """Each series in order of time. Gaps in the inputs are filled as between rows."""
+
+    def columns(key: str, names: Sequence[str]) -> Numbers:
+        found = [table.find(name, asker or f"data.{key}") for name in names]
+        if wide := [name for name in found if table.shape(name) not in ((), (1,))]:
+            raise DataError(
+                f"{wide[0]!r} in {table.source} has several numbers in a row. A time series needs "
+                "a row for each time and a column for each quantity."
+            )
+        return np.hstack([np.empty((len(table), 0)), *map(table.numbers, found)])
+
+    assert config.time is not None
+    states, inputs = columns("targets", config.targets), columns("inputs", config.inputs)
+    times = table.times(time := table.find(config.time, asker or "data.time"))
+    owners = np.zeros(len(table), np.intp)
+    if config.series is not None and (asker is None or table.matching(config.series)):
+        names, owners = table.text(name := table.find(config.series, "data.series"))
+        if "" in names:
+            row = int(np.argmax(owners == names.index("")))
+            raise table.error(name, row, "the series is not named. Repeat it in every row.")
+    order, found = np.lexsort((times, owners)), []
+    for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+        if len(rows) < 2:
+            raise table.error(time, rows[0], "this series has one row, and needs at least two.")
+        if len(same := np.flatnonzero(np.diff(times[rows]) == 0)):
+            raise table.error(
+                *(time, rows[same[0] + 1]),
+                f"row {table.rows[rows[same[0]]]} has the same time. Merge the two, or name the "
+                "column that tells series apart in data.series.",
+            )
+        if np.isnan(states[rows]).all():
+            raise table.error(config.targets[0], rows[0], "this series has no measured state.")
+        if (empty := np.isnan(inputs[rows]).all(0)).any():
+            raise table.error(config.inputs[empty.argmax()], rows[0], "this series has no value.")
+        filled = _filled(times[rows], inputs[rows], hold=config.interpolation == "hold")
+        found.append(Series(rows, times[rows], filled, states[rows]))
+    return found
+
+
+def _filled(times: Numbers, values: Numbers, hold: bool = False) -> Numbers:
+    """`values` without gaps. An empty column becomes zeros."""
+    filled = np.zeros_like(values)
+    for column, out in zip(values.T, filled.T, strict=True):
+        if (present := ~np.isnan(column)).any() and hold:
+            out[:] = column[present][np.maximum(present.cumsum() - 1, 0)]
+        elif present.any():
+            out[:] = np.interp(times, times[present], column[present])
+    return filled
+
+
+def from_tables(
+    config: Data, model: Model, tables: Sequence[Table], random: np.random.Generator
+) -> Dataset:
+    """A second table is the test set."""
+    config = config.model_copy(update={"targets": target_names(config, tables[0])})
+    train, *given = (read_series(table, config) for table in tables)
+    if given:
+        test = given[0]
+    else:
+        train, test = _hold_out(train, config.test_fraction, "data.test_fraction", random)
+    train, test = train[: config.train_samples], test[: config.test_samples]
+    key = "data.validation_fraction"
+    train, validation = _hold_out(train, config.validation_fraction, key, random)
+
+    signature = _describe(config, train)
+    train, validation, test = (
+        [series.standardised(signature) for series in part] for part in (train, validation, test)
+    )
+    segments, starts = _segments(train, model.segment)
+    assert signature.clock is not None
+    clock = signature.clock.model_copy(update={"segments": len(segments)})
+    return Dataset(
+        *(config.name, " and ".join(table.source for table in tables)),
+        signature.model_copy(update={"clock": clock}),
+        train=segments,
+        test=_scored(test or train, model.start_rows),
+        validation=_scored(validation, model.start_rows) if validation else None,
+        tests_on_train=not test,
+        starts=starts,
+    )
+
+
+def _hold_out(
+    series: list[Series], fraction: float, key: str, random: np.random.Generator
+) -> tuple[list[Series], list[Series]]:
+    """Whole series if there are several, and otherwise the end of the only one."""
+    if len(series) > 1:
+        stay, leave = hold_out(np.arange(len(series)), fraction, key, random)
+        return [series[i] for i in stay], [series[i] for i in leave]
+    count = held_out(len(only := series[0]), fraction, key, least=2)
+    return ([only[:-count]], [only[-count:]]) if count else (series, [])
+
+
+def _describe(config: Data, train: list[Series]) -> Signature:
+    states = np.vstack([series.states for series in train])
+    if (empty := np.isnan(states).all(0)).any():
+        raise DataError(
+            f"{config.targets[empty.argmax()]!r} is never measured in training. Take it out of "
+            "data.targets; model.augment adds states that are not measured."
+        )
+    assert config.time is not None
+    origin, unit = float(min(series.times[0] for series in train)), 1.0
+    if config.normalize:
+        unit = _time_to_change(train, Scale.fit(states))
+    return Signature(
+        task="trajectory",
+        shape=[len(config.inputs)],
+        features=[Feature(name=name) for name in config.inputs],
+        scale=Scale.fit(np.vstack([series.inputs for series in train]), config.normalize),
+        targets=config.targets,
+        target_scale=Scale.fit(states, config.normalize),
+        clock=Clock(time=config.time, series=config.series, origin=origin, unit=unit),
+    )
+
+
+def _time_to_change(train: list[Series], scale: Scale) -> float:
+    """About how long the state takes to move by one deviation, so that slopes are near 1.
+
+    It looks ever further ahead, because the change between neighbouring rows may be all noise.
+    """
+    paths = [(s.times, _filled(s.times, scale.apply(s.states))) for s in train]
+    lag = 1
+    while True:
+        span = np.concatenate([t[lag:] - t[:-lag] for t, _ in paths]).mean()
+        change = np.sqrt(np.square(np.vstack([y[lag:] - y[:-lag] for _, y in paths])).mean())
+        if change >= 0.5 or (lag := 2 * lag) >= max(map(len, train)):
+            return float(span / max(change, 0.1))
+
+
+def _stack(series: Sequence[Series]) -> tuple[Tensor, Tensor]:
+    """The paths, which stay in float64 for their times, and the states."""
+    longest = max(map(len, series))
+    paths, states = [], []
+    for one in series:
+        padding = ((0, longest - len(one)), (0, 0))
+        paths.append(np.pad(np.column_stack([one.times, one.inputs]), padding, "edge"))
+        states.append(np.pad(one.states, padding, constant_values=np.nan))
+    return torch.tensor(np.stack(paths)), torch.tensor(np.stack(states), dtype=torch.float32)
+
+
+def _segments(train: list[Series], length: int | None) -> tuple[Split, Tensor]:
+    pieces: list[Series] = []
+    links, starts = [], []
+    for series in train:
+        guess, step = _filled(series.times, series.states), length or len(series)
+        for begin in range(0, len(series) - 1, step):
+            piece, followed = series[begin : begin + step + 1], begin + step + 1 < len(series)
+            if followed:  # The last row is the next one's first, and counts there.
+                blank = np.full_like(piece.states[:1], np.nan)
+                piece = replace(piece, states=np.vstack([piece.states[:-1], blank]))
+            links.append((len(pieces), len(pieces) + 1 if followed else -1))
+            pieces.append(piece)
+            starts.append(guess[begin])
+    return Split(*_stack(pieces), links=torch.tensor(links)), torch.tensor(np.stack(starts)).float()
+
+
+def whole(series: Sequence[Series], firsts: Sequence[int]) -> Split:
+    """Series to forecast. So many `firsts` of each one's measured rows are known, not scored."""
+    paths, states = _stack(series)
+    measured = states.isfinite().any(2)
+    given = (measured & (measured.cumsum(1) <= torch.tensor(firsts)[:, None]))[..., None]
+    rows = int(given.nonzero()[:, 1].max()) + 1 if given.any() else 1
+    known = states.where(given, torch.nan)[:, :rows]
+    return Split(paths, states.where(~given, torch.nan), known=known)
+
+
+def _scored(series: Sequence[Series], start_rows: int) -> Split:
+    """At most half of each series is given away."""
+    measured = [int(np.isfinite(one.states).any(1).sum()) for one in series]
+    return whole(series, [max(1, min(start_rows, count // 2)) for count in measured])
+
+
+def series_for(signature: Signature, config: Data, table: Table) -> list[Series]:
+    """A trained model's view of new series. Without the column of series, there is one."""
+    assert signature.clock is not None and signature.features is not None
+    columns = {
+        "time": signature.clock.time,
+        "series": signature.clock.series,
+        "targets": signature.targets,
+        "inputs": [feature.name for feature in signature.features],
+    }
+    found = read_series(table, config.model_copy(update=columns), ASKER)
+    return [series.standardised(signature) for series in found]

@@ -1,0 +1,69 @@
+"""What a model takes and gives. It is saved with the model, so that it predicts on its own."""
+
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from haltode.choices import Task
+
+Numbers = NDArray[np.float64]
+Label = int | float | str
+
+
+class Scale(BaseModel, frozen=True):
+    """The mean and the standard deviation of each column, in the training split."""
+
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def fit(cls, values: Numbers, chosen: bool | NDArray[np.bool_] = True) -> Self:
+        """Ignores NaN. A column that is not `chosen` stays as it is."""
+        mean, std = np.nanmean(values, 0), np.nanstd(values, 0)
+        varies = std > 1e-12 * np.abs(mean)  # A constant's deviation is rounding, not zero.
+        return cls(
+            mean=np.where(chosen, mean, 0).tolist(), std=np.where(chosen & varies, std, 1).tolist()
+        )
+
+    def apply(self, values: Numbers) -> Numbers:
+        return (values - self.mean) / self.std
+
+    def undo(self, values: Numbers) -> Numbers:
+        return values * self.std + self.mean
+
+
+class Feature(BaseModel, frozen=True):
+    """An input column, which is `width` numbers. Text is one-hot in its `categories`."""
+
+    name: str
+    width: int = 1
+    categories: list[str] | None = None
+
+
+class Clock(BaseModel, frozen=True):
+    """The columns that place a row of a time series. The model's time is (t − origin) / unit."""
+
+    time: str
+    series: str | None
+    origin: float
+    unit: float
+    segments: int = 0
+
+
+class Signature(BaseModel, frozen=True):
+    task: Task | Literal["trajectory"] = "classification"
+    shape: list[int]  # of one sample's inputs
+    classes: int | None = None
+    labels: list[Label] | None = None  # of the classes, unless they are just their numbers
+    features: list[Feature] | None = None  # None for a dataset that has no columns
+    scale: Scale | None = None  # of the features. Images are standardised by the model
+    fill: list[float] | None = None  # for missing features, if they may be
+    targets: list[str] = []
+    target_scale: Scale | None = None
+    clock: Clock | None = None
+
+    @property
+    def images(self) -> bool:
+        return len(self.shape) == 3

@@ -1,0 +1,137 @@
+"""What a table's target columns ask a model to learn, and their values."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from haltode.choices import Task
+from haltode.errors import DataError
+from haltode.training.config import Data
+from haltode.training.data.features import codes_in, is_categorical, require_values, vocabulary
+from haltode.training.data.signature import Label, Numbers
+from haltode.training.data.table import Table, Text
+
+_MOST_GUESSED_CLASSES = 20
+_OF_CLASSES = {"cross_entropy", "binary_cross_entropy", "kl_divergence"}
+_CODE = re.compile(r"0\d")  # A label such as 007, whose zeros would be lost in a number.
+_KEY = "data.targets"
+
+
+def target_names(config: Data, table: Table) -> list[str]:
+    if not config.targets and not table.matching("y"):
+        raise DataError(f"Name what to predict from {table.source} in {_KEY}. {table.listing()}")
+    return list(dict.fromkeys(table.find(name, _KEY) for name in config.targets or ["y"]))
+
+
+def entry_names(table: Table, names: Sequence[str]) -> list[str]:
+    """A name for each number, where a column has several in a cell."""
+    widths = [int(np.prod(table.shape(name))) for name in names]
+    pairs = zip(names, widths, strict=True)
+    return [name if width == 1 else f"{name}_{i}" for name, width in pairs for i in range(width)]
+
+
+def read_targets(
+    config: Data, losses: Collection[str], tables: Sequence[Table], notices: list[str]
+) -> tuple[Task, list[Label] | None, Numbers]:
+    """The task, its labels, and each row's values or its label's place. NaN is a missing one."""
+    names = target_names(config, tables[0])
+    single = len(entry_names(tables[0], names)) == 1
+    if config.task == "classification" and not single:
+        raise DataError(
+            f"A classification has one column of labels, and {_KEY} has several numbers a row. "
+            "Set data.task to distribution for one-hot rows, or to multilabel."
+        )
+    labels: list[Label] | None = None
+    task = config.task
+    if single and task in ("auto", "classification") and _is_text(config, tables[0], names[0]):
+        words = vocabulary(tables, names[0], config.case_sensitive, notices)
+        parts = []
+        for table in tables:
+            codes = codes_in(table, table.find(names[0], _KEY), words, config.case_sensitive)
+            parts.append([np.where(codes < 0, np.nan, codes)[:, None]])
+        task, labels = "classification", [*words]
+    else:
+        parts = [[table.numbers(table.find(name, _KEY)) for name in names] for table in tables]
+    values: Numbers = np.block(parts)
+    if task == "auto":
+        task = _guess(names[0], values, losses, notices)
+    for table, columns in zip(tables, parts, strict=True):
+        for name, column in zip(names, columns, strict=True):
+            if config.missing == "error":
+                require_values(table, name, column)
+            _check_range(task, table, name, column, labels is None)
+        if task == "distribution":
+            _check_sums(table, names[-1], np.hstack(columns))
+    if task == "classification" and labels is None:
+        numbers = np.unique(values[~np.isnan(values)])
+        labels = [int(number) for number in numbers]
+        values = np.where(np.isnan(values), np.nan, numbers.searchsorted(values))
+    if labels is not None:
+        _check_classes(tables, names[0], labels)
+    return task, labels, values
+
+
+def _is_text(config: Data, table: Table, name: str) -> bool:
+    if is_categorical(config, table, name):
+        return True
+    column = table.columns[name]
+    cells = column.values if isinstance(column, Text) else ()
+    return any(map(_CODE.match, cells)) and all(cell.isdecimal() for cell in cells if cell)
+
+
+def _guess(name: str, values: Numbers, losses: Collection[str], notices: list[str]) -> Task:
+    """From the loss if that says, and otherwise from the numbers."""
+    present, single = values[~np.isnan(values)], values.shape[1] == 1
+    whole = single and (present == present.round()).all()
+    if "binary_cross_entropy" in losses and not whole:
+        return "multilabel"
+    if _OF_CLASSES.intersection(losses):
+        return "classification" if single else "distribution"
+    if not whole or {"mse", "huber"}.intersection(losses):
+        return "regression"
+    few = (count := len(np.unique(present))) <= _MOST_GUESSED_CLASSES
+    notices.append(
+        f"{name!r} has {count:,} different whole numbers, which are taken as "
+        f"{'classes' if few else 'quantities'}. Set data.task to decide."
+    )
+    return "classification" if few else "regression"
+
+
+def _check_range(task: Task, table: Table, name: str, values: Numbers, numeric: bool) -> None:
+    if task == "classification" and numeric:
+        bad, expected = values % 1 > 0, "a class, which is text or a whole number"
+    elif task in ("multilabel", "distribution"):
+        bad, expected = (values < 0) | (values > 1), "a probability"
+    else:
+        return
+    if bad.any():
+        raise table.error(
+            name,
+            bad.any(1).argmax(),
+            f"{values[bad][0]:g} is not {expected}. To predict quantities, set data.task to "
+            "regression and loss.task to mse or huber.",
+        )
+
+
+def _check_sums(table: Table, name: str, values: Numbers) -> None:
+    sums = values.sum(1)
+    if (bad := abs(sums - 1) > 0.005 * values.shape[1] + 1e-9).any():  # Two decimals will do.
+        raise table.error(
+            name,
+            bad.argmax(),
+            f"the row's probabilities add up to {sums[bad][0]:g}, not 1. If each stands alone, set "
+            "data.task to multilabel and loss.task to binary_cross_entropy.",
+        )
+
+
+def _check_classes(tables: Sequence[Table], name: str, labels: Sequence[Label]) -> None:
+    where, rows = f"The column {name!r} of {tables[0].source}", sum(map(len, tables))
+    if len(labels) < 2:
+        raise DataError(f"{where} has fewer than two classes, so there is nothing to learn.")
+    if len(labels) > max(rows // 2, _MOST_GUESSED_CLASSES):
+        raise DataError(
+            f"{where} has {len(labels):,} different labels in {rows:,} rows, such as "
+            f"{labels[0]!r}. If they are quantities, write them as plain numbers and set "
+            "data.task to regression."
+        )

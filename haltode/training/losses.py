@@ -1,0 +1,165 @@
+"""The task loss: torch's own or the user's, alone or in a weighted sum."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltode import registry
+from haltode.errors import PluginError, TrainingError
+from haltode.training.config import Loss
+from haltode.training.data.signature import Signature
+
+# The losses that suit each task. The first is the default.
+_SUITED = {
+    "classification": ("cross_entropy", "kl_divergence", "binary_cross_entropy", "mse", "huber"),
+    "distribution": ("kl_divergence", "cross_entropy", "mse", "huber"),
+    "multilabel": ("binary_cross_entropy", "mse", "huber"),
+    "regression": ("mse", "huber"),
+    "trajectory": ("mse", "huber"),
+}
+_OF_ONE_SCORE = {"mse", "huber", "binary_cross_entropy"}
+_EXPECTED = (
+    "Expected a scalar tensor that is computed from the outputs, such as `errors.mean()`, or "
+    "`(scalar, stats)` with `stats` a dict from names to numbers."
+)
+
+Stats = dict[str, Tensor]
+
+
+def loss_weights(config: Loss, signature: Signature) -> dict[str, float]:
+    return {_SUITED[signature.task][0]: 1.0} if config.task == "auto" else config.weights
+
+
+def output_width(config: Loss, signature: Signature) -> int:
+    """Two classes have one score, whose sign decides, unless a loss needs a score for each."""
+    if signature.classes == 2 and _OF_ONE_SCORE.issuperset(config.weights):
+        return 1
+    return signature.classes or len(signature.targets)
+
+
+def gives_logits(config: Loss, signature: Signature) -> bool:
+    """Whether the scores are trained as logits, which a registered loss is taken to do."""
+    return not {"mse", "huber"}.issuperset(loss_weights(config, signature))
+
+
+class Value(NamedTuple):
+    total: Tensor
+    terms: dict[str, Tensor]  # before their weights
+    stats: Stats
+
+
+class TaskLoss:
+    def __init__(self, config: Loss, signature: Signature, device: torch.device) -> None:
+        self._config, self.weights = config, loss_weights(config, signature)
+        self._own: dict[str, Callable[..., tuple[Tensor, Stats]]] = {}
+        suited, unused = _SUITED[signature.task], set(config.options)
+        for name in self.weights:
+            if name not in registry.BUILT_IN["loss"]:
+                self._own[name] = own = _Registered(name, config.options, device)
+                unused -= own.options.keys()
+            elif name not in suited:
+                raise TrainingError(
+                    f"loss.task has {name}, which does not suit a {signature.task}. Choose from "
+                    f"{', '.join(suited)}, or change data.task."
+                )
+        if unused:
+            raise PluginError(f"loss.options has {sorted(unused)}, which no loss here takes.")
+        if config.label_smoothing and signature.target_scale is not None:
+            raise TrainingError(f"A {signature.task} has no labels. Remove loss.label_smoothing.")
+        self._independent = signature.task == "multilabel"
+
+    def __call__(self, outputs: Tensor, targets: Tensor, halt_time: Tensor) -> Value:
+        terms, stats = {}, Stats()
+        for name in self.weights:
+            if name in self._own:
+                terms[name], more = self._own[name](outputs, targets, halt_time)
+                prefix = f"{name}." if len(self._own) > 1 else ""
+                stats |= {prefix + key: value for key, value in more.items()}
+            else:
+                terms[name] = self._built_in(name, outputs, targets)
+        first, *rest = (x if (w := self.weights[n]) == 1 else w * x for n, x in terms.items())
+        return Value(sum(rest, first), terms if rest else {}, stats)
+
+    def _built_in(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        smoothing, width = self._config.label_smoothing, outputs.shape[-1]
+        if name == "cross_entropy":
+            return F.cross_entropy(outputs, targets, label_smoothing=smoothing)
+        signs = width == 1 and not targets.is_floating_point() and name in ("mse", "huber")
+        if not targets.is_floating_point():
+            targets = (targets[:, None] if width == 1 else F.one_hot(targets, width)).to(outputs)
+        if smoothing:
+            targets = (1 - smoothing) * targets + smoothing / (
+                2 if width == 1 or self._independent else width
+            )
+        targets = 2 * targets - 1 if signs else targets
+        match name:
+            case "mse":
+                return F.mse_loss(outputs, targets)
+            case "huber":
+                return F.huber_loss(outputs, targets, delta=self._config.huber_delta)
+            case "binary_cross_entropy":
+                return F.binary_cross_entropy_with_logits(outputs, targets)
+            case _:  # Only "batchmean" is the divergence: "mean" also divides by the classes.
+                return F.kl_div(outputs.log_softmax(1), targets, reduction="batchmean")
+
+
+class _Registered:
+    """A user's loss, given the options that it names, and held to what it must return."""
+
+    def __init__(self, name: str, options: Mapping[str, Any], device: torch.device) -> None:
+        self._name, function = name, registry.find("loss", name)
+        named = registry.signature(function).parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in named.values())
+        self.options = {key: x for key, x in options.items() if takes_all or key in named}
+        self._keywords = self.options
+        if isinstance(function, type):  # Its options are for making it.
+            function, self._keywords = registry.make(function, "loss.options", self.options), {}
+        self._function = function.to(device) if isinstance(function, nn.Module) else function
+        wanted = registry.signature(function)
+        self._timed = "halt_time" in wanted.parameters
+        try:
+            wanted.bind(None, None, **self._keywords, **({"halt_time": 0} if self._timed else {}))
+        except TypeError as error:
+            raise PluginError(
+                f"The loss {name!r} cannot be called with (outputs, targets) and loss.options: "
+                f"{error}."
+            ) from None
+
+    def __call__(self, outputs: Tensor, targets: Tensor, halt_time: Tensor) -> tuple[Tensor, Stats]:
+        more = {"halt_time": halt_time} if self._timed else {}
+        given = self._function(outputs, targets, **self._keywords, **more)
+        loss, stats = given if isinstance(given, tuple) and len(given) == 2 else (given, {})
+        if not (
+            isinstance(loss, Tensor)
+            and loss.numel() == 1
+            and loss.is_floating_point()
+            and (loss.requires_grad or not outputs.requires_grad)
+            and isinstance(stats, Mapping)
+            and all(isinstance(key, str) and _is_number(x) for key, x in stats.items())
+        ):
+            raise PluginError(f"The loss {self._name!r} returned {_show(given)}. {_EXPECTED}")
+        return loss.reshape(()), {
+            key: x.detach().reshape(()) if isinstance(x, Tensor) else torch.tensor(float(x))
+            for key, x in stats.items()
+        }
+
+
+def _is_number(x: object) -> bool:
+    return isinstance(x, Real) or (isinstance(x, Tensor) and x.numel() == 1 and not x.is_complex())
+
+
+def _show(x: object, alone: bool = True) -> str:
+    if isinstance(x, Tensor):
+        detached = " with no gradient" if alone and not x.requires_grad else ""
+        return f"a {str(x.dtype).removeprefix('torch.')} tensor of shape {tuple(x.shape)}{detached}"
+    if isinstance(x, tuple | list) and len(x) <= 4:
+        parts = (_show(part, i == 0) for i, part in enumerate(x))
+        return f"a {type(x).__name__} of {len(x)}: ({', '.join(parts)})"
+    if isinstance(x, Mapping) and len(x) <= 16:
+        return "{" + ", ".join(f"{key!r}: {_show(part, False)}" for key, part in x.items()) + "}"
+    return "None" if x is None else f"the {type(x).__name__} {reprlib.repr(x)}"

@@ -1,0 +1,223 @@
+"""A saved model, and its predictions."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor, nn
+
+from haltode.choices import check_choice
+from haltode.errors import SolveError
+from haltode.models.network import Network, Result
+from haltode.solvers.results import Status
+from haltode.solvers.settings import check_count
+from haltode.training import model_file
+from haltode.training.data import readers
+from haltode.training.data.features import inputs_for
+from haltode.training.data.numerals import Mark
+from haltode.training.data.series import series_for, whole
+from haltode.training.data.signature import Label
+from haltode.training.data.table import Table
+from haltode.training.devices import choose_device
+from haltode.training.losses import gives_logits
+from haltode.training.objective import classes_of
+from haltode.training.records import MODEL_FILE, Column
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One entry for each row that was given, in order, on the CPU. A failed row has NaN or None."""
+
+    outputs: Float[Tensor, "rows outputs"]  # the head's scores, or quantities in the data's units
+    labels: list[Label | None] | None  # of a model that picks a class
+    probabilities: Float[Tensor, "rows classes"] | None  # if its loss makes the scores logits
+    halt_time: Float[Tensor, " rows"]
+    halted: Bool[Tensor, " rows"]  # false where the row ran to `t_max`
+    evaluations: Int64[Tensor, " rows"]  # of the field
+    failed: Bool[Tensor, " rows"]
+    _table: Table = field(repr=False, compare=False)
+
+
+class TrainedModel:
+    """What `haltode.load` returns.
+
+    Attributes:
+        config: The experiment, with every key.
+        features: The input columns, or None if the training data had no names.
+        targets: The names of what it predicts, if they had any.
+        classes: The labels, in the order of a prediction's `probabilities`, or None.
+        module: The `nn.Module`, whose `state_dict` is the file's tensors.
+    """
+
+    def __init__(self, saved: model_file.Saved, device: torch.device) -> None:
+        self._config, self._signature, self._device = saved.config, saved.signature, device
+        signature = saved.signature
+        self.module: nn.Module = saved.model.to(device)
+        self.config = saved.config.model_dump(mode="json")
+        self.features = None if signature.features is None else [f.name for f in signature.features]
+        self.targets = list(signature.targets)
+        self.classes: list[Label] | None = None
+        if signature.task == "distribution":
+            self.classes = [*signature.targets]
+        elif signature.classes is not None:
+            self.classes = [*(signature.labels or range(signature.classes))]
+
+    def __repr__(self) -> str:
+        model, shape = self._config.model, tuple(self._signature.shape)
+        return f"TrainedModel({model.kind}, {self._signature.task}, inputs of shape {shape})"
+
+    @torch.no_grad()
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        batch_size: int = 256,
+        seed: int = 0,
+        skip_failed: bool = False,
+        decimal: Mark | None = None,
+    ) -> Prediction:
+        """Predict from raw inputs, which are standardised as in training.
+
+        Args:
+            inputs: An array or tensor with a row for each sample; a data frame or a mapping of
+                columns; or the path of a CSV, Parquet, NPZ or NPY file.
+            seed: Fixes an SDE's noise.
+            skip_failed: Mark a row whose solve fails, instead of raising `SolveError`.
+            decimal: "point" or "comma", for a file whose numbers can be read both ways.
+        """
+        check_count("batch_size", batch_size)
+        check_count("seed", seed, least=0)
+        if decimal is not None:
+            check_choice("decimal", decimal, Mark)
+        table = self._read(inputs, decimal)
+        rows, width = len(table), None
+        time, outputs = torch.full((rows,), torch.nan), torch.empty(0)
+        halted = torch.zeros(rows, dtype=torch.bool)
+        evaluations, status = torch.zeros(2, rows, dtype=torch.int64)
+        for places, sample, step, result in self._solve(table, batch_size, seed):
+            if width is None:
+                outputs = torch.full((rows, width := result.outputs.shape[-1]), torch.nan)
+            evaluations[places] = result.stats.evaluations.cpu()[sample]
+            status[places] = result.status.cpu()[sample]
+            if result.solved is not None:
+                solved = torch.isin(sample, result.solved.cpu())
+                places, step = places[solved], step[solved]
+                sample = torch.searchsorted(result.solved.cpu(), sample[solved])
+            found = result.outputs.cpu()
+            outputs[places] = found[sample, step] if found.ndim == 3 else found[sample]
+            time[places], halted[places] = result.time.cpu()[sample], result.halted.cpu()[sample]
+        failed = ~outputs.isfinite().all(1)
+        if failed.any() and not skip_failed:
+            bad = failed.nonzero()[:, 0].tolist()
+            cause = (
+                Status(code) if (code := int(status[bad[0]])) > Status.EVENT else Status.NONFINITE
+            )
+            raise SolveError(
+                f"The solve failed for {len(bad):,} of the rows of {table.source}, first for row "
+                f"{table.rows[bad[0]]} ({cause.name}). They may lie far outside the training "
+                "data. To predict the others, pass skip_failed=True, or --skip-failed.",
+                bad,
+            )
+        if clock := self._signature.clock:
+            time *= clock.unit
+        return Prediction(
+            *self._interpret(outputs, failed), time, halted, evaluations, failed, table
+        )
+
+    def _read(self, inputs: Any, decimal: Mark | None) -> Table:
+        if isinstance(inputs, str | os.PathLike):
+            clock = self._signature.clock
+            wanted = [*(self.features or ()), *([clock.time, *self.targets] if clock else ())]
+            return readers.read_file(os.fspath(inputs), wanted, decimal)[-1]
+        read = readers.from_columns if readers.is_table(inputs) else readers.from_array
+        return replace(read(inputs, "the input"), decimal=decimal)
+
+    def _solve(
+        self, table: Table, size: int, seed: int
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Result]]:
+        """Each batch's rows of the table, each one's sample and place in it, and the result."""
+        if isinstance(self.module, Network):
+            inputs = inputs_for(self._signature, table, self._config.data.case_sensitive)
+            for number, places in enumerate(torch.arange(len(table)).split(size)):
+                result = self.module(inputs[places].to(self._device), seed << 32 | number)
+                yield places, (sample := torch.arange(len(places))), sample, result
+            return
+        series = series_for(self._signature, self._config.data, table)
+        for start in range(0, len(series), size):
+            some = series[start : start + size]
+            batch = whole(some, [self._config.model.start_rows] * len(some)).to(self._device)
+            lengths = torch.tensor([len(one) for one in some])
+            yield (
+                torch.tensor(np.concatenate([one.rows for one in some])),
+                torch.repeat_interleave(lengths),
+                torch.cat([torch.arange(len(one)) for one in some]),
+                self.module(batch.inputs, batch.known),
+            )
+
+    def _interpret(
+        self, outputs: Tensor, failed: Tensor
+    ) -> tuple[Tensor, list[Label | None] | None, Tensor | None]:
+        signature, loss = self._signature, self._config.loss
+        if signature.target_scale is not None:
+            return torch.tensor(signature.target_scale.undo(outputs.double().numpy())), None, None
+        probabilities = None
+        if gives_logits(loss, signature):
+            if self.classes is not None and outputs.shape[1] == 1:
+                probabilities = torch.cat([-outputs, outputs], 1).sigmoid()
+            elif self.classes is None or set(loss.weights) == {"binary_cross_entropy"}:
+                probabilities = outputs.sigmoid()
+            else:
+                probabilities = outputs.softmax(1)
+        if self.classes is None:
+            return outputs, None, probabilities
+        picks = zip(classes_of(outputs).tolist(), failed.tolist(), strict=True)
+        return outputs, [None if bad else self.classes[i] for i, bad in picks], probabilities
+
+    def _tabulate(self, prediction: Prediction) -> tuple[list[Column], list[str]]:
+        """The table that `haltode predict` prints, and what it should say beside it."""
+        table, clock = prediction._table, self._signature.clock
+        columns: list[Column] = [("row", table.rows)]
+        for name in filter(None, (clock.series, clock.time) if clock else ()):
+            for own in table.matching(name):
+                values, codes = table.text(own)
+                columns.append((name, [values[code] for code in codes]))
+        if prediction.labels is not None:
+            columns.append(("label", prediction.labels))
+        if prediction.probabilities is not None:
+            names = [f"probability_{name}" for name in self.classes or self.targets]
+            columns += zip(names, _digits(prediction.probabilities.T), strict=True)
+        elif self.classes is None:
+            columns += zip(self.targets, _digits(prediction.outputs.T), strict=True)
+        else:
+            scored = self.classes[-prediction.outputs.shape[1] :]
+            names = [f"score_{name}" for name in scored]
+            columns += zip(names, _digits(prediction.outputs.T), strict=True)
+        if clock is None:
+            columns.append(("halt_time", _digits(prediction.halt_time[None])[0]))
+            columns.append(("halted", prediction.halted.tolist()))
+            columns.append(("evaluations", prediction.evaluations.tolist()))
+        notices = list(table.notices)
+        if failures := int(prediction.failed.sum()):
+            notices.append(f"Rows whose solve failed are empty: {failures:,}.")
+        return columns, notices
+
+
+def _digits(columns: Tensor) -> list[list[float | None]]:
+    """The shortest decimals that give each number back in its own type, and None for NaN."""
+    return [[float(str(x)) if np.isfinite(x) else None for x in row] for row in columns.numpy()]
+
+
+def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> TrainedModel:
+    """The model in a file that training saved, or in the folder of a run.
+
+    Args:
+        device: Where it is to predict, or "auto" for CUDA if there is one.
+    """
+    file = Path(path).expanduser()
+    chosen = choose_device("device", device)
+    return TrainedModel(model_file.load(file / MODEL_FILE if file.is_dir() else file), chosen)
