@@ -40,9 +40,11 @@ def plot(results: dict[Row, Sequence[Record]], path: Path) -> None:
         steps, across = zip(*(spread(results[r], "solver_steps_mean") for r in rows), strict=True)
         scores = [[100 * x for x in spread(results[r], "accuracy")] for r in rows]
         accuracy, up = zip(*scores, strict=True)
-        axes.errorbar(steps, accuracy, up, across, marker=marker, elinewidth=0.6, label=group)
+        line = axes.errorbar(steps, accuracy, up, across, marker, elinewidth=0.6, label=group)[0]
+        place = {"Halting": (6, -10), "Halting, kinetic": (-90, 5)}.get(group, (6, 5))
+        style = {"textcoords": "offset points", "fontsize": 8, "color": line.get_color()}
         for row, *point in zip(rows, steps, accuracy, strict=True):
-            axes.annotate(row.title, point, (5, 4), textcoords="offset points", fontsize=7)
+            axes.annotate(row.title, point, place, **style)
     axes.set(xlabel="Accepted solver steps for each test image", ylabel="Test accuracy, %")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")

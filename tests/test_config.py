@@ -1,6 +1,8 @@
 """Reading and checking configs."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -121,6 +123,16 @@ def test_the_fused_engine_takes_both_its_adjoints_on_both_its_devices(adjoint, w
     changes = ["solver.engine=fused", f"solver.adjoint={adjoint}", f"train.device={where}"]
     config = load("ait_mnist", changes)
     assert (config.solver.adjoint, config.train.device) == (adjoint, where)
+
+
+def test_the_manual_names_every_key():
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
+    sections = load("ait_mnist").model_dump(exclude={"name"})
+    keys = [
+        *(key for keys in sections.values() for key in keys),
+        *sections["optimizer"]["schedule"],
+    ]
+    assert [key for key in keys if not re.search(rf"[`.]{key}`", manual)] == []
 
 
 def test_every_problem_is_reported_at_once():

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import haltode
+from haltode.training.config import Config
+from haltode.training.config_files import parse
 
 ROOT = Path(__file__).parents[1]
 LIBRARY = f"from haltode import {', '.join(name for name in haltode.__all__ if name != 'load')}"
@@ -61,6 +63,29 @@ def test_the_python_examples_run(page):
     assert examples
     for example in examples:
         exec(example, {})
+
+
+def examples(page, language):
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_manuals_plugin_trains_and_its_prediction_commands_run(tmp_path):
+    (tmp_path / "lab.py").write_text(*examples("extending.md", "python"))
+    (tmp_path / "lab.yaml").write_text(*examples("extending.md", "yaml"))
+    brief = (
+        'haltode() { [ $1 = train ] && set -- "$@" --set train.max_steps=2; $0 -m haltode "$@"; }'
+    )
+    script = [brief, *examples("extending.md", "sh"), *examples("predicting.md", "sh")]
+    output = run("bash", "-ec", "\n".join(script), sys.executable, cwd=tmp_path)
+    assert "Data: quadrants, 400 training" in output
+    assert re.search(r"row,label,score_1,halt_time,halted,evaluations\n2,.*\n3,.*\n$", output)
+    assert "tensor" in run(sys.executable, "-c", *examples("predicting.md", "python"), cwd=tmp_path)
+
+
+@pytest.mark.parametrize(("page", "key"), [("data.md", "species"), ("trajectories.md", "angle")])
+def test_the_manuals_configs_are_valid(page, key):
+    assert key in Config.check(parse(examples(page, "yaml")[0].encode())).data.targets
 
 
 @pytest.fixture

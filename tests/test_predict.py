@@ -55,7 +55,8 @@ def test_columns_are_found_by_name_in_whatever_holds_them(classifier, tmp_path, 
     frame.iloc[:, ::-1].to_csv(tmp_path / "bare.csv", header=False, index=False)
     for inputs in (frame, frame.to_records(), *tmp_path.iterdir()):
         got = model.predict(inputs, batch_size=5)
-        assert_close((got.outputs, got.halt_time), (expected.outputs, expected.halt_time))
+        assert_close(got.halt_time, expected.halt_time)
+        assert_close(got.outputs, expected.outputs, rtol=1e-5, atol=1e-5)  # The batches differ.
 
 
 @pytest.mark.parametrize(
