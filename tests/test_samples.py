@@ -89,6 +89,7 @@ def test_the_task_follows_from_the_config_or_else_the_targets(table, cells, keys
         ({"y": [f"{i} kg" for i in range(150)]}, {}, "150 different labels"),
         ({"y": [0, 2] * 75}, {"task": "multilabel"}, "row 3.*2 is not a probability"),
         ({"y": [0.5] * 150}, {"targets": ["y", "width"], "task": "distribution"}, "add up to"),
+        ({}, {"targets": ["site", "species"]}, "'site'.*is text"),
         ({}, {"targets": "species", "features": "Species"}, "is a target"),
         ({"width": [""] * 150}, {"targets": "species", "missing": "mean"}, "'width' is empty"),
         ({"width": [""] * 150}, {"targets": "species", "missing": "drop"}, "Every row"),

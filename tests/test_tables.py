@@ -180,6 +180,13 @@ def test_an_npz_may_have_images_and_its_own_test_set(tmp_path, axes):
     assert_close(data.test.inputs, images[6:])
 
 
+def test_an_array_that_is_no_column_can_be_ignored(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.ones((9, 2)), y=np.arange(9) % 2, names=["a", "b"])
+    with pytest.raises(DataError, match=r"'names'.*has 2 for 9.*data\.ignore"):
+        dataset(path)
+    assert dataset(path, ignore="names").signature.shape == [2]
+
+
 def test_an_npz_is_never_unpickled(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -148,6 +148,12 @@ def test_a_bad_series_is_named(tmp_path, changes, words):
         dataset(write_csv(tmp_path / "s.csv", columns), FIT, time="t", series="s", inputs="u")
 
 
+def test_a_target_cannot_drive_itself(tmp_path):
+    path = write_csv(tmp_path / "s.csv", {"t": range(5), "y": range(5)})
+    with pytest.raises(DataError, match=r"is in data\.inputs and is a target"):
+        dataset(path, FIT, time="t", inputs="Y")
+
+
 def test_the_generated_pendulum_follows_its_equation():
     _, (table,) = generated.pendulum(configure("pendulum").data, seed=0)
     t, torque, *seen = (table.columns[n][:41] for n in ("t", "torque", "angle", "velocity"))

@@ -2,12 +2,12 @@
 
 import io
 import re
-import reprlib
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 import numpy as np
@@ -102,18 +102,34 @@ def from_array(array: Any, source: str) -> Table:
     return replace(from_columns({"1": array}, source), named=False)
 
 
+class _Columns(dict[str, Any]):
+    """A column that cannot be read is an error only if it is used."""
+
+    def __getitem__(self, name: str) -> Column:
+        if isinstance(column := super().__getitem__(name), DataError):
+            raise DataError(f"{column} To train without it, list it in data.ignore.")
+        return column
+
+
 def from_columns(given: Mapping[Any, Any], source: str) -> Table:
     """Rows count from 0, as arrays do. A data frame will do for the mapping."""
-    columns = {str(name): _column(cells, f"{name!r} in {source}") for name, cells in given.items()}
-    lengths = {n: len(c.codes if isinstance(c, Text) else c) for n, c in columns.items()}
-    if not any(lengths.values()):
+    columns, lengths = _Columns(), {}
+    for name, cells in ((str(name), cells) for name, cells in given.items()):
+        try:
+            columns[name] = column = _column(cells, f"{name!r} in {source}")
+            lengths[name] = len(column.codes if isinstance(column, Text) else column)
+        except DataError as error:
+            columns[name] = error
+    if columns and not lengths:
+        raise next(iter(columns.values()))
+    if not (rows := max(multimode(lengths.values()), default=0)):
         raise DataError(f"{source} has no rows.")
-    if len(set(lengths.values())) > 1:
-        raise DataError(
-            f"The columns of {source} must have one entry for each row, but their lengths are "
-            f"{reprlib.repr(lengths)}."
+    for name in (name for name, length in lengths.items() if length != rows):
+        columns[name] = DataError(
+            f"{name!r} in {source} must have one entry for each row, but it has "
+            f"{lengths[name]:,} for {rows:,}."
         )
-    return Table(source, columns, range(max(lengths.values())))
+    return Table(source, columns, range(rows))
 
 
 def _column(cells: Any, what: str) -> Column:
@@ -128,8 +144,8 @@ def _column(cells: Any, what: str) -> Column:
             array = np.stack(list(array))
         if array.dtype == object and array.ndim > 1:
             array = array.astype(np.float64)
-    except (ValueError, TypeError) as error:
-        raise DataError(f"The rows of {what} must be numbers of one shape: {error}") from None
+    except (ValueError, TypeError):
+        raise DataError(f"The rows of {what} must all be numbers of one shape.") from None
     if array.dtype.kind in "OUS" and array.ndim and array.size == len(array):
         return Text.of(array.reshape(-1))
     if array.dtype.kind not in "biufmM" or not array.ndim or 0 in array.shape[1:]:

@@ -95,6 +95,9 @@ def from_tables(
 ) -> Dataset:
     """A second table is the test set."""
     config = config.model_copy(update={"targets": target_names(config, tables[0])})
+    inputs = [tables[0].find(name, "data.inputs") for name in config.inputs]
+    if both := [name for name in inputs if name in config.targets]:
+        raise DataError(f"{both[0]!r} is in data.inputs and is a target. Keep it in one.")
     train, *given = (read_series(table, config) for table in tables)
     if given:
         test = given[0]

@@ -51,6 +51,11 @@ def read_targets(
             codes = codes_in(table, table.find(names[0], _KEY), words, config.case_sensitive)
             parts.append([np.where(codes < 0, np.nan, codes)[:, None]])
         task, labels = "classification", [*words]
+    elif worded := [name for name in names if not tables[0].is_numeric(name)]:
+        raise DataError(
+            f"The target {worded[0]!r} of {tables[0].source} is text. Text can be the only target "
+            "of a classification; any other target must be numbers."
+        )
     else:
         parts = [[table.numbers(table.find(name, _KEY)) for name in names] for table in tables]
     values: Numbers = np.block(parts)
