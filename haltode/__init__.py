@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from haltode.compat import odeint, odeint_adjoint, odeint_event
-    from haltode.errors import SolveError
+    from haltode.errors import HaltodeError, SolveError
     from haltode.models.fields import as_field
     from haltode.models.flat import FlatParameters
     from haltode.models.halting import HaltingODE
@@ -26,6 +26,7 @@ __all__ = [
     "Event",
     "FlatParameters",
     "HaltingODE",
+    "HaltodeError",
     "Interpolant",
     "SolveError",
     "Status",
@@ -43,6 +44,7 @@ _HOMES = {
     "Event": "haltode.solving.arguments",
     "FlatParameters": "haltode.models.flat",
     "HaltingODE": "haltode.models.halting",
+    "HaltodeError": "haltode.errors",
     "Interpolant": "haltode.solving.interpolant",
     "SolveError": "haltode.errors",
     "Status": "haltode.solvers.results",

@@ -73,8 +73,9 @@ def test_the_stem_computes_what_its_layers_do_in_order(channels):
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_every_shipped_config_runs_and_its_model_loads(tmp_path, name):
+def test_every_shipped_config_runs_and_its_model_loads(tmp_path, name, device):
     data, changes = configure(name).data, ["train.max_steps=3", "data.download=false"]
+    changes.append(f"train.device={device}")
     if data.name == "cifar10":
         write_cifar(tmp_path / "cifar")
         changes.append(f"data.path={tmp_path / 'cifar'}")

@@ -24,7 +24,7 @@ from haltode.training.data.series import series_for, whole
 from haltode.training.data.signature import Label
 from haltode.training.data.table import Table
 from haltode.training.devices import choose_device
-from haltode.training.losses import gives_logits
+from haltode.training.losses import gives_logits, output_width
 from haltode.training.objective import classes_of
 from haltode.training.records import MODEL_FILE, Column
 
@@ -95,13 +95,29 @@ class TrainedModel:
         if decimal is not None:
             check_choice("decimal", decimal, Mark)
         table = self._read(inputs, decimal)
-        rows, width = len(table), None
-        time, outputs = torch.full((rows,), torch.nan), torch.empty(0)
+        outputs, time, halted, evaluations, status = self._gather(table, batch_size, seed)
+        failed = ~outputs.isfinite().all(1)
+        if not skip_failed and (bad := failed.nonzero()[:, 0].tolist()):
+            code = int(status[bad[0]])
+            cause = Status(code) if code > Status.EVENT else Status.NONFINITE
+            raise SolveError(
+                f"The solve failed for {len(bad):,} of the rows of {table.source}, first for row "
+                f"{table.rows[bad[0]]} ({cause.name}). They may lie far outside the training "
+                "data. To predict the others, pass skip_failed=True, or --skip-failed.",
+                bad,
+            )
+        if clock := self._signature.clock:
+            time *= clock.unit
+        meaning = self._interpret(outputs, failed)
+        return Prediction(*meaning, time, halted, evaluations, failed, table)
+
+    def _gather(self, table: Table, batch_size: int, seed: int) -> tuple[Tensor, ...]:
+        """Each row's outputs, time, whether it halted, evaluations and status."""
+        rows, width = len(table), output_width(self._config.loss, self._signature)
+        outputs, time = torch.full((rows, width), torch.nan), torch.full((rows,), torch.nan)
         halted = torch.zeros(rows, dtype=torch.bool)
         evaluations, status = torch.zeros(2, rows, dtype=torch.int64)
         for places, sample, step, result in self._solve(table, batch_size, seed):
-            if width is None:
-                outputs = torch.full((rows, width := result.outputs.shape[-1]), torch.nan)
             evaluations[places] = result.stats.evaluations.cpu()[sample]
             status[places] = result.status.cpu()[sample]
             if result.solved is not None:
@@ -111,23 +127,7 @@ class TrainedModel:
             found = result.outputs.cpu()
             outputs[places] = found[sample, step] if found.ndim == 3 else found[sample]
             time[places], halted[places] = result.time.cpu()[sample], result.halted.cpu()[sample]
-        failed = ~outputs.isfinite().all(1)
-        if failed.any() and not skip_failed:
-            bad = failed.nonzero()[:, 0].tolist()
-            cause = (
-                Status(code) if (code := int(status[bad[0]])) > Status.EVENT else Status.NONFINITE
-            )
-            raise SolveError(
-                f"The solve failed for {len(bad):,} of the rows of {table.source}, first for row "
-                f"{table.rows[bad[0]]} ({cause.name}). They may lie far outside the training "
-                "data. To predict the others, pass skip_failed=True, or --skip-failed.",
-                bad,
-            )
-        if clock := self._signature.clock:
-            time *= clock.unit
-        return Prediction(
-            *self._interpret(outputs, failed), time, halted, evaluations, failed, table
-        )
+        return outputs, time, halted, evaluations, status
 
     def _read(self, inputs: Any, decimal: Mark | None) -> Table:
         if isinstance(inputs, str | os.PathLike):
