@@ -28,6 +28,7 @@ from haltode.service.store import Store
 from haltode.training import config_files, loop
 from haltode.training.config import Config
 from haltode.training.optimizers import Optimizer
+from haltode.training.outcome import run_to_the_end
 from haltode.training.records import Record
 
 HALTODE = [sys.executable, "-m", "haltode"]
@@ -84,7 +85,11 @@ def profile(config: Config, out: Path) -> tuple[dict[str, list[float]], list[Rec
         mock.patch.object(Optimizer, "step", timed_update),
         mock.patch.object(torch.Tensor, "backward", timed_backward),
     ):
-        for record in loop.train(config, out):
+        for record in run_to_the_end(config, out):
+            if record["type"] == "state":
+                if "error" in record:
+                    raise HaltodeError(record["error"])
+                break
             laps.end("metrics" if record["type"] == "step" else "evaluation")
             records.append(record)
     return laps.seconds, records

@@ -48,6 +48,9 @@ class Client:
     def cancel(self, job_id: str) -> Json:
         return self._request("POST", _path(job_id, "cancel")).json()
 
+    def resume(self, job_id: str) -> Json:
+        return self._request("POST", _path(job_id, "resume")).json()
+
     def model(self, job_id: str) -> bytes:
         return self._request("GET", _path(job_id, "model")).content
 

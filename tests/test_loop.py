@@ -78,7 +78,8 @@ def test_training_stops_early_and_keeps_the_best_and_the_last(tmp_path, noise):
     assert steps == [best + 1, best + 1, best + 4]
     model = weights(tmp_path)
     run(tmp_path, noise | {"train": {"epochs": best + 1}})
-    assert_close(weights(tmp_path / "checkpoints/last.safetensors"), model, rtol=0, atol=0)
+    last = haltode.load(tmp_path / "checkpoints/last.safetensors").module.state_dict()
+    assert_close(last, model, rtol=0, atol=0)
 
 
 def test_a_gain_below_min_delta_does_not_renew_patience(tmp_path):
@@ -124,7 +125,7 @@ def test_another_run_in_the_folder_sets_those_checkpoints_aside(tmp_path, capsys
     assert main([*arguments, "optimizer.lr=1e30"]) == 1
     kept = (tmp_path / "checkpoints/last.safetensors").read_bytes()
     assert main([*arguments, "train.max_steps=1", "--set", "model.t_max=0.1"]) == 0
-    assert (tmp_path / "checkpoints-1/last.safetensors").read_bytes() == kept
+    assert (tmp_path / "unfinished-1/checkpoints/last.safetensors").read_bytes() == kept
     assert "Warning at step 1: 100% of the samples ran to t_max" in capsys.readouterr().err
 
 

@@ -7,12 +7,14 @@ from contextlib import ExitStack, closing
 
 import pytest
 import safetensors.torch
+from runs import configure, run, weights
 from servers import HALTODE, Server, haltode, have_ended, wait_for
 from torch.testing import assert_close
 
 from haltode.errors import ServiceError
 from haltode.service.dispatch import SILENCE_SECONDS
 from haltode.service.store import Store
+from haltode.training.checkpoints import read_last
 
 JOB = ("annuli_2d", "train.epochs=18", "data.test_samples=50")
 
@@ -67,11 +69,33 @@ def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_kille
             lines = [first, *watcher.stdout]
             assert watcher.wait() == 0
             assert server.job(job_id)["attempt"] >= 4
-            weights = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
+            got = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
 
     assert comparable(lines) == comparable(undisturbed.splitlines())
-    want = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    assert_close(weights, want, rtol=0, atol=0)
+    assert_close(got, weights(tmp_path), rtol=0, atol=0)
+
+
+def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
+    job = ("annuli_2d", "train.epochs=40", "train.eval_every=40", "train.save_every=10000")
+    undisturbed = run(tmp_path / "whole", *job)
+    with Server(tmp_path) as server:
+        job_id = server.submit(*job)
+        stored = wait_for(lambda: server.job(job_id)["last_seq"])
+    with closing(Store(tmp_path)) as store:
+        folder = store.folder_with(store.get(job_id), "last")
+    assert stored <= read_last(folder, configure(*job)).progress.step < 440
+
+    with Server(tmp_path) as server:
+        catch_at_new_work(server, job_id)
+        assert server.http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "cancelled"
+        assert haltode("resume", job_id, "--server", server.url).returncode == 0
+        records = server.follow(job_id)
+        assert server.http.post(f"/v1/jobs/{job_id}/resume").status_code == 409
+        got = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
+    assert [r["state"] for r in records if r["type"] == "state"] == ["cancelled", "succeeded"]
+    losses = [r["loss"] for r in records if r["type"] == "step"]
+    assert losses == [step["loss"] for step in undisturbed.steps]
+    assert_close(got, weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_jobs_accepted_without_a_worker_or_a_queue_run_later_once_each(tmp_path):

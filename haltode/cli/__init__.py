@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"haltode {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    train, predict, serve, submit, watch, jobs, cancel, demo = (
+    train, predict, serve, submit, watch, jobs, cancel, resume, demo = (
         subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in {
             "train": "Train in this process, without a server.",
@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
             "watch": "Follow a job from its first step to its end.",
             "jobs": "List a server's jobs, newest first.",
             "cancel": "Stop a queued or running job.",
+            "resume": "Queue a cancelled or failed job again, from its last checkpoint.",
             "demo": "Start a server, submit an experiment, follow it, and fetch the model.",
         }.items()
     )
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (train, submit):
         command.add_argument("config", metavar="CONFIG", help=config)
     demo.add_argument("config", metavar="CONFIG", nargs="?", default="ait_mnist", help=config)
-    for command in (watch, cancel):
+    for command in (watch, cancel, resume):
         command.add_argument("id", metavar="ID", help="the job's id")
 
     for command in (train, submit, demo):
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--out", type=Path, metavar="DIR", help=text)
     for command in (train, predict, submit, watch, jobs, demo):
         command.add_argument("--json", action="store_true", help="print one JSON object a line")
-    for command in (submit, watch, jobs, cancel):
+    for command in (submit, watch, jobs, cancel, resume):
         command.add_argument(
             "--server",
             default=os.environ.get("HALTODE_SERVER", "http://127.0.0.1:8000"),
@@ -98,6 +99,8 @@ def _parser() -> argparse.ArgumentParser:
     for command in (train, predict, serve, demo):
         text = "a module or .py file that registers fields, losses or datasets; may be repeated"
         command.add_argument("--plugin", action="append", default=[], metavar="MODULE", help=text)
+    text = "go on from the last checkpoint in --out, with the same config"
+    train.add_argument("--resume", action="store_true", help=text)
     jobs.add_argument("--limit", type=_count, default=100, metavar="N", help="default: 100")
 
     predict.add_argument("model", metavar="MODEL", help="a model file, or the folder of a run")

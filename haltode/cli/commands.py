@@ -17,27 +17,28 @@ from haltode.cli import display, tables
 from haltode.client import Client
 from haltode.errors import HaltodeError
 from haltode.training.files import write_atomically
-from haltode.training.records import CHECKPOINTS, MODEL_FILE, Record, encode
+from haltode.training.records import (
+    CHECKPOINTS,
+    METRICS_FILE,
+    MODEL_FILE,
+    Record,
+    checkpoint_file,
+    encode,
+)
 
 if TYPE_CHECKING:
     from haltode.training.config import Config
-
-_METRICS_FILE = "metrics.jsonl"
 
 
 def train(options: Namespace) -> bool:
     from haltode.training.startup import load_trainer
 
     config = _load(options)
-    out = _output_folder(options)
+    out = _folder_to_resume(options) if options.resume else _output_folder(options)
 
     def records() -> Iterator[Record]:
-        run_to_the_end = load_trainer()
-        with (out / _METRICS_FILE).open("w") as log:
-            for seq, record in enumerate(run_to_the_end(config, out), 1):
-                numbered = {"seq": seq, **record}
-                print(encode(numbered), file=log, flush=True)
-                yield numbered
+        run = load_trainer()(config, out, out if options.resume else None)
+        yield from ({"seq": seq, **record} for seq, record in enumerate(run, 1))
 
     succeeded = display.follow(records(), options.json)
     if succeeded:
@@ -104,6 +105,12 @@ def cancel(options: Namespace) -> bool:
     return True
 
 
+def resume(options: Namespace) -> bool:
+    job = Client(options.server).resume(options.id)
+    display.say(f"Job {job['id']} is {job['state']}.")
+    return True
+
+
 def demo(options: Namespace) -> bool:
     config = _load(options)
     out = _output_folder(options)
@@ -144,10 +151,24 @@ def _output_folder(options: Namespace) -> Path:
     if (out / MODEL_FILE).exists():
         raise HaltodeError(f"{out} holds a model already. Choose another --out, or remove it.")
     out.mkdir(parents=True, exist_ok=True)
-    if (out / CHECKPOINTS).exists():  # They are all that is left of a run that did not finish.
-        names = (out / f"{CHECKPOINTS}-{number}" for number in itertools.count(1))
-        aside = (out / CHECKPOINTS).rename(next(name for name in names if not name.exists()))
-        display.say(f"Notice: the checkpoints of an earlier run are now in {aside}.", aside=True)
+    if (out / CHECKPOINTS).exists():  # A run that did not finish, and could still be resumed.
+        names = (out / f"unfinished-{number}" for number in itertools.count(1))
+        (aside := next(name for name in names if not name.exists())).mkdir()
+        for name in (CHECKPOINTS, METRICS_FILE):
+            with suppress(FileNotFoundError):
+                (out / name).rename(aside / name)
+        display.say(f"Notice: an earlier run did not finish, and is now in {aside}.", aside=True)
+    return out.resolve()
+
+
+def _folder_to_resume(options: Namespace) -> Path:
+    out: Path | None = options.out
+    if out is None:
+        raise HaltodeError("--resume needs the --out folder of the run to go on with.")
+    if (out / MODEL_FILE).exists():
+        raise HaltodeError(f"The run in {out} has finished, so there is nothing to resume.")
+    if not (out / checkpoint_file("last")).is_file():
+        raise HaltodeError(f"{out} has no checkpoint. Leave out --resume to train from the start.")
     return out.resolve()
 
 

@@ -110,6 +110,16 @@ def create_app(
         store.cancel(job_id)
         return find(job_id)
 
+    @app.post("/v1/jobs/{job_id}/resume", response_model=JobView)
+    def resume(job_id: str) -> Job:
+        """Queue a cancelled or failed job again, from its last checkpoint."""
+        if (job := find(job_id)).state == "succeeded":
+            raise HTTPException(409, f"Job {job.id} has succeeded, so there is nothing to resume.")
+        _check_paths(Config.check(job.config), allowed)  # The server may allow less than it did.
+        store.resume(job.id)
+        on_submit()
+        return find(job_id)
+
     @app.get("/v1/jobs/{job_id}/model")
     def model(job_id: str, checkpoint: Checkpoint | None = None) -> FileResponse:
         """The trained model as safetensors; or a checkpoint, which a job has however it ends."""
@@ -117,10 +127,9 @@ def create_app(
         if checkpoint is None and job.state != "succeeded":
             advice = "For its latest weights, add ?checkpoint=last."
             raise HTTPException(409, f"Job {job.id} is {job.state}, so it has no model. {advice}")
-        path = store.attempt_folder(job) / (
-            checkpoint_file(checkpoint) if checkpoint else MODEL_FILE
-        )
-        if path.is_file():
+        folder = store.folder_with(job, checkpoint) if checkpoint else store.attempt_folder(job)
+        name = checkpoint_file(checkpoint) if checkpoint else MODEL_FILE
+        if folder is not None and (path := folder / name).is_file():
             return FileResponse(path, media_type="application/octet-stream", filename=path.name)
         if checkpoint is None:
             raise HTTPException(404, f"The model of job {job.id} was removed from the server.")

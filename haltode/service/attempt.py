@@ -1,10 +1,12 @@
 """The process that trains. It loads torch ahead of time, and waits to be sent a folder.
 
-It then runs the `config.json` in there, and prints records, one a line.
+It then runs the `config.json` in there, from an earlier attempt's checkpoint if it is sent one too,
+and prints records, one a line. Any further message makes it save a checkpoint and exit.
 """
 
 import json
 import os
+import threading
 from pathlib import Path
 
 from haltode.service.children import when_parent_leaves
@@ -19,9 +21,16 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w") as pipe:
         os.dup2(2, 1)
         run_to_the_end = load_trainer()
-        folder = Path(messages.get())
+        folder, earlier = (path and Path(path) for path in messages.get())
+        pause = threading.Event()
+
+        def wait_for_pause() -> None:
+            messages.get()
+            pause.set()
+
+        threading.Thread(target=wait_for_pause, daemon=True).start()
         config = Config.check(json.loads((folder / "config.json").read_bytes()), here=False)
-        for record in run_to_the_end(config, folder):
+        for record in run_to_the_end(config, folder, earlier, pause):
             pipe.write(encode(record) + "\n")
             pipe.flush()
 

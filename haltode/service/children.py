@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import Any
 
 
 def spawn(
@@ -27,16 +28,16 @@ def spawn(
     )
 
 
-def send(child: subprocess.Popen[bytes], message: str) -> None:
+def send(child: subprocess.Popen[bytes], message: object) -> None:
     """A child that has died gets nothing, and its exit status tells why."""
     assert child.stdin is not None
     with suppress(BrokenPipeError):
         os.write(child.stdin.fileno(), json.dumps(message).encode() + b"\n")
 
 
-def when_parent_leaves(action: Callable[[], object]) -> SimpleQueue[str]:
+def when_parent_leaves(action: Callable[[], object]) -> SimpleQueue[Any]:
     """Returns the queue in which whatever the parent sends until then arrives."""
-    messages: SimpleQueue[str] = SimpleQueue()
+    messages: SimpleQueue[Any] = SimpleQueue()
 
     def wait() -> None:
         # Unbuffered, since Python cannot exit cleanly while a thread holds a buffer's lock.

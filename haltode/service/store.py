@@ -8,14 +8,14 @@ if its process lives on.
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from haltode.service.database import open_database
-from haltode.training.records import Record, encode, state_record
+from haltode.training.records import Checkpoint, Record, checkpoint_file, encode, state_record
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
@@ -67,6 +67,11 @@ class Store:
 
     def attempt_folder(self, job: Job) -> Path:
         return self.folder / "jobs" / job.id / f"attempt-{job.attempt}"
+
+    def folder_with(self, job: Job, checkpoint: Checkpoint) -> Path | None:
+        """That of the latest attempt which has saved it."""
+        folders = (self.attempt_folder(replace(job, attempt=n)) for n in range(job.attempt, 0, -1))
+        return next((f for f in folders if (f / checkpoint_file(checkpoint)).is_file()), None)
 
     def get(self, job_id: str) -> Job | None:
         return next(iter(self._select(self._jobs.c.id == job_id)), None)
@@ -135,6 +140,14 @@ class Store:
 
     def cancel(self, job_id: str) -> None:
         self._end((self._jobs.c.id == job_id) & self._jobs.c.state.in_(ACTIVE), "cancelled", None)
+
+    def resume(self, job_id: str) -> None:
+        """Queue a cancelled or failed job again. Its stream goes on after that state's record."""
+        c = self._jobs.c
+        ended = (c.id == job_id) & c.state.in_(("cancelled", "failed"))
+        fresh = {"attempt": c.attempt + 1, "crashes": 0, "error": None, "finished_at": None}
+        with self._engine.begin() as connection:
+            self._update(connection, ended, state="queued", **fresh)
 
     def requeue(self, job: Job, crash: str | None = None) -> None:
         """Give up this attempt and wait for another. Too many crashes fail the job instead."""

@@ -26,6 +26,7 @@ from haltode.training.records import Record
 
 _BATCH_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 0.5  # Also how soon a cancelled job that reports nothing is noticed.
+_PAUSE_SECONDS = 4  # Well within the silence after which a job is taken from its worker.
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def supervise(store: Store, job: Job, standby: _Standby, stopping: threading.Eve
         reader = threading.Thread(target=_read, args=(child.stdout, inbox), daemon=True)
         reader.start()
         try:
-            send(child, str(folder))
+            earlier = store.folder_with(job, "last")
+            send(child, [str(folder), earlier and str(earlier)])
             made, reported_at = 0, time.monotonic()
             while not stopping.wait(_BATCH_SECONDS):
                 ended = not reader.is_alive()
@@ -72,6 +74,8 @@ def supervise(store: Store, job: Job, standby: _Standby, stopping: threading.Eve
                 if ended:
                     store.requeue(job, crash=_describe_exit(child.wait()))
                     return
+            send(child, "pause")
+            reader.join(_PAUSE_SECONDS)  # The next attempt reports whatever is still unstored.
             store.requeue(job)
         finally:
             child.kill()

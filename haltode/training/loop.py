@@ -2,8 +2,9 @@
 
 import math
 import random
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,14 @@ from haltode.errors import SolveError, TrainingError
 from haltode.models.network import Network
 from haltode.models.trajectory import Trajectory
 from haltode.training.building import build
-from haltode.training.checkpoints import Checkpoints
+from haltode.training.checkpoints import Checkpoints, Resumption
 from haltode.training.compiling import compile_encoder
 from haltode.training.config import Config
 from haltode.training.data.datasets import load_dataset
 from haltode.training.data.images import pixel_statistics
 from haltode.training.data.splits import Dataset, Split
 from haltode.training.devices import choose_device
+from haltode.training.journal import Journal
 from haltode.training.objective import Objective
 from haltode.training.optimizers import Optimizer, factor_at
 from haltode.training.records import Record
@@ -28,24 +30,35 @@ from haltode.training.records import Record
 _MOST_SHOWN_PARAMETERS = 16
 
 
-def train(config: Config, out: Path) -> Iterator[Record]:
-    """Yield a record for every step and every evaluation, and then save the model in `out`."""
-    yield from Run(config, out).records()
+class Paused(Exception):
+    """The run was asked to pause, and has saved its checkpoint."""
 
 
 class Run:
-    def __init__(self, config: Config, out: Path) -> None:
+    def __init__(
+        self,
+        config: Config,
+        out: Path,
+        journal: Journal,
+        resumption: Resumption | None,
+        pause: threading.Event,
+    ) -> None:
+        self._journal, self._pause = journal, pause
         self._config, settings = config, config.train
         fused = config.solver.engine == "fused"
         device = choose_device("train.device", settings.device, prefer_cuda=not fused)
         registry.use_plugins(())  # Before seeding, in case importing one draws random numbers.
         _seed(settings.seed)
+        torch.backends.cudnn.deterministic = True
         data = load_dataset(config)
         self._model = model = _start_model(config, data).to(device)
         self._objective = Objective(model, config, data.signature)
         spared = [model.starts] if isinstance(model, Trajectory) else []
         self._optimizer = Optimizer(model.parameters(), config.optimizer, spared)
-        self._checkpoints = Checkpoints(model, config, data, out)
+        self._checkpoints = Checkpoints(model, self._optimizer, config, data, out, journal)
+        if resumption is not None:
+            self._checkpoints.restore(resumption)
+        self._progress, self._may_draw = self._checkpoints.progress, _runs_users_code(config)
         self._training, self._test = data.train.to(device), data.test.to(device)
         self._validation = None if data.validation is None else data.validation.to(device)
         self._test_name = "train" if data.tests_on_train else "test"
@@ -57,17 +70,17 @@ class Run:
         self._per_epoch = math.floor(batches) if settings.drop_last else math.ceil(batches)
         total = self._per_epoch * settings.epochs
         self._total = min(total, settings.max_steps or total)
-        self._step, self._warned = 0, False
+        self._step = self._progress.step  # the one in hand, which an error names
         self._introduction = {
             "data": data.describe(),
             "device": str(device),
             "kind": config.model.kind,
-            "parameters": sum(p.numel() for p in model.parameters())
-            - sum(p.numel() for p in spared),
+            "parameters": sum(map(torch.numel, model.parameters())) - sum(map(torch.numel, spared)),
             "total_steps": self._total,
         }
 
     def records(self) -> Iterator[Record]:
+        """One for every step and every evaluation. After the last, the model is saved."""
         try:
             yield from self._epochs()
         except (SolveError, TrainingError) as error:
@@ -80,66 +93,93 @@ class Run:
         self._checkpoints.finish()
 
     def _epochs(self) -> Iterator[Record]:
-        settings, training = self._config.train, self._training
+        settings, training, progress = self._config.train, self._training, self._progress
         shuffle = torch.Generator().manual_seed(settings.seed)
         for epoch in range(1, math.ceil(self._total / self._per_epoch) + 1):
-            order = torch.randperm(len(training), generator=shuffle).to(training.inputs.device)
-            steps = min(self._per_epoch, self._total - self._step)
-            for rows in order.split(self._batch_size)[:steps]:
-                metrics = self._take_step(training.take(rows))
-                record = {"type": "step", "step": self._step, "epoch": epoch, **metrics}
-                yield record | {"run": self._introduction} if self._step == 1 else record
-            if epoch % settings.eval_every == 0 or self._step == self._total:
-                record = {"type": "eval", "step": self._step, "epoch": epoch, **self._evaluate()}
-                yield record
-                if "stopped_early" in record:
-                    return
+            order = torch.randperm(len(training), generator=shuffle)
+            before = (epoch - 1) * self._per_epoch
+            end = min(before + self._per_epoch, self._total)
+            if progress.step >= end:  # It has resumed from a later point.
+                continue
+            if self._checkpoints.out_of_patience:
+                return
+            batches = order.to(training.inputs.device).split(self._batch_size)
+            for rows in batches[progress.step - before : end - before]:
+                yield self._take_step(training.take(rows), epoch)
+            if epoch % settings.eval_every == 0 or end == self._total:
+                yield self._evaluate(epoch)
 
-    def _take_step(self, batch: Split) -> Record:
-        start, config = time.perf_counter(), self._config
-        self._step = step = self._step + 1
-        lr = config.optimizer.lr * factor_at(config.optimizer.schedule, step, self._total)
-        weight = config.loss.ponder_weight * factor_at(
-            config.loss.ponder_schedule, step, self._total
-        )
-        record = self._objective.differentiate(batch, step, weight) | {"lr": lr}
-        self._checkpoints.save_if_due(step - 1)
+    def _take_step(self, batch: Split, epoch: int) -> Record:
+        start, config, total = time.perf_counter(), self._config, self._total
+        self._step = step = self._progress.step + 1
+        if self._may_draw:
+            _seed(config.train.seed, step)
+        lr = config.optimizer.lr * factor_at(config.optimizer.schedule, step, total)
+        weight = config.loss.ponder_weight * factor_at(config.loss.ponder_schedule, step, total)
+        record: Record = {"type": "step", "step": step, "epoch": epoch}
+        record |= self._objective.differentiate(batch, step, weight) | {"lr": lr}
+        # Only now are the weights from the step before known to be good.
+        if (pausing := self._pause.is_set()) or self._checkpoints.is_due():
+            self._checkpoints.save_last()
+        if pausing:
+            raise Paused
         self._optimizer.step(lr)
+        self._progress.step = step
         if config.model.kind == "halting":
             record |= {"ponder_weight": weight, **self._warn_of_t_max(record["halted_fraction"])}
-        return record | {"samples_per_second": len(batch) / (time.perf_counter() - start)}
+        record["samples_per_second"] = len(batch) / (time.perf_counter() - start)
+        if step == 1:
+            record["run"] = self._introduction
+        self._journal.add(record)
+        return record
 
     def _warn_of_t_max(self, halted: float) -> Record:
         """Once, and again only if nearly all the samples have halted in between."""
-        if self._warned or halted >= 0.5:
-            self._warned &= halted < 0.9
+        progress, t_max = self._progress, self._config.model.t_max
+        if progress.warned_of_t_max or halted >= 0.5:
+            progress.warned_of_t_max &= halted < 0.9
             return {}
-        self._warned, t_max = True, self._config.model.t_max
+        progress.warned_of_t_max = True
         return {
-            "warning": f"{1 - halted:.0%} of the samples ran to t_max = {t_max:g} "
-            "without halting, so the ponder term has no gradient for them. Raise model.t_max or "
-            "model.h_min."
+            "warning": f"{1 - halted:.0%} of the samples ran to t_max = {t_max:g} without halting, "
+            "so the ponder term has no gradient for them. Raise model.t_max or model.h_min."
         }
 
-    def _evaluate(self) -> Record:
-        record = self._objective.evaluate(self._test) | {"split": self._test_name}
+    def _evaluate(self, epoch: int) -> Record:
+        record: Record = {"type": "eval", "step": self._step, "epoch": epoch}
+        record |= self._objective.evaluate(self._test) | {"split": self._test_name}
         if learned := _few_parameters(self._model, self._config):
             record["field_parameters"] = learned
-        if self._validation is None:
-            self._checkpoints.evaluated(self._step, None)
-            return record
-        record["validation"] = validation = self._objective.evaluate(self._validation)
-        record["best"] = self._checkpoints.evaluated(self._step, validation)
-        stop = self._checkpoints.out_of_patience and self._step < self._total
-        return record | {"stopped_early": True} if stop else record
+        if self._validation is not None:
+            record["validation"] = validation = self._objective.evaluate(self._validation)
+            record["best"] = self._checkpoints.judge(validation)
+            if self._checkpoints.out_of_patience and self._step < self._total:
+                record["stopped_early"] = True
+        self._journal.add(record)
+        self._checkpoints.save_last()
+        return record
 
 
-def _seed(seed: int) -> None:
-    """Every generator that a registered dataset, field or loss might draw from."""
+def _seed(seed: int, step: int = 0) -> None:
+    """Every generator that a registered dataset, field or loss might draw from.
+
+    Seeding them for each step lets a run resume without their states.
+    """
+    if step:
+        seed = int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-    torch.backends.cudnn.deterministic = True
+
+
+def _runs_users_code(config: Config) -> bool:
+    """In a step. Nothing that is built in draws from a global generator there."""
+    names: dict[registry.Kind, Iterable[str]] = {
+        "field": [config.model.field],
+        "halting": [config.model.halting],
+        "loss": config.loss.weights,
+    }
+    return any(name not in registry.BUILT_IN[kind] for kind in names for name in names[kind])
 
 
 def _start_model(config: Config, data: Dataset) -> Network | Trajectory:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import safetensors
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from haltode.errors import ConfigError, ModelError
 from haltode.models.network import Network
@@ -18,6 +19,15 @@ from haltode.training.data.splits import Dataset
 
 FORMAT, FORMAT_VERSION = "haltode-model", "2"
 _READABLE = ("1", "2")
+_TRAINING = "training."  # begins the names of the tensors that only resuming needs
+
+
+class Contents(NamedTuple):
+    config: Config
+    signature: Signature
+    metadata: dict[str, str]
+    weights: dict[str, Tensor]
+    training: dict[str, Tensor]
 
 
 class Saved(NamedTuple):
@@ -37,16 +47,17 @@ def describe(config: Config, data: Dataset) -> dict[str, str]:
     }
 
 
-def encode(model: torch.nn.Module, description: dict[str, str], step: int) -> bytes:
+def encode(
+    weights: dict[str, Tensor], metadata: dict[str, str], training: dict[str, Tensor]
+) -> bytes:
+    tensors = weights | {_TRAINING + name: x for name, x in training.items()}
     # Copies, because safetensors refuses weights that are tied.
     layout = torch.contiguous_format
-    state = model.state_dict().items()
-    tensors = {name: x.to("cpu", copy=True, memory_format=layout) for name, x in state}
-    return safetensors.torch.save(tensors, description | {"step": str(step)})
+    copies = {name: x.to("cpu", copy=True, memory_format=layout) for name, x in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
 
 
-def load(path: Path) -> Saved:
-    """For predicting on any machine, so without compiling, and on whichever engine can run."""
+def read(path: Path) -> Contents:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, tensors = file.metadata() or {}, {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
@@ -62,6 +73,14 @@ def load(path: Path) -> Saved:
         signature = Signature.model_validate_json(metadata.get("signature") or metadata["data"])
     except (ConfigError, KeyError, ValueError) as error:
         raise ModelError(f"The description in {path} is damaged: {error}") from None
+    names = [name for name in tensors if name.startswith(_TRAINING)]
+    training = {name.removeprefix(_TRAINING): tensors.pop(name) for name in names}
+    return Contents(config, signature, metadata, tensors, training)
+
+
+def load(path: Path) -> Saved:
+    """For predicting on any machine, so without compiling, and on whichever engine can run."""
+    config, signature, _, tensors, _ = read(path)
     engine = config.solver.engine
     portable = config.with_keys(
         "solver", engine="auto" if engine == "fused" else engine, compile=False

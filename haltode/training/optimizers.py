@@ -36,6 +36,11 @@ class Optimizer:
             own = 0.0 if any(p is other for other in spared) else decay
             self._groups.setdefault(own, []).append((p, *state))
 
+    def state(self) -> dict[str, Tensor]:
+        """Its own tensors, to save or to overwrite."""
+        rows = (row[1:] for group in self._groups.values() for row in group)
+        return {f"optimizer.{i}.{j}": x for i, row in enumerate(rows) for j, x in enumerate(row)}
+
     @torch.no_grad()
     def step(self, lr: float) -> None:
         """Update the parameters that have a gradient, and clear it."""

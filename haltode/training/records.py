@@ -7,7 +7,7 @@ from typing import Any, Literal
 Record = dict[str, Any]
 Column = tuple[str, Sequence[object]]  # a name, and a value for each row
 
-MODEL_FILE, CHECKPOINTS = "model.safetensors", "checkpoints"
+MODEL_FILE, METRICS_FILE, CHECKPOINTS = "model.safetensors", "metrics.jsonl", "checkpoints"
 
 Checkpoint = Literal["best", "last"]
 

@@ -2,13 +2,11 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-from haltode.training.config import Config
 from haltode.training.records import Record
 
 
-def load_trainer() -> Callable[[Config, Path], Iterator[Record]]:
+def load_trainer() -> Callable[..., Iterator[Record]]:
     """Import `run_to_the_end`, out of the garbage collector's sight.
 
     torch makes hundreds of thousands of objects that last as long as the process. The collector
