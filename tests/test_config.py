@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from haltode.errors import ConfigError
@@ -169,3 +169,19 @@ values = st.recursive(
 @given(st.binary() | values.map(lambda value: json.dumps(value).encode()))
 def test_garbage_is_a_config_error_and_nothing_else(raw):
     assert all(problems(raw).values())
+
+
+@given(values)
+@example("nonsense")
+@example({"a": [1]})
+@example([2, 0.5])
+def test_any_value_of_any_key_is_refused_or_survives_being_stored(value):
+    for section, keys in read(CLEAN).model_dump(exclude={"name"}).items():
+        for key in keys:
+            raw = {"data": {"name": "mnist"}}
+            raw.setdefault(section, {})[key] = value
+            try:
+                config = Config.check(raw)
+            except ConfigError:
+                continue
+            assert read(config.model_dump_json()) == config

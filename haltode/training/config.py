@@ -15,13 +15,13 @@ from haltode.training.config_parts import (
     FieldName,
     Fraction,
     HaltingName,
-    Line,
     Losses,
     NonNegative,
     Options,
     Positive,
     Section,
     Seed,
+    Title,
     Width,
     Widths,
     Word,
@@ -44,7 +44,7 @@ class Data(Section):
     validation_fraction: Fraction = 0.0
     seed: Seed | None = None
     normalize: bool = True
-    task: Literal["auto"] | Task = "auto"
+    task: Literal["auto", Task] = "auto"
     targets: Columns = []
     features: Columns = []
     ignore: Columns = []
@@ -171,7 +171,7 @@ class Train(Section):
 
 
 class Config(Section):
-    name: Annotated[Line, Field(max_length=200)] | None = None
+    name: Title | None = None
     data: Data
     model: Model = Model()
     solver: Solver = Solver()

@@ -76,13 +76,14 @@ def _losses(value: object, info: ValidationInfo) -> str | dict[str, float]:
 
 def _plain_data(value: object) -> object:
     try:
-        return json.loads(json.dumps({} if value is None else value, allow_nan=False))
+        text = json.dumps({} if value is None else value, allow_nan=False, ensure_ascii=False)
+        return json.loads(text.encode())
     except (TypeError, ValueError, RecursionError):
         raise ValueError("Input should hold finite numbers, text, lists and mappings") from None
 
 
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
+    return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
 NUMBER = BeforeValidator(_not_boolean)
@@ -93,8 +94,8 @@ Count = Annotated[int, Field(ge=1, le=10**9), NUMBER]
 Seed = Annotated[int, Field(ge=0, lt=2**32), NUMBER]
 Width = Annotated[int, Field(ge=1, le=16_384), NUMBER]
 Widths = Annotated[list[Width], Field(max_length=64)]
-Line = Annotated[str, AfterValidator(_printable)]
-Word = Annotated[Line, Field(min_length=1)]
+Title = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
+Word = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 Columns = Annotated[list[Word], BeforeValidator(_as_list)]
 Device = Annotated[str, AfterValidator(_device)]
 Options = Annotated[dict[str, Any], BeforeValidator(_plain_data)]

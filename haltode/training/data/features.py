@@ -111,8 +111,8 @@ def require_values(table: Table, name: str, values: Numbers) -> None:
         raise table.error(
             name,
             missing.argmax(),
-            f"the value is missing{count}. Fill it in, or train with data.missing set to mean or "
-            "drop.",
+            f"the value is missing{count}. Fill it in, or set data.missing: drop leaves such rows "
+            "out of training, and mean fills in features, also when predicting.",
         )
 
 
