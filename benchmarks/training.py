@@ -24,9 +24,12 @@ import torch
 
 from haltode.errors import HaltodeError
 from haltode.models.halting import HaltingODE, HaltingOutput
+from haltode.service.database import Database
+from haltode.service.jobs import new_job
 from haltode.service.store import Store
 from haltode.training import config_files, loop
 from haltode.training.config import Config
+from haltode.training.limits import Limits
 from haltode.training.optimizers import Optimizer
 from haltode.training.outcome import run_to_the_end
 from haltode.training.records import Record
@@ -95,11 +98,12 @@ def profile(config: Config, out: Path) -> tuple[dict[str, list[float]], list[Rec
     return laps.seconds, records
 
 
-def time_the_store(records: list[Record], folder: Path) -> list[float]:
+def time_the_store(config: Config, records: list[Record], folder: Path) -> list[float]:
     """A transaction for each record, which is the most that a worker makes."""
     laps = Laps()
-    with closing(Store(folder)) as store:
-        job = store.claim(store.create({}).id, 1)
+    with closing(Database(folder)) as database:
+        store = Store(database)
+        job = store.claim(store.create(new_job(config, Limits())).id, 1, "benchmark")
         laps.end("opening")
         for earlier, record in enumerate(records):
             store.report(job, earlier, [record])
@@ -119,11 +123,11 @@ def print_profile(config: Config, folder: Path) -> None:
         median, mean = 1e3 * statistics.median(seconds), 1e3 * statistics.mean(seconds)
         print(f"| {part} | {median:.2f} | {mean:.2f} | {sum(seconds) / total:.0%} |")
     print(f"| whole step | | {1e3 * total / steps:.2f} | |")
-    store = 1e3 * statistics.median(time_the_store(records, folder))
+    store = 1e3 * statistics.median(time_the_store(config, records, folder))
     print(
         f"\nLoading the data and making the model takes {once['start-up']:.2f} s, and evaluation "
         f"{once['evaluation']:.2f} s. A write to the store takes {store:.2f} ms, in the worker's "
-        "process and at most ten times a second.\n",
+        "process and at most twenty times a second.\n",
         flush=True,
     )
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from haltode.client.api import Client
     from haltode.compat import odeint, odeint_adjoint, odeint_event
     from haltode.errors import HaltodeError, SolveError
     from haltode.models.fields import as_field
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Adjoint",
+    "Client",
     "Event",
     "FlatParameters",
     "HaltingODE",
@@ -41,6 +43,7 @@ __all__ = [
 
 _HOMES = {
     "Adjoint": "haltode.solvers.settings",
+    "Client": "haltode.client.api",
     "Event": "haltode.solving.arguments",
     "FlatParameters": "haltode.models.flat",
     "HaltingODE": "haltode.models.halting",

@@ -1,6 +1,7 @@
 """The exceptions whose message is written for the user, and needs no traceback."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 class HaltodeError(Exception):
@@ -64,3 +65,27 @@ class TrainingError(HaltodeError):
 
 class ServiceError(HaltodeError):
     """The server cannot start, cannot be reached, or refused a request."""
+
+
+class UnreachableError(ServiceError):
+    """The server, or its database, does not answer. Trying again may help."""
+
+
+class AccessError(ServiceError):
+    """The token is missing or wrong."""
+
+
+class NotFoundError(ServiceError):
+    """The server has no such job, sweep, upload or checkpoint."""
+
+
+class ConflictError(ServiceError):
+    """The job is not in a state that allows this."""
+
+
+class JobError(HaltodeError):
+    """A job or a sweep ended without success. `status` is the server's description of it."""
+
+    def __init__(self, message: str, status: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.status = dict(status or {})

@@ -2,6 +2,8 @@
 
 import ipaddress
 
+DEFAULT_SERVER = "http://127.0.0.1:8000"
+
 
 def is_loopback(host: str | None) -> bool:
     try:

@@ -5,6 +5,8 @@ from itertools import product
 import pytest
 import torch
 from hypothesis import settings
+from postgres import Postgres, find_postgres
+from servers import require
 
 import haltode
 
@@ -40,9 +42,22 @@ def isolated_environment(tmp_path_factory):
             patch.setenv("OMP_NUM_THREADS", "1")
             torch.set_num_threads(1)
         patch.setenv("HALTODE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for name in ("HALTODE_DATA", "HALTODE_PLUGINS", "HALTODE_SERVER", "HALTODE_TOKEN"):
-            patch.delenv(name, raising=False)
+        for name in ("DATA", "DATABASE_URL", "PLUGINS", "SERVER", "TOKEN"):
+            patch.delenv(f"HALTODE_{name}", raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    require(find_postgres(), "Postgres")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """Of an empty database. None means SQLite."""
+    return request.getfixturevalue("postgres").create() if request.param == "postgres" else None
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,21 @@
 """Real server processes, and the command line, for tests."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 import psutil
+import pytest
+import safetensors.torch
 from websockets.sync.client import connect
 
+from haltode.service.database import Database
+from haltode.service.store import Store
 from haltode.training.config_files import load
 
 HALTODE = [sys.executable, "-m", "haltode"]
@@ -38,32 +45,81 @@ def have_ended(processes):
     return all(map(ended, processes))
 
 
-class Server:
-    def __init__(self, folder, *flags, port=0):
-        command = [*HALTODE, "serve", "--port", str(port), "--data-dir", str(folder), *flags]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        self.url = self.process.stdout.readline().split()[2].rstrip(",")
-        self.port = httpx.URL(self.url).port
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
+def require(found, what):
+    """A program that a test needs. Without it the test is skipped, unless this is CI."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}; see .ci/run")
+    return found
+
+
+@contextmanager
+def opened(folder, url=None):
+    with closing(Database(folder, url)) as database:
+        yield Store(database)
+
+
+class Host:
+    """`haltode serve` or `haltode worker`, with its log in a file."""
+
+    def __init__(self, *arguments, **options):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        command = [*HALTODE, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": self._log}
+        self.process = subprocess.Popen(command, text=True, **pipes, **options)
+        self.greeting = self.process.stdout.readline()
+        assert self.greeting, self.log()
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.http.close()
+    def __exit__(self, failure, *_):
         self.process.terminate()
         self.process.communicate(timeout=30)
+        if failure:
+            print(self.log(), file=sys.stderr)
+        self._log.close()
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
 
     def children(self, module=""):
-        """This server's own descendants that run `haltode.service.<module>`."""
+        """This host's own descendants that run `haltode.service.<module>`."""
         found = []
-        for child in psutil.Process(self.process.pid).children(recursive=True):
-            try:
-                if f"haltode.service.{module}" in " ".join(child.cmdline()):
-                    found.append(child)
-            except psutil.NoSuchProcess:
-                continue
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if f"haltode.service.{module}" in " ".join(child.cmdline()):
+                        found.append(child)
         return found
+
+
+def place(folder, url):
+    return ["--data-dir", folder, *(["--database", url] if url else [])]
+
+
+class Workers(Host):
+    def __init__(self, folder, *flags, url=None, **options):
+        super().__init__("worker", *place(folder, url), "--device", "cpu", *flags, **options)
+
+
+class Server(Host):
+    def __init__(self, folder, *flags, port=0, url=None, **options):
+        super().__init__("serve", "--port", port, *place(folder, url), *flags, **options)
+        self.url = self.greeting.split()[2].rstrip(",")
+        self.port = httpx.URL(self.url).port
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
+
+    def __exit__(self, *how):
+        self.http.close()
+        super().__exit__(*how)
+
+    def weights(self, job_id):
+        return safetensors.torch.load(self.http.get(f"/v1/jobs/{job_id}/model").content)
+
+    def wait_for_news(self, job_id):
+        before = self.job(job_id)["step"]
+        wait_for(lambda: self.job(job_id)["step"] > before)
 
     def submit(self, name, *overrides):
         response = self.http.post("/v1/jobs", json=load(name, overrides).model_dump())

@@ -7,13 +7,11 @@ import re
 import signal
 import socket
 import subprocess
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
-from servers import ENDLESS, HALTODE, haltode, have_ended
-
-from haltode.service.store import Store
+from servers import ENDLESS, HALTODE, haltode, have_ended, opened
 
 SHORT = ("annuli_2d", "--set", "train.max_steps=3")
 
@@ -62,7 +60,7 @@ def test_interrupting_the_demo_cancels_its_job_and_leaves_no_process(tmp_path):
     assert demo.returncode == 130
     assert children
     assert have_ended(children)
-    with closing(Store(tmp_path / "server")) as store:
+    with opened(tmp_path / "server") as store:
         assert [job.state for job in store.newest(5)] == ["cancelled"]
 
 
@@ -73,7 +71,7 @@ def test_interrupting_the_demo_cancels_its_job_and_leaves_no_process(tmp_path):
         ("train missing.yaml", 2, "Cannot read missing.yaml"),
         ("demo --set train.epochs=-1", 2, "train.epochs"),
         ("train ait_mnist --set data.path=nowhere", 1, "nowhere is not a folder"),
-        ("submit ait_mnist --server 127.0.0.1:{port}", 1, "Start one with `haltode serve`"),
+        ("submit ait_mnist --server 127.0.0.1:{port}", 3, "Start one with `haltode serve`"),
         ("serve --port {port}", 1, "Choose another --port"),
     ],
 )

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from haltode.errors import ConfigError
 from haltode.training.config import Config
-from haltode.training.config_files import load, parse, shipped
+from haltode.training.config_files import load
+from haltode.training.documents import parse, shipped
 
 CLEAN = "data:\n  name: mnist\nsolver:\n  method: rk4\n  dt: 1e-2\ntrain:\n  max_steps: 1e3\n"
 
@@ -108,7 +109,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(raw):
         ("train:\n\tepochs: 1", "", "line 3, column 1"),
         ("train: !!python/object/apply:os.getcwd []", "", "could not determine a constructor"),
         ("a: &a 1\nb: [" + "*a," * 40 + "]", "", "aliases"),
-        ("name: " + "[" * 2000, "", "nested too deeply"),
+        ("name: " + "[" * 2000, "", "nested more than 32 deep"),
         ("name: 2026-13-45", "", "month"),
     ],
     ids=lambda value: value[:30],

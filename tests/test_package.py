@@ -12,10 +12,13 @@ import pytest
 
 import haltode
 from haltode.training.config import Config
-from haltode.training.config_files import parse
+from haltode.training.documents import parse
 
 ROOT = Path(__file__).parents[1]
-LIBRARY = f"from haltode import {', '.join(name for name in haltode.__all__ if name != 'load')}"
+TRAINING = ("load", "Client")
+LIBRARY = (
+    f"from haltode import {', '.join(name for name in haltode.__all__ if name not in TRAINING)}"
+)
 
 
 def run(*command, **options):
@@ -26,8 +29,8 @@ def run(*command, **options):
 
 def test_the_public_names():
     assert haltode.__all__ == [
-        *("Adjoint", "Event", "FlatParameters", "HaltingODE", "HaltodeError", "Interpolant"),
-        *("SolveError", "Status"),
+        *("Adjoint", "Client", "Event", "FlatParameters", "HaltingODE", "HaltodeError"),
+        *("Interpolant", "SolveError", "Status"),
         *("as_field", "load", "odeint", "odeint_adjoint", "odeint_event", "register", "solve"),
     ]
     assert [getattr(haltode, name).__name__ for name in haltode.__all__] == haltode.__all__
@@ -36,10 +39,10 @@ def test_the_public_names():
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import haltode.cli.commands, haltode.service.server, haltode.service.worker", {"torch"}),
-        ("import haltode.cli.commands", {"pydantic"}),
+        ("import haltode.cli.hosting, haltode.service.server, haltode.service.worker", {"torch"}),
+        ("import haltode.cli.remote, haltode.training.documents", {"pydantic", "torch", "numpy"}),
         (LIBRARY, {"fastapi", "sqlalchemy", "pydantic", "torchdiffeq", "torchsde"}),
-        ("from haltode import *", {"fastapi", "sqlalchemy", "httpx", "pyarrow"}),
+        ("from haltode import load", {"fastapi", "sqlalchemy", "httpx", "pyarrow"}),
     ],
 )
 def test_each_side_loads_only_what_it_needs(code, absent):

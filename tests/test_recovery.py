@@ -1,22 +1,19 @@
 """An accepted job outlives the processes that run it."""
 
 import json
+import shutil
 import sqlite3
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
-import safetensors.torch
 from runs import configure, run, weights
-from servers import HALTODE, Server, haltode, have_ended, wait_for
+from servers import ENDLESS, HALTODE, Server, haltode, have_ended, opened, wait_for
 from torch.testing import assert_close
 
-from haltode.errors import ServiceError
-from haltode.service.dispatch import SILENCE_SECONDS
-from haltode.service.store import Store
 from haltode.training.checkpoints import read_last
 
-JOB = ("annuli_2d", "train.epochs=18", "data.test_samples=50")
+JOB = ("annuli_2d", "train.epochs=30", "data.test_samples=50")
 
 
 def comparable(lines):
@@ -26,8 +23,7 @@ def comparable(lines):
 
 def catch_at_new_work(server, job_id):
     """Pause the training process once it has added to the stream, so that it cannot finish."""
-    before = server.job(job_id)["last_seq"]
-    wait_for(lambda: server.job(job_id)["last_seq"] > before)
+    server.wait_for_news(job_id)
     (training,) = server.children("attempt")
     training.suspend()
     return training
@@ -60,19 +56,15 @@ def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_kille
         with Server(tmp_path, port=server.port) as server:
             training, (worker,) = catch_at_new_work(server, job_id), server.children("worker")
             worker.kill()
-            training.resume()
             wait_for(lambda: have_ended([worker, training]))
-            with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database, database:
-                database.execute(  # As if the silence had lasted long enough already.
-                    "UPDATE jobs SET heartbeat_at = heartbeat_at - ?", [SILENCE_SECONDS]
-                )
             lines = [first, *watcher.stdout]
             assert watcher.wait() == 0
             assert server.job(job_id)["attempt"] >= 4
-            got = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
+            got = server.weights(job_id)
 
     assert comparable(lines) == comparable(undisturbed.splitlines())
     assert_close(got, weights(tmp_path), rtol=0, atol=0)
+    assert len(list(tmp_path.glob("jobs/*/attempt-*"))) == 1
 
 
 def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
@@ -81,8 +73,8 @@ def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
     with Server(tmp_path) as server:
         job_id = server.submit(*job)
         stored = wait_for(lambda: server.job(job_id)["last_seq"])
-    with closing(Store(tmp_path)) as store:
-        folder = store.folder_with(store.get(job_id), "last")
+    with opened(tmp_path) as store:
+        folder = store.folders.latest_with(store.get(job_id), "last")
     assert stored <= read_last(folder, configure(*job)).progress.step < 440
 
     with Server(tmp_path) as server:
@@ -91,7 +83,7 @@ def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
         assert haltode("resume", job_id, "--server", server.url).returncode == 0
         records = server.follow(job_id)
         assert server.http.post(f"/v1/jobs/{job_id}/resume").status_code == 409
-        got = safetensors.torch.load(server.http.get(f"/v1/jobs/{job_id}/model").content)
+        got = server.weights(job_id)
     assert [r["state"] for r in records if r["type"] == "state"] == ["cancelled", "succeeded"]
     losses = [r["loss"] for r in records if r["type"] == "step"]
     assert losses == [step["loss"] for step in undisturbed.steps]
@@ -108,36 +100,50 @@ def test_jobs_accepted_without_a_worker_or_a_queue_run_later_once_each(tmp_path)
             assert server.job(job_id)["attempt"] == 1
 
 
-def test_a_superseded_attempt_can_write_nothing(tmp_path):
-    with closing(Store(tmp_path)) as store:
-        job_id = store.create({}).id
-        old = store.claim(job_id, 1)
-        assert store.claim(job_id, 1) is None
-        assert store.report(old, 0, [{"n": 1}, {"n": 2}])
-        store.requeue(old)
-        new = store.claim(job_id, 2)
-
-        assert not store.report(old, 2, [{"n": "stale"}])
-        store.finish(old, "failed", "stale")
-        store.requeue(old)
-        assert store.report(new, 0, [{"n": 1}])
-        assert store.report(new, 1, [{"n": 2}, {"n": 3}])
-        assert store.get(job_id).state == "running"
-        records = [json.loads(body) for body in store.records(job_id, 0, 10)]
-        assert records == [{"seq": n, "n": n} for n in (1, 2, 3)]
+def test_sigterm_to_a_training_process_saves_its_step_and_is_no_crash(tmp_path):
+    job = ("annuli_2d", ENDLESS, "train.eval_every=100000", "train.save_every=100000")
+    with Server(tmp_path) as server, opened(tmp_path) as store:
+        server.wait_for_news(job_id := server.submit(*job))
+        step, (training,) = server.job(job_id)["step"], server.children("attempt")
+        training.terminate()
+        wait_for(lambda: server.job(job_id)["attempt"] == 2)
+        stored = store.get(job_id)
+        assert stored.crashes == 0
+        assert read_last(store.folders.of(stored, 1), configure(*job)).progress.step >= step
 
 
-def test_a_database_from_the_future_or_from_elsewhere_is_left_alone(tmp_path):
-    Store(tmp_path).close()
-    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database, database:
-        assert database.execute("SELECT * FROM alembic_version").fetchall() == [("1",)]
-        database.execute("UPDATE alembic_version SET version_num = '99'")
-    with pytest.raises(ServiceError, match="newer haltode"):
-        Store(tmp_path)
+def test_a_full_disk_fails_a_job_with_the_cause_and_loses_nothing(tmp_path):
+    job = ("annuli_2d", "train.epochs=60", "data.test_samples=50")
+    mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", disk := tmp_path / "disk"]
+    disk.mkdir()
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small disk")
+    undisturbed = run(tmp_path, *job)
+    with ExitStack() as stack:
+        stack.callback(subprocess.run, ["umount", "-l", disk])
+        server = stack.enter_context(Server(disk))
+        training = catch_at_new_work(server, job_id := server.submit(*job))
+        with (disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
+            while filler.write(bytes(4096)):
+                pass
+        training.resume()
+        refused = server.http.post("/v1/datasets", content=bytes(1 << 20))
+        assert (refused.status_code, "disk is full" in refused.text) == (507, True)
+        config, accepted = configure("annuli_1d", "train.max_steps=1").model_dump(), [job_id]
+        while (reply := server.http.post("/v1/jobs", json=config)).status_code == 202:
+            accepted.append(reply.json()["id"])  # There was still room in the database's own log.
+            server.http.post(f"/v1/jobs/{accepted[-1]}/cancel")
+        assert reply.status_code == 507
+        wait_for(lambda: have_ended([training]))
 
-    other = tmp_path / "other" / "jobs.sqlite"
-    other.parent.mkdir()
-    other.write_text("notes " * 100)
-    with pytest.raises(ServiceError, match="not a database"):
-        Store(other.parent)
-    assert other.read_text() == "notes " * 100
+        (disk / "filler").unlink()
+        assert "The disk is full" in server.follow(job_id)[-1]["error"]
+        assert [job["id"] for job in server.http.get("/v1/jobs?limit=1000").json()] == accepted[
+            ::-1
+        ]
+        server.http.post(f"/v1/jobs/{job_id}/resume")
+        losses = [r["loss"] for r in server.follow(job_id) if r["type"] == "step"]
+        assert losses == [step["loss"] for step in undisturbed.steps]
+        assert_close(server.weights(job_id), weights(tmp_path), rtol=0, atol=0)
+        with closing(sqlite3.connect(disk / "jobs.sqlite")) as database:
+            assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import haltode
 from haltode.cli import main
 from haltode.training import checkpoints
+from haltode.training.context import Context
 from haltode.training.outcome import run_to_the_end
 
 BRIEF = ("data.train_samples=50", "data.test_samples=20", "train.batch_size=8", "train.epochs=3")
@@ -70,7 +71,7 @@ def test_a_run_resumed_again_and_again_has_the_same_records_and_weights(tmp_path
 @pytest.mark.parametrize("why", ["paused", "slow"])
 def test_a_pause_or_a_long_wait_saves_before_the_count_is_due(tmp_path, monkeypatch, why):
     config, pause = configure("annuli_2d", "train.max_steps=6"), threading.Event()
-    with closing(run_to_the_end(config, tmp_path, pause=pause)) as records:
+    with closing(run_to_the_end(config, tmp_path, context=Context(pause))) as records:
         before = [next(records) for _ in range(3)]
         if why == "paused":
             pause.set()

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from functools import partial
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +12,6 @@ from servers import ENDLESS, Server, haltode, have_ended, wait_for
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
 from haltode import load as load_model
-from haltode.service.store import MOST_CRASHES
 from haltode.training.config_files import load
 
 STEP_KEYS = {
@@ -29,7 +28,8 @@ def allowed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, allowed):
-    with Server(tmp_path_factory.mktemp("a folder?%"), "--allow-path", str(allowed)) as server:
+    flags = ("--allow-path", allowed, "--plugin", Path(__file__).with_name("faults.py"))
+    with Server(tmp_path_factory.mktemp("a folder?%"), *flags) as server:
         yield server
 
 
@@ -106,18 +106,12 @@ def test_cancel_stops_a_running_job_and_a_queued_one(server):
     assert server.follow(queued) == [{"seq": 1, "type": "state", "state": "cancelled"}]
 
 
-def test_a_job_that_keeps_crashing_fails_and_the_next_one_runs(server):
-    doomed = server.submit("annuli_2d", ENDLESS)
-
-    def is_running(attempt):
-        job = server.job(doomed)
-        return (job["state"], job["attempt"]) == ("running", attempt)
-
-    for attempt in range(1, MOST_CRASHES + 1):
-        wait_for(partial(is_running, attempt))
-        (training,) = wait_for(lambda: server.children("attempt"))
-        training.kill()
-    assert "after 3 crashes" in server.follow(doomed)[-1]["error"]
+def test_a_job_that_keeps_crashing_fails_with_its_last_words_and_the_next_one_runs(server):
+    doomed = server.submit("annuli_2d", "loss.task=aborting", "loss.options.after=3")
+    *steps, outcome = server.follow(doomed)
+    assert [step["step"] for step in steps] == [1, 2, 3]
+    assert re.search(r"after 5 crashes.*signal 9.*out of memory.*going down", outcome["error"])
+    assert server.job(doomed)["attempt"] == 5
 
     # The process that waits for the next job is no part of it yet, so its death is no crash.
     (waiting,) = wait_for(lambda: server.children("attempt"))

@@ -1,11 +1,11 @@
-"""Showing records and jobs to a person. Text from configs and servers is never read as markup."""
+"""Showing a run's progress to a person. Text from configs and servers is never read as markup."""
 
+import os
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from haltode.training.records import Record, encode
 
@@ -17,23 +17,33 @@ def say(text: str, aside: bool = False) -> None:
     print(text, file=sys.stderr if aside else sys.stdout, flush=True)
 
 
-def follow(records: Iterable[Record], as_json: bool) -> bool:
-    """Show a run as it goes, and return whether it succeeded."""
-    console = Console()
-    live = console.is_terminal and not console.is_dumb_terminal and not as_json
-    bar = Progress(
+@contextmanager
+def _bar(text: str, as_json: bool) -> Iterator[Callable[[str, int, int], bool]]:
+    """A bar with the time remaining. Updating it returns False if there is no terminal for it."""
+    if as_json or not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
+        yield lambda *_: False
+        return
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(None),
         TimeRemainingColumn(compact=True, elapsed_when_finished=True),
-        console=console,
         refresh_per_second=5,
-        disable=not live,
-    )
-    task = bar.add_task("waiting for the first step", total=None)
+    ) as bar:
+        task = bar.add_task(text, total=None)
+
+        def update(text: str, done: int, total: int) -> bool:
+            bar.update(task, description=text, completed=done, total=total)
+            return True
+
+        yield update
+
+
+def follow(records: Iterable[Record], as_json: bool) -> bool:
+    """Show a run as it goes, and return whether it succeeded."""
     total, kind, evaluation, record = 1, "halting", None, {}
-    if live:
-        bar.start()
-    try:
+    with _bar("waiting for the first step", as_json) as update:
         for record in records:
             if run := record.get("run"):
                 total, kind = run["total_steps"], run.get("kind", kind)
@@ -42,7 +52,7 @@ def follow(records: Iterable[Record], as_json: bool) -> bool:
                 say(encode(record))
             elif record["type"] == "step":
                 step, text = record["step"], _describe_step(record, total, kind)
-                bar.update(task, description=text, completed=step, total=total)
+                live = update(text, step, total)
                 if not live and (step in (1, total) or step % max(1, total // _LOG_LINES) == 0):
                     say(f"[{'#' * (_BAR_WIDTH * step // total):-<{_BAR_WIDTH}}] {text}")
             elif record["type"] == "eval":
@@ -50,9 +60,6 @@ def follow(records: Iterable[Record], as_json: bool) -> bool:
                 say(_describe_evaluation(record, kind))
             if "warning" in record:
                 say(f"Warning at step {record['step']}: {record['warning']}", aside=True)
-    finally:
-        if live:
-            bar.stop()
 
     if record.get("state") != "succeeded":
         outcome = f"failed. {record['error']}" if "error" in record else "was cancelled."
@@ -132,10 +139,16 @@ def _conclude(evaluation: Record, kind: str) -> None:
     say(f"{split.capitalize()} {name}: {score} on {evaluation['samples']:,} {things}")
 
 
-def list_jobs(jobs: list[dict[str, Any]], as_json: bool) -> None:
-    if not as_json:
-        say(f"{'ID':16}  {'STATE':9}  {'SUBMITTED (UTC)':19}  NAME")
-    for job in jobs:
-        submitted = job["created_at"][:19].replace("T", " ")
-        row = f"{job['id']}  {job['state']:9}  {submitted}  {job['config']['name'] or ''}"
-        say(encode(job) if as_json else row)
+def follow_sweep(status: Callable[[], dict[str, Any]], as_json: bool) -> None:
+    """Show how many of its jobs have ended, until all have."""
+    shown = None
+    with _bar("", as_json) as update:
+        while True:
+            counts = status()["jobs"]
+            text = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+            total, left = sum(counts.values()), counts["queued"] + counts["running"]
+            if not update(text, total - left, total) and text != shown:
+                say(shown := text, as_json)
+            if not left:
+                return
+            time.sleep(0.5)

@@ -5,50 +5,32 @@ does nothing if the job has moved on. So a cancelled or superseded attempt can c
 if its process lives on.
 """
 
-import time
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import asdict
+from typing import Any
 
 import sqlalchemy as sa
 
-from haltode.service.database import open_database
-from haltode.training.records import Checkpoint, Record, checkpoint_file, encode, state_record
+from haltode.service.database import Database
+from haltode.service.jobs import ACTIVE, ID, RESUMABLE, Folders, Job, State
+from haltode.training.limits import Limits
+from haltode.training.records import Record, encode, state_record
 
-State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-ACTIVE = ("queued", "running")
-MOST_CRASHES = 3
+SILENCE_SECONDS = 10.0  # After this long without a heartbeat, a worker counts as dead.
+MOST_STUCK, MOST_CRASHES = 5, 100  # crashes in a row without a new record, and in all
 
+DELETED = "deleted"  # A state that nobody sees, which lasts until the files and records are gone.
+_PURGE_ROWS = 5000
 
-@dataclass(frozen=True)
-class Job:
-    number: int  # the order of submission
-    id: str
-    idempotency_key: str | None
-    config: dict[str, Any]
-    state: State
-    error: str | None
-    run: dict[str, Any] | None  # the data, device and length of the run, once it has begun
-    attempt: int
-    crashes: int
-    reported: int  # how many of the training loop's records are stored
-    last_seq: int
-    created_at: float
-    started_at: float | None
-    heartbeat_at: float | None
-    finished_at: float | None
+Where = sa.ColumnElement[bool]
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
-        self._engine = open_database(self.folder)
-        schema = sa.MetaData()
-        schema.reflect(self._engine)
-        self._jobs, self._records = schema.tables["jobs"], schema.tables["records"]
-        # These run ten times a second beside training, and cost more to build than to run.
+    def __init__(self, database: Database) -> None:
+        self.database, self.folders = database, Folders(database.folder)
+        self._engine, self._now = database.engine, database.now
+        self._jobs, self._records = database.tables["jobs"], database.tables["records"]
+        # These run many times a second beside training, and cost more to build than to run.
         job, record, given = self._jobs.c, self._records.c, sa.bindparam
         self._page = (
             sa.select(record.body)
@@ -56,32 +38,29 @@ class Store:
             .order_by(record.seq)
             .limit(given("limit"))
         )
+        self._one = self._jobs.select().where(job.id == given("job"), job.state != DELETED)
         self._change = self._jobs.update().where(job.id == given("job"))
-        self._renew = self._change.where(
-            job.attempt == given("in_attempt"), job.state == given("in_state")
-        ).returning(job.reported, job.last_seq)
+        self._renew = (
+            self._change.where(job.attempt == given("in_attempt"), job.state == "running")
+            .values(heartbeat_at=self._now)
+            .returning(job.reported, job.last_seq)
+        )
         self._insert = self._records.insert()
 
-    def close(self) -> None:
-        self._engine.dispose()
-
-    def attempt_folder(self, job: Job) -> Path:
-        return self.folder / "jobs" / job.id / f"attempt-{job.attempt}"
-
-    def folder_with(self, job: Job, checkpoint: Checkpoint) -> Path | None:
-        """That of the latest attempt which has saved it."""
-        folders = (self.attempt_folder(replace(job, attempt=n)) for n in range(job.attempt, 0, -1))
-        return next((f for f in folders if (f / checkpoint_file(checkpoint)).is_file()), None)
-
     def get(self, job_id: str) -> Job | None:
-        return next(iter(self._select(self._jobs.c.id == job_id)), None)
+        if not ID.fullmatch(job_id):
+            return None
+        with self._engine.connect() as connection:
+            row = connection.execute(self._one, {"job": job_id}).first()
+        return None if row is None else Job(**row._asdict())
 
-    def newest(self, limit: int, before: Job | None = None) -> list[Job]:
-        older = self._jobs.c.number < before.number if before else sa.true()
-        return self._select(older, limit, newest_first=True)
-
-    def oldest(self, state: State, limit: int) -> list[Job]:
-        return self._select(self._jobs.c.state == state, limit)
+    def newest(
+        self, limit: int | None, before: Job | None = None, **equal: str | None
+    ) -> list[Job]:
+        c = self._jobs.c
+        where = [c.state != DELETED, *(c[key] == x for key, x in equal.items() if x is not None)]
+        rows = self.database.page(self._jobs, limit, before, *where)
+        return [Job(**row) for row in rows]
 
     def records(self, job_id: str, after: int, limit: int) -> list[str]:
         """The records that follow `seq` = `after`, as JSON."""
@@ -89,88 +68,138 @@ class Store:
             page = {"job": job_id, "after": after, "limit": limit}
             return list(connection.scalars(self._page, page))
 
-    def create(self, config: dict[str, Any], idempotency_key: str | None = None) -> Job:
+    def create(self, row: dict[str, Any], idempotency_key: str | None = None) -> Job:
         """Queue a job, or return the one that already has this key."""
-        insert = self._jobs.insert().values(
-            id=uuid.uuid4().hex[:16],
-            idempotency_key=idempotency_key,
-            config=config,
-            state="queued",
-            created_at=time.time(),
-            attempt=1,
-            **dict.fromkeys(("crashes", "reported", "last_seq"), 0),
-        )
+        insert = self._jobs.insert().values(created_at=self._now).returning(self._jobs)
         try:
             with self._engine.begin() as connection:
-                return Job(**connection.execute(insert.returning(self._jobs)).one()._asdict())
+                made = connection.execute(insert, row | {"idempotency_key": idempotency_key})
+                return Job(**made.one()._asdict())
         except sa.exc.IntegrityError:
             if idempotency_key is None:
                 raise
-            return self._select(self._jobs.c.idempotency_key == idempotency_key)[0]
+            earlier = self.newest(1, idempotency_key=idempotency_key)
+            return earlier[0] if earlier else self.create(row, idempotency_key)  # Just deleted.
 
-    def claim(self, job_id: str, attempt: int) -> Job | None:
+    def claim(self, job_id: str, attempt: int, worker: str) -> Job | None:
         """Start an attempt, unless the job no longer waits for it."""
-        c, now = self._jobs.c, time.time()
+        c = self._jobs.c
+        update = self._jobs.update().where(self._at(job_id, attempt, "queued"))
+        update = update.values(
+            state="running",
+            worker=worker,
+            heartbeat_at=self._now,
+            started_at=sa.func.coalesce(c.started_at, self._now),
+        )
         with self._engine.begin() as connection:
-            return self._update(
-                connection,
-                (c.id == job_id) & (c.attempt == attempt) & (c.state == "queued"),
-                state="running",
-                heartbeat_at=now,
-                started_at=sa.func.coalesce(c.started_at, now),
-            )
+            row = connection.execute(update.returning(self._jobs)).first()
+        return None if row is None else Job(**row._asdict())
 
     def report(self, job: Job, earlier: int, records: Sequence[Record]) -> bool:
         """Renew the heartbeat and store records. False means that the attempt must stop.
 
-        The attempt made `earlier` records before these. Those that a previous attempt already
-        stored are skipped, so that the stream has each step once.
+        The attempt made `earlier` records before these. Those that are already stored are skipped,
+        so that the stream has each step once, and a report whose fate is unknown can be repeated.
         """
-        fence = {"job": job.id, "in_attempt": job.attempt, "in_state": job.state}
         with self._engine.begin() as connection:
-            now = connection.execute(self._renew, fence | {"heartbeat_at": time.time()}).first()
+            now = connection.execute(
+                self._renew, {"job": job.id, "in_attempt": job.attempt}
+            ).first()
             if now and (new := records[max(0, now.reported - earlier) :]):
-                run = {"run": new[0]["run"]} if "run" in new[0] else {}
-                reported = now.reported + len(new)
-                self._append(connection, job.id, now.last_seq, new, reported=reported, **run)
+                values = {"reported": now.reported + len(new), "stuck": 0, "step": new[-1]["step"]}
+                if run := new[0].get("run"):
+                    values |= {"run": run, "device": run["device"].partition(":")[0]}
+                for record in new:
+                    if record["type"] == "eval" and record.get("best", True):
+                        values["result"] = record
+                self._append(connection, job.id, now.last_seq, new, **values)
             return now is not None
 
-    def finish(self, job: Job, state: State, error: str | None = None) -> None:
-        self._end(self._unchanged(job), state, error)
+    def finish(self, job: Job, state: State, error: str | None = None) -> bool:
+        with self._engine.begin() as connection:
+            return self._end(connection, self._at(job.id, job.attempt, "running"), state, error)
 
-    def cancel(self, job_id: str) -> None:
-        self._end((self._jobs.c.id == job_id) & self._jobs.c.state.in_(ACTIVE), "cancelled", None)
+    def cancel(self, **equal: str) -> None:
+        """The job with this `id`, or all those of this `sweep`."""
+        with self._engine.begin() as connection:
+            self._end(connection, self._among(ACTIVE, equal), "cancelled", None)
 
-    def resume(self, job_id: str) -> None:
-        """Queue a cancelled or failed job again. Its stream goes on after that state's record."""
+    def resume(self, limits: Limits, **equal: str) -> None:
+        """Queue cancelled or failed jobs again. A stream goes on after that state's record."""
+        update = self._jobs.update().where(self._among(RESUMABLE, equal))
+        fresh: dict[str, Any] = {"crashes": 0, "stuck": 0, "error": None, "finished_at": None}
+        fresh |= {"limits": asdict(limits)}
+        self.database.change(
+            update.values(state="queued", attempt=self._jobs.c.attempt + 1, **fresh)
+        )
+
+    def requeue(self, job_id: str, attempt: int, state: State, crash: str | None = None) -> None:
+        """Give up an attempt that is still in this `state`, and wait for another."""
+        self._requeue(self._at(job_id, attempt, state), crash)
+
+    def requeue_silent(self) -> list[str]:
         c = self._jobs.c
-        ended = (c.id == job_id) & c.state.in_(("cancelled", "failed"))
-        fresh = {"attempt": c.attempt + 1, "crashes": 0, "error": None, "finished_at": None}
-        with self._engine.begin() as connection:
-            self._update(connection, ended, state="queued", **fresh)
+        silent = (c.state == "running") & (c.heartbeat_at < self._now - SILENCE_SECONDS)
+        if not self.database.rows(sa.select(c.id).where(silent).limit(1)):
+            return []  # Without taking SQLite's lock.
+        return self._requeue(silent, "its worker stopped responding.")
 
-    def requeue(self, job: Job, crash: str | None = None) -> None:
-        """Give up this attempt and wait for another. Too many crashes fail the job instead."""
-        crashes = job.crashes + (crash is not None)
-        if crashes >= MOST_CRASHES:
-            self.finish(job, "failed", f"Gave up after {crashes} crashes. The last: {crash}")
-            return
-        with self._engine.begin() as connection:
-            fence = self._unchanged(job)
-            self._update(
-                connection, fence, state="queued", attempt=job.attempt + 1, crashes=crashes
-            )
+    def requeue_those_of(self, worker: str, crash: str) -> list[str]:
+        return self._requeue(self._among(["running"], {"worker": worker}), crash)
 
-    def _unchanged(self, job: Job) -> sa.ColumnElement[bool]:
+    def delete(self, **equal: str) -> None:
+        """Those that have ended vanish at once. `purge` then removes what they stored."""
+        update = self._jobs.update().where(self._among(("succeeded", *RESUMABLE), equal))
+        self.database.change(update.values(state=DELETED, idempotency_key=None))
+
+    def purge(self) -> None:
+        """In short transactions, so that running jobs can go on writing."""
+        c, record = self._jobs.c, self._records.c
+        for job in self.database.rows(sa.select(c.id, c.last_seq).where(c.state == DELETED)):
+            if self.folders.remove(job["id"]):
+                own = self._records.delete().where(record.job_id == job["id"])
+                for seq in range(_PURGE_ROWS, job["last_seq"], _PURGE_ROWS):
+                    self.database.change(own.where(record.seq <= seq))
+                self.database.change(self._jobs.delete().where(c.id == job["id"]))
+
+    def _at(self, job_id: str, attempt: int, state: State) -> Where:
+        return self._among([state], {"id": job_id, "attempt": attempt})
+
+    def _among(self, states: Sequence[str], equal: dict[str, Any]) -> Where:
         c = self._jobs.c
-        return (c.id == job.id) & (c.attempt == job.attempt) & (c.state == job.state)
+        return sa.and_(c.state.in_(states), *(c[key] == value for key, value in equal.items()))
 
-    def _end(self, fence: sa.ColumnElement[bool], state: State, error: str | None) -> None:
-        # One transaction, so whoever sees the final state can also read the final record.
+    def _requeue(self, fence: Where, crash: str | None) -> list[str]:
+        """Too many crashes fail the job instead."""
+        c, more = self._jobs.c, int(crash is not None)
+        update = self._jobs.update().where(fence).returning(c.id, c.crashes, c.stuck)
+        update = update.values(
+            state="queued", attempt=c.attempt + 1, crashes=c.crashes + more, stuck=c.stuck + more
+        )
         with self._engine.begin() as connection:
-            job = self._update(connection, fence, state=state, error=error, finished_at=time.time())
-            if job:
-                self._append(connection, job.id, job.last_seq, [state_record(state, error)])
+            jobs = connection.execute(update).all()
+            for job in jobs:
+                if crash and (job.stuck >= MOST_STUCK or job.crashes >= MOST_CRASHES):
+                    error = f"Gave up after {job.crashes} crashes. The last: {crash}"
+                    self._end(connection, c.id == job.id, "failed", error, attempt=c.attempt - 1)
+        return [job.id for job in jobs]
+
+    def _end(
+        self, connection: sa.Connection, fence: Where, state: State, error: str | None, **more: Any
+    ) -> bool:
+        """In one transaction, so that whoever sees the final state can read the final record."""
+        if error is not None:  # Postgres stores neither a null nor half of a surrogate pair.
+            error = error.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+        c = self._jobs.c
+        update = self._jobs.update().where(fence).returning(c.id, c.last_seq)
+        update = update.values(
+            state=state, error=error, finished_at=self._now, last_seq=c.last_seq + 1, **more
+        )
+        jobs = connection.execute(update).all()
+        if jobs:
+            rows = [_row(job.id, job.last_seq, state_record(state, error)) for job in jobs]
+            connection.execute(self._insert, rows)
+        return bool(jobs)
 
     def _append(
         self,
@@ -180,25 +209,10 @@ class Store:
         records: Sequence[Record],
         **values: Any,
     ) -> None:
-        rows = [
-            {"job_id": job_id, "seq": seq, "body": encode({"seq": seq, **record})}
-            for seq, record in enumerate(records, after + 1)
-        ]
+        rows = [_row(job_id, seq, record) for seq, record in enumerate(records, after + 1)]
         connection.execute(self._insert, rows)
         connection.execute(self._change, {"job": job_id, "last_seq": rows[-1]["seq"], **values})
 
-    def _update(
-        self, connection: sa.Connection, fence: sa.ColumnElement[bool], **values: Any
-    ) -> Job | None:
-        """Every transaction begins with an update, which locks the job until it ends."""
-        update = self._jobs.update().where(fence).values(**values).returning(self._jobs)
-        row = connection.execute(update).one_or_none()
-        return None if row is None else Job(**row._asdict())
 
-    def _select(
-        self, where: sa.ColumnElement[bool], limit: int = 1, newest_first: bool = False
-    ) -> list[Job]:
-        number = self._jobs.c.number
-        query = self._jobs.select().where(where).order_by(number.desc() if newest_first else number)
-        with self._engine.connect() as connection:
-            return [Job(**row._asdict()) for row in connection.execute(query.limit(limit))]
+def _row(job_id: str, seq: int, record: Record) -> dict[str, Any]:
+    return {"job_id": job_id, "seq": seq, "body": encode({"seq": seq, **record})}

@@ -1,46 +1,133 @@
-"""A job's records over a websocket: replay, follow, close.
+"""A job's records over websockets: replay, follow, close.
 
-It reads from the store at the client's own pace, so a slow client costs no memory and training
-never waits for one.
+One task for each job that is being watched polls the store, and keeps the latest records for all
+its clients. A client that is further behind reads pages from the store at its own pace. So a slow
+one holds at most a page, and training never waits for any.
 """
 
 import asyncio
 import json
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from fastapi import WebSocket, WebSocketDisconnect
 from fastapi.concurrency import run_in_threadpool
 
-from haltode.service.store import ACTIVE, Store
+from haltode.service.database import Unavailable
+from haltode.service.jobs import ACTIVE
+from haltode.service.store import Store
 
 NO_SUCH_JOB = 4404
-_PAGE, _POLL_SECONDS = 500, 0.1
+_PAGE, _POLL_SECONDS, _IDLE_POLLS = 500, 0.05, 10
+
+Found = TypeVar("Found")
 
 
-async def stream(socket: WebSocket, store: Store, job_id: str, after: int) -> None:
-    await socket.accept()
-    gone = asyncio.create_task(_until_disconnect(socket))
-    try:
-        with suppress(WebSocketDisconnect):
-            while not gone.done():
-                bodies = await run_in_threadpool(store.records, job_id, after, _PAGE)
+async def _patiently(read: Callable[..., Found], *arguments: Any) -> Found:
+    """Streams stay open while the database restarts."""
+    while True:
+        with suppress(*Unavailable):
+            return await run_in_threadpool(read, *arguments)
+        await asyncio.sleep(0.5)
+
+
+class _Feed:
+    def __init__(self, store: Store, job_id: str, last_seq: int) -> None:
+        self.readers, self.last_seq, self.news = 0, last_seq, asyncio.Event()
+        self.may_have_ended = False
+        self._latest: list[str] = []
+        self.task = asyncio.create_task(self._poll(store, job_id))
+        self.task.add_done_callback(lambda _: self.news.set())
+
+    def after(self, seq: int) -> list[str] | None:
+        """None if that is longer ago than it remembers."""
+        start = len(self._latest) - (self.last_seq - seq)
+        return self._latest[start:] if start >= 0 else None
+
+    async def _poll(self, store: Store, job_id: str) -> None:
+        idle = 0
+        while True:
+            bodies = await _patiently(store.records, job_id, self.last_seq, _PAGE)
+            idle = 0 if bodies else idle + 1
+            if bodies:
+                self._latest = [*self._latest, *bodies][-_PAGE:]
+                self.last_seq += len(bodies)
+                self._announce(json.loads(bodies[-1])["type"] == "state")
+            elif idle % _IDLE_POLLS == 0 and await _patiently(store.get, job_id) is None:
+                self._announce(True)
+            if len(bodies) < _PAGE:
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def _announce(self, may_have_ended: bool) -> None:
+        self.may_have_ended, told, self.news = may_have_ended, self.news, asyncio.Event()
+        told.set()
+
+
+class Streams:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._feeds: dict[str, _Feed] = {}
+
+    @property
+    def clients(self) -> int:
+        return sum(feed.readers for feed in list(self._feeds.values()))
+
+    async def serve(self, socket: WebSocket, job_id: str, after: int) -> None:
+        await socket.accept()
+        tasks = [
+            asyncio.create_task(work)
+            for work in (self._send(socket, job_id, after), _until_disconnect(socket))
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            # uvicorn raises the second for a send after it has dropped a client that vanished.
+            with suppress(WebSocketDisconnect, RuntimeError):
+                await asyncio.gather(*done)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _send(self, socket: WebSocket, job_id: str, after: int) -> None:
+        store = self._store
+        if (job := await _patiently(store.get, job_id)) is None:
+            return await socket.close(NO_SUCH_JOB, "No such job.")
+        end = None if job.state in ACTIVE else job.last_seq
+        with self._feed(job_id, job.last_seq) as feed:
+            while True:
+                news, check = feed.news, feed.may_have_ended or (end is not None and after >= end)
+                if (bodies := feed.after(after)) is None:
+                    bodies = await _patiently(store.records, job_id, after, _PAGE)
+                    if not bodies or json.loads(bodies[0])["seq"] != after + 1:
+                        return await socket.close(NO_SUCH_JOB, "The job was deleted.")
                 for body in bodies:
-                    if gone.done():
-                        return
                     await socket.send_text(body)
                 after += len(bodies)
-                if len(bodies) == _PAGE:
+                if bodies:
+                    await asyncio.sleep(0)  # Sending never yields while there is room.
                     continue
-                # While steps keep coming, one query a round is enough. Each takes from training.
-                if not bodies or json.loads(bodies[-1])["type"] == "state":
-                    job = await run_in_threadpool(store.get, job_id)
-                    if job is None or (job.state not in ACTIVE and after >= job.last_seq):
-                        break
-                await asyncio.wait([gone], timeout=_POLL_SECONDS)
-            if not gone.done():
-                await (socket.close() if job else socket.close(NO_SUCH_JOB, "No such job."))
-    finally:
-        gone.cancel()
+                if check:  # For itself, since the job may have been resumed meanwhile.
+                    if (job := await _patiently(store.get, job_id)) is None:
+                        return await socket.close(NO_SUCH_JOB, "The job was deleted.")
+                    if job.state not in ACTIVE and after >= job.last_seq:
+                        return await socket.close()
+                    end = None
+                await news.wait()
+                if feed.task.done():
+                    feed.task.result()
+
+    @contextmanager
+    def _feed(self, job_id: str, last_seq: int) -> Iterator[_Feed]:
+        if job_id not in self._feeds:
+            self._feeds[job_id] = _Feed(self._store, job_id, last_seq)
+        feed = self._feeds[job_id]
+        feed.readers += 1
+        try:
+            yield feed
+        finally:
+            feed.readers -= 1
+            if not feed.readers:
+                self._feeds.pop(job_id).task.cancel()
 
 
 async def _until_disconnect(socket: WebSocket) -> None:

@@ -1,138 +1,121 @@
-"""A worker: takes one attempt at a time from the queue, and supervises the process that trains.
+"""A worker: takes one attempt at a time from its queue, and keeps a trainer ready for the next."""
 
-Training has a process to itself so that it can be stopped at once, and so that its crash or its
-memory is nobody else's.
-"""
-
-import json
-import logging
+import os
 import signal
-import subprocess
 import sys
 import threading
-import time
-import uuid
-from collections.abc import Iterable
+from contextlib import closing, suppress
 from pathlib import Path
-from queue import SimpleQueue
 
 from dbos import DBOS
 
+from haltode.children import when_parent_leaves
+from haltode.errors import ServiceError
 from haltode.service import dispatch
-from haltode.service.children import send, spawn, when_parent_leaves
-from haltode.service.store import Job, Store
-from haltode.training.files import write_atomically
-from haltode.training.records import Record
+from haltode.service.database import URL_VARIABLE, Database, Unavailable, cause_of
+from haltode.service.jobs import Job
+from haltode.service.logs import log, start_logging
+from haltode.service.roster import Roster
+from haltode.service.store import Store
+from haltode.service.supervision import Supervision, Trainer
 
-_BATCH_SECONDS = 0.1
-_HEARTBEAT_SECONDS = 0.5  # Also how soon a cancelled job that reports nothing is noticed.
-_PAUSE_SECONDS = 4  # Well within the silence after which a job is taken from its worker.
-
-log = logging.getLogger(__name__)
+_ANNOUNCE_SECONDS, _RETRY_SECONDS = 2.0, 1.0
 
 
-class _Standby:
-    """The process for the next attempt, started early so that no job waits for torch to load."""
-
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
-
-    def prepare(self) -> subprocess.Popen[bytes]:
-        if self._child is None or self._child.poll() is not None:
-            self.close()
-            self._child = spawn("haltode.service.attempt", capture=True)
-        return self._child
+class _Worker:
+    def __init__(self, store: Store, name: str, gpus: int, stopping: threading.Event) -> None:
+        self._store, self._name, self._gpus, self._stopping = store, name, gpus, stopping
+        self._trainer, self._busy = Trainer(), threading.Lock()
 
     def close(self) -> None:
-        if self._child is not None:
-            with self._child as child:
-                child.kill()
+        with self._busy:  # The attempt in hand has gone back to the queue.
+            self._trainer.close()
+
+    def attempt(self, job_id: str, number: int) -> None:
+        with self._busy:
+            try:
+                if self._get_ready() and (job := self._store.claim(job_id, number, self._name)):
+                    supervision = Supervision(self._store, job, self._trainer, self._stopping)
+                    supervision.run(self._device_for(job))
+            except Unavailable as error:  # The dispatcher will find the job dropped.
+                log.warning("Left a job", job=job_id, cause=cause_of(error))
+            except Exception as error:
+                log.exception("A job could not be supervised", job=job_id)
+                self._store.requeue(job_id, number, "running", f"{error}.")
+            # Any sooner, loading torch would take a core from the job. Any later, this worker
+            # would hold the next job while another was free to begin it.
+            self._get_ready()
+
+    def _get_ready(self) -> bool:
+        """False if the worker is to stop instead."""
+        while not self._stopping.is_set():
+            if self._trainer.process.poll() is not None:
+                failed = not self._trainer.ready.is_set()
+                if failed:
+                    log.error("Cannot start training", error=self._trainer.describe_end())
+                self._trainer.close()
+                if self._stopping.wait(_RETRY_SECONDS * failed):
+                    break
+                self._trainer = Trainer()
+            if self._trainer.ready.wait(0.1):
+                return True
+        return False
+
+    def _device_for(self, job: Job) -> str:
+        """A worker sees only its own GPUs, so the index in a config's `cuda:N` does not apply."""
+        if job.device == "auto":
+            return "cuda" if self._gpus >= job.processes else "cpu"
+        return job.device
 
 
-def supervise(store: Store, job: Job, standby: _Standby, stopping: threading.Event) -> None:
-    folder = store.attempt_folder(job)
-    write_atomically(folder / "config.json", json.dumps(job.config).encode())
-    inbox: SimpleQueue[Record] = SimpleQueue()
-    with standby.prepare() as child:
-        reader = threading.Thread(target=_read, args=(child.stdout, inbox), daemon=True)
-        reader.start()
-        try:
-            earlier = store.folder_with(job, "last")
-            send(child, [str(folder), earlier and str(earlier)])
-            made, reported_at = 0, time.monotonic()
-            while not stopping.wait(_BATCH_SECONDS):
-                ended = not reader.is_alive()
-                records = [inbox.get() for _ in range(inbox.qsize())]
-                outcome = records.pop() if records and records[-1]["type"] == "state" else None
-                if records or time.monotonic() - reported_at > _HEARTBEAT_SECONDS:
-                    if not store.report(job, made, records):
-                        return
-                    made, reported_at = made + len(records), time.monotonic()
-                if outcome:
-                    store.finish(job, outcome["state"], outcome.get("error"))
-                    return
-                if ended:
-                    store.requeue(job, crash=_describe_exit(child.wait()))
-                    return
-            send(child, "pause")
-            reader.join(_PAUSE_SECONDS)  # The next attempt reports whatever is still unstored.
-            store.requeue(job)
-        finally:
-            child.kill()
-            reader.join()
-
-
-def _read(pipe: Iterable[bytes], inbox: SimpleQueue[Record]) -> None:
-    for line in pipe:
-        if line.endswith(b"\n"):  # A killed process may leave half a line.
-            inbox.put(json.loads(line))
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"the training process exited with status {code}. The server's log has its output."
-    hint = " It may have run out of memory: lower train.batch_size." if code == -9 else ""
-    return f"the training process ended on signal {-code} ({signal.strsignal(-code)}).{hint}"
-
-
-def main(folder: Path) -> None:
-    stopping, busy = threading.Event(), threading.Lock()
-    when_parent_leaves(stopping.set)
-    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    store, standby = Store(folder), _Standby()
-    standby.prepare()
-
+def _listen(database: Database, worker: _Worker, name: str, gpus: int) -> None:
     @DBOS.workflow(name=dispatch.WORKFLOW)
     def attempt(job_id: str, number: int) -> None:
-        with busy:
-            if stopping.is_set() or not (job := store.claim(job_id, number)):
-                return
-            try:
-                supervise(store, job, standby, stopping)
-            except Exception as error:
-                log.exception("Job %s could not be supervised", job.id)
-                store.requeue(job, crash=f"{error}.")
-            if not stopping.is_set():
-                standby.prepare()  # Only now: any sooner, it would take a core from the job.
+        worker.attempt(job_id, number)
 
     DBOS(
         config={
             "name": dispatch.APPLICATION,
-            "system_database_url": dispatch.queue_url(store.folder),
+            "system_database_url": database.queue_url,
             "application_version": dispatch.APPLICATION_VERSION,
-            "executor_id": uuid.uuid4().hex,  # The default is shared by every process.
+            "executor_id": name,  # The default is shared by every process.
             "serializer": dispatch.SERIALIZER,
             "log_level": "WARNING",
+            "sys_db_pool_size": 3,
+            "use_listen_notify": False,
         }
     )
+    DBOS.listen_queues([queue := dispatch.queue_name(gpus)])
     DBOS.launch()
-    DBOS.register_queue(dispatch.QUEUE, worker_concurrency=1, polling_interval_sec=0.2)
-    stopping.wait()
-    with busy:  # The attempt in hand has gone back to the queue.
-        standby.close()
-    DBOS.destroy()
-    store.close()
+    DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=0.2)
+
+
+def main(folder: Path, name: str, gpus: int) -> None:
+    stopping = threading.Event()
+    when_parent_leaves(stopping.set)
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    with closing(Database(folder, os.environ.get(URL_VARIABLE))) as database:
+        roster, worker = Roster(database), _Worker(Store(database), name, gpus, stopping)
+        roster.announce(name, gpus)
+        _listen(database, worker, name, gpus)
+        log.info("Worker started", worker=name, gpus=gpus)
+        while not stopping.is_set():
+            with suppress(*Unavailable):  # DBOS says so already.
+                roster.announce(name, gpus)
+            stopping.wait(_ANNOUNCE_SECONDS)
+        worker.close()
+        with suppress(*Unavailable):
+            roster.remove(name)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    start_logging(sys.argv[4])
+    try:
+        main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    except ServiceError as error:
+        log.error("A worker cannot start", error=str(error))
+    except Exception:
+        log.exception("A worker failed")
+    else:
+        os._exit(0)  # DBOS's threads would wait for a database that is away.
+    os._exit(1)

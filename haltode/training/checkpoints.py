@@ -31,6 +31,7 @@ class Progress:
 
     step: int = 0  # how many updates the weights have had
     threads: int = field(default_factory=torch.get_num_threads)  # which decide the order of sums
+    engine: str | None = None  # the one that `auto` chose
     warned_of_t_max: bool = False
     best_step: int = 0
     # Each is the rows that failed, and then the monitored figure, with lower being better.
@@ -63,7 +64,10 @@ def read_last(folder: Path, config: Config) -> Resumption:
 
 
 class Checkpoints:
-    """Each is a whole model file, to be written only once its weights have given a finite loss."""
+    """Each is a whole model file, to be written only once its weights have given a finite loss.
+
+    They go in the folder of the `journal`. A follower has none, and writes nothing.
+    """
 
     def __init__(
         self,
@@ -71,12 +75,11 @@ class Checkpoints:
         optimizer: Optimizer,
         config: Config,
         data: Dataset,
-        out: Path,
-        journal: Journal,
+        journal: Journal | None,
     ) -> None:
         self.progress = Progress()
         self._model, self._optimizer, self._settings = model, optimizer, config.train
-        self._data, self._out, self._journal = data, out, journal
+        self._data, self._journal = data, journal
         self._description = model_file.describe(config, data)
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
@@ -120,6 +123,8 @@ class Checkpoints:
 
     def save_last(self) -> None:
         """It has the best weights inside it, so that no crash can leave the two out of step."""
+        if self._journal is None:
+            return
         training = self._optimizer.state() | {f"best.{name}": x for name, x in self._best.items()}
         more = {"progress": json.dumps(asdict(self.progress)), "records": str(self._journal.sync())}
         self._write(checkpoint_file("last"), best=False, metadata=more, training=training)
@@ -155,7 +160,10 @@ class Checkpoints:
         metadata: dict[str, str] | None = None,
         training: dict[str, Tensor] | None = None,
     ) -> None:
+        if self._journal is None:
+            return
         weights = self._best if best else self._model.state_dict()
         step = self.progress.best_step if best else self.progress.step
         metadata = self._description | {"step": str(step)} | (metadata or {})
-        write_atomically(self._out / name, model_file.encode(weights, metadata, training or {}))
+        content = model_file.encode(weights, metadata, training or {})
+        write_atomically(self._journal.folder / name, content)

@@ -167,6 +167,7 @@ class Train(Section):
     skip_failed: bool = False
     seed: Seed = 42
     device: Device = "auto"
+    processes: Annotated[int, Field(ge=1, le=64), NUMBER] = 1
     compile: bool = False
 
 

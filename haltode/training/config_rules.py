@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from haltode.choices import conflicts
 from haltode.registry import BUILT_IN
+from haltode.training.documents import UPLOAD
 
 if TYPE_CHECKING:
     from haltode.training.config import Config, Data, Schedule
@@ -41,6 +42,11 @@ def _of_data(data: "Data") -> list[Rule]:
             data.path and name in ("mnist_5k", *_POINTS, *_SERIES),
             "data.path",
             f"{name} is not read from a folder. Remove the path.",
+        ),
+        (
+            name in _IMAGES and (data.path or "").startswith(UPLOAD),
+            "data.path",
+            f"{name} is read from a folder, and an upload is one file. Set data.name to file.",
         ),
         (
             data.test_path and name != "file",
@@ -220,6 +226,16 @@ def _of_training(config: "Config") -> list[Rule]:
             optimizer.nesterov and not optimizer.momentum,
             "optimizer.nesterov",
             "This needs sgd with an optimizer.momentum, such as 0.9.",
+        ),
+        (
+            config.train.processes > config.train.batch_size,
+            "train.processes",
+            "The processes share the rows of train.batch_size, and some would have none. Lower it.",
+        ),
+        (
+            config.train.processes > 1 and config.train.device == "mps",
+            "train.processes",
+            "Several processes run on the CPU or on CUDA only. Set this to 1.",
         ),
         (
             config.train.patience and not config.data.validation_fraction,

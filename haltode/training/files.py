@@ -3,7 +3,12 @@
 import codecs
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL = ".partial"
 
 
 def decode_text(raw: bytes) -> str:
@@ -18,13 +23,31 @@ def decode_text(raw: bytes) -> str:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    with partial_file(path.parent) as file:
+        file.write(content)
+        keep_as(file, path)
+
+
+@contextmanager
+def partial_file(folder: Path) -> Iterator[BinaryIO]:
+    """A new file, which is removed after the block unless it has been kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".{uuid.uuid4().hex}{PARTIAL}"
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with path.open("wb") as file:
+            yield file
     finally:
-        partial.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+
+
+def keep_as(file: BinaryIO, path: Path) -> None:
+    """The content and then the name are made to survive a power cut."""
+    file.flush()
+    os.fsync(file.fileno())
+    os.replace(file.name, path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems have no such call for a folder.
+            os.fsync(folder)
+    finally:
+        os.close(folder)

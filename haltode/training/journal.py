@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -14,10 +15,12 @@ class Journal:
     def __init__(self, out: Path, earlier: list[Record]) -> None:
         lines = (_line(seq, record) for seq, record in enumerate(earlier, 1))
         write_atomically(out / METRICS_FILE, b"".join(lines))
+        self.folder = out
         self._file, self._count = (out / METRICS_FILE).open("ab"), len(earlier)
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # On a full disk, half a record is still waiting to be written.
+            self._file.close()
 
     def add(self, record: Record) -> None:
         self._count += 1

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,37 +14,20 @@ from haltode.models.trajectory import Trajectory
 from haltode.training.config import Config
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Split
+from haltode.training.group import Group
 from haltode.training.losses import TaskLoss, gives_logits
 from haltode.training.records import Record
+from haltode.training.tally import Tally
 
 _LEAST_EVAL_BATCH, _MOST_EVAL_NUMBERS = 1024, 1 << 17
 _ALL_FAILED = "The solve failed for every row of the {}. To see why, turn off train.skip_failed."
 
 
-class Tally:
-    """Means over several batches. They are read in one copy, because on a GPU each copy waits."""
-
-    def __init__(self) -> None:
-        self._entries: list[tuple[str, Tensor, float, int]] = []
-
-    def add(self, name: str, values: Tensor) -> None:
-        self._entries.append((name, values.detach().sum(), 1, values.numel()))
-
-    def add_mean(self, name: str, mean: Tensor, count: int = 1) -> None:
-        self._entries.append((name, mean.detach(), count, count))
-
-    def read(self) -> dict[str, float]:
-        like = self._entries[0][1].float()
-        values = torch.stack([entry[1].to(like) for entry in self._entries]).tolist()
-        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for (name, _, weight, count), value in zip(self._entries, values, strict=True):
-            sums[name][0] += weight * value
-            sums[name][1] += count
-        return {name: total / count for name, (total, count) in sums.items() if count}
-
-
 class Objective:
-    def __init__(self, model: Network | Trajectory, config: Config, signature: Signature) -> None:
+    def __init__(
+        self, model: Network | Trajectory, config: Config, signature: Signature, group: Group
+    ) -> None:
+        self._group = group
         self._model, self._config, self._signature = model, config, signature
         self._parameters = list(model.parameters())
         self._loss = TaskLoss(config.loss, signature, self._parameters[0].device)
@@ -60,44 +42,50 @@ class Objective:
 
         Each part is weighted by its share of the whole, so the result is that of one large batch.
         """
-        settings, tally, solved, lost = self._config.train, Tally(), 0, 0
-        scored = self._scored(batch.targets)
+        settings, group, tally = self._config.train, self._group, Tally()
+        scored, engine = self._scored(batch.targets), None
         weights = self._weights | {"ponder": ponder_weight}
-        for number, part in enumerate(_parts(batch, settings.batch_size)):
-            result = self._solve(part, _noise_seed(self._config, step, number))
-            task, count, penalties = self._measure(result, part, tally)
-            solved += len(result.time)
-            costs = [weights[name] / len(batch) * x.sum() for name, x in penalties.items()]
-            if task is not None:
-                costs.append(task if count == scored else count / scored * task)
-            with _rows_losing_their_gradient(settings.skip_failed) as rows:
-                if len(result.time):
-                    sum(costs[1:], costs[0]).backward()
-            lost += len(rows)
-        if not solved:
+        with tally.pooled(group):
+            size = math.ceil(settings.batch_size / group.size)
+            for number, part in group.share(_parts(batch, size)):
+                result = self._solve(part, _noise_seed(self._config, step, number))
+                task, count, penalties = self._measure(result, part, tally)
+                costs = [weights[name] / len(batch) * x.sum() for name, x in penalties.items()]
+                if task is not None:
+                    costs.append(task if count == scored else count / scored * task)
+                with _rows_losing_their_gradient(settings.skip_failed) as rows:
+                    if len(result.time):
+                        sum(costs[1:], costs[0]).backward()
+                tally.rows.update(solved=len(result.time), lost=len(rows))
+                engine = result.stats.engine
+        if not (solved := tally.rows["solved"]):
             raise TrainingError(_ALL_FAILED.format("batch"))
+        group.sum_gradients(self._parameters)
         tally.add_mean("gradient_norm", self._finish_gradients(len(batch) / solved))
         means = tally.read()
         record = self._summarise(means, ponder_weight) | {"gradient_norm": means["gradient_norm"]}
         if settings.skip_failed:
-            record["failed_rows"] = len(batch) - solved + lost
+            record["failed_rows"] = len(batch) - solved + tally.rows["lost"]
         self._require_finite(record)
-        return record | {"engine": result.stats.engine}
+        return record | {"engine": engine}
 
     @torch.no_grad()
     def evaluate(self, split: Split) -> Record:
         """With the whole ponder weight, whatever its schedule, so that epochs can be compared."""
-        model, tally, failed = self._model, Tally(), 0
+        model, tally = self._model, Tally()
         size = _LEAST_EVAL_BATCH
         if self._config.model.convolves:  # Its hidden layers are as large as the image.
             size = min(size, _MOST_EVAL_NUMBERS // split.inputs[0].numel())
         model.eval()
-        for number, part in enumerate(_parts(split, max(size, self._config.train.batch_size))):
-            result = self._solve(part, _noise_seed(self._config, 0, number))
-            self._measure(result, part, tally)
-            self._score(result, part, tally)
-            failed += len(part) - len(result.time)
+        with tally.pooled(self._group):
+            size = max(size, self._config.train.batch_size)
+            for number, part in self._group.share(_parts(split, size)):
+                result = self._solve(part, _noise_seed(self._config, 0, number))
+                self._measure(result, part, tally)
+                self._score(result, part, tally)
+                tally.rows.update(solved=len(result.time))
         model.train()
+        failed = len(split) - tally.rows["solved"]
         means = {"task_loss": math.nan} | tally.read()  # There is none if every row failed.
         record = self._summarise(means, self._config.loss.ponder_weight)
         record |= {name: means[name] for name in ("accuracy", "mae") if name in means}

@@ -129,11 +129,13 @@ class TrainedModel:
             time[places], halted[places] = result.time.cpu()[sample], result.halted.cpu()[sample]
         return outputs, time, halted, evaluations, status
 
-    def _read(self, inputs: Any, decimal: Mark | None) -> Table:
+    def _read(self, inputs: Any, decimal: Mark | None, source: str | None = None) -> Table:
+        if isinstance(inputs, Table):
+            return inputs
         if isinstance(inputs, str | os.PathLike):
             clock = self._signature.clock
             wanted = [*(self.features or ()), *([clock.time, *self.targets] if clock else ())]
-            return readers.read_file(os.fspath(inputs), wanted, decimal)[-1]
+            return readers.read_file(os.fspath(inputs), wanted, decimal, source)[-1]
         read = readers.from_columns if readers.is_table(inputs) else readers.from_array
         return replace(read(inputs, "the input"), decimal=decimal)
 

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from haltode.training.data.images import load_images
 from haltode.training.data.readers import from_columns, is_table, read_file
 from haltode.training.data.splits import Dataset, hold_out
 from haltode.training.data.table import Table
+from haltode.training.documents import UPLOAD
 
 _READY: dict[str, Callable[[Data, int], Dataset]] = {
     **dict.fromkeys(("mnist", "mnist_5k", "fashion_mnist", "cifar10"), load_images),
@@ -23,7 +25,7 @@ _READY: dict[str, Callable[[Data, int], Dataset]] = {
 _SERIES = {"cosine": generated.cosine, "pendulum": generated.pendulum}
 
 
-def load_dataset(config: Config) -> Dataset:
+def load_dataset(config: Config, uploads: Path | None = None) -> Dataset:
     data = config.data
     seed = config.train.seed if data.seed is None else data.seed
     random = np.random.default_rng([seed, 1])  # Not the stream that generated the data.
@@ -32,7 +34,7 @@ def load_dataset(config: Config) -> Dataset:
     if data.name in _SERIES:
         data, tables = _SERIES[data.name](data, seed)
     else:
-        tables = _files(data) if data.name == "file" else _registered(data, seed)
+        tables = _files(data, uploads) if data.name == "file" else _registered(data, seed, uploads)
     if data.time is not None:
         found = series.from_tables(data, config.model, tables, random)
     else:
@@ -49,17 +51,29 @@ def _divide(data: Dataset, config: Data, random: np.random.Generator) -> Dataset
     return replace(data, train=train, validation=validation, test=test)
 
 
-def _files(config: Data) -> list[Table]:
+def _locate(path: str, uploads: Path | None) -> str:
+    if not path.startswith(UPLOAD):
+        return path
+    if uploads is None:
+        raise DataError(f"{path} is a file on a server. Submit the config there, or give a path.")
+    return str(uploads / path.removeprefix(UPLOAD))
+
+
+def _files(config: Data, uploads: Path | None) -> list[Table]:
     wanted = [*config.targets, *config.features, *config.inputs, *filter(None, [config.time])]
-    tables = [t for path in config.paths.values() for t in read_file(path, wanted, config.decimal)]
+    tables = [
+        table
+        for path in config.paths.values()
+        for table in read_file(_locate(path, uploads), wanted, config.decimal, path)
+    ]
     if len(tables) > 2:
         raise DataError("A file has its own training and test arrays. Remove data.test_path.")
     return tables
 
 
-def _registered(config: Data, seed: int) -> list[Table]:
+def _registered(config: Data, seed: int, uploads: Path | None) -> list[Table]:
     function = registry.find("dataset", config.name)
-    offered = {"seed": seed, "path": config.path}
+    offered = {"seed": seed, "path": config.path and _locate(config.path, uploads)}
     given = registry.make(function, "data.options", config.options, **offered)
 
     split = _is_pair(given) and all(_is_pair(part) or is_table(part) for part in given)

@@ -22,9 +22,14 @@ from haltode.training.files import decode_text
 _OF_A_SPLIT = re.compile(r"(train|test)_(.+)|(.+)_(train|test)", re.IGNORECASE)
 
 
-def read_file(path: str | Path, wanted: Sequence[str], decimal: Mark | None) -> list[Table]:
-    """One table; or two, for training and for testing, if its arrays' names say which are which."""
-    source = str(path)
+def read_file(
+    path: str | Path, wanted: Sequence[str], decimal: Mark | None, source: str | None = None
+) -> list[Table]:
+    """One table; or two, for training and for testing, if its arrays' names say which are which.
+
+    Messages call it `source`, or else by its path.
+    """
+    source = source or str(path)
     try:
         content = idx.unpack(Path(path).expanduser().read_bytes(), source)
     except OSError as error:

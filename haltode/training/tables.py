@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 
 from haltode.training.data.numerals import is_number
-from haltode.training.records import Column, encode
+from haltode.training.records import Column, Record, encode
 
 
 def as_csv(columns: Sequence[Column]) -> str:
@@ -17,8 +17,12 @@ def as_csv(columns: Sequence[Column]) -> str:
 
 
 def as_json_lines(columns: Sequence[Column]) -> str:
+    return "".join(f"{encode(row)}\n" for row in as_rows(columns))
+
+
+def as_rows(columns: Sequence[Column]) -> list[Record]:
     names, rows = _names(columns), zip(*(values for _, values in columns), strict=True)
-    return "".join(f"{encode(dict(zip(names, row, strict=True)))}\n" for row in rows)
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def _names(columns: Sequence[Column]) -> list[str]:

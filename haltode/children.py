@@ -1,0 +1,74 @@
+"""Child processes that end with their parent, even if that is killed outright.
+
+The parent holds the child's standard input open. The system closes it when the parent dies.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TextIO
+
+Child = subprocess.Popen[bytes]
+
+
+def spawn(module: str, *arguments: str, **options: Any) -> Child:
+    """Run one of our modules. The `options` are those of `Popen`."""
+    # -P keeps the working directory, which may hold anything, off the import path.
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, **options)
+    assert child.stdin is not None
+    os.set_blocking(child.stdin.fileno(), False)
+    return child
+
+
+def send(child: Child, message: object) -> None:
+    """A short message. A child that has died gets nothing, nor one that has long been frozen."""
+    assert child.stdin is not None
+    with suppress(BrokenPipeError, BlockingIOError):
+        os.write(child.stdin.fileno(), json.dumps(message).encode() + b"\n")
+
+
+def end(child: Child) -> None:
+    with child:
+        child.kill()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}."
+    hint = " It may have run out of memory: lower train.batch_size." if code == -9 else ""
+    return f"ended on signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+
+def when_parent_leaves(action: Callable[[], object]) -> SimpleQueue[Any]:
+    """Returns the queue in which whatever the parent sends until then arrives."""
+    messages: SimpleQueue[Any] = SimpleQueue()
+
+    def wait() -> None:
+        # Unbuffered, since Python cannot exit cleanly while a thread holds a buffer's lock.
+        with open(0, "rb", buffering=0, closefd=False) as pipe:
+            for line in pipe:
+                messages.put(json.loads(line))
+        action()
+
+    threading.Thread(target=wait, daemon=True).start()
+    return messages
+
+
+def pipe_to_parent() -> TextIO:
+    """Standard output, for the caller alone. What a library prints goes to standard error."""
+    pipe = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return pipe
+
+
+def volunteer_for_oom() -> None:
+    """When memory runs out, Linux is to end this process, and spare the server and the database."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")

@@ -1,0 +1,83 @@
+"""The commands that run a server or workers."""
+
+import os
+import signal
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+
+from haltode.cli import display
+from haltode.cli.local import load_config, output_folder
+from haltode.client.api import Client
+from haltode.service import slots
+from haltode.service.crew import Site, working
+from haltode.service.database import URL_VARIABLE
+from haltode.training.files import write_atomically
+from haltode.training.limits import Limits
+from haltode.training.records import MODEL_FILE
+
+
+def serve(options: Namespace) -> bool:
+    from haltode.service.server import serving
+
+    limits = Limits(**dict(options.limit))
+    server = serving(options.host, options.port, _site(options), options.allow_path, limits)
+    _stop_on_sigterm()
+    with suppress(KeyboardInterrupt), server as url:
+        display.say(f"Serving on {url}, with jobs in {options.data_dir.resolve()}")
+        threading.Event().wait()
+    return True
+
+
+def worker(options: Namespace) -> bool:
+    site = _site(options)
+    _stop_on_sigterm()
+    with suppress(KeyboardInterrupt), working(site):
+        kinds = [slot.gpus > 0 for slot in site.slots]
+        counts = f"{kinds.count(False)} CPU and {kinds.count(True)} CUDA workers"
+        display.say(f"Running {counts}, with jobs in {options.data_dir.resolve()}")
+        threading.Event().wait()
+    return True
+
+
+def demo(options: Namespace) -> bool:
+    from haltode.service.server import serving
+
+    config = load_config(options)
+    out, train = output_folder(options), config.train
+    allowed = [Path(path) for path in config.data.paths.values()]
+    # Its one job must find a worker, or be told at once that it cannot.
+    on_gpus = train.device.startswith("cuda")
+    kind = "cuda" if on_gpus else "auto" if train.device == "auto" else "cpu"
+    site = Site(
+        options.data_dir or out / "server",
+        None,
+        slots.plan(1, kind, train.processes if on_gpus else 1),
+        "error",
+    )
+    _stop_on_sigterm()
+    with serving("127.0.0.1", options.port, site, allowed, Limits()) as url:
+        client = Client(url)
+        job_id = client.submit(config.model_dump(mode="json"))
+        display.say(f"Serving on {url}. Submitted {options.config} as job {job_id}.", options.json)
+        try:
+            if not display.follow(client.stream(job_id), options.json):
+                return False
+        except KeyboardInterrupt:
+            client.cancel(job_id)
+            display.say(f"Job {job_id} is cancelled.", aside=True)
+            raise
+        write_atomically(out / MODEL_FILE, client._model(job_id))
+    display.say(f"Model: {out / MODEL_FILE}", options.json)
+    return True
+
+
+def _site(options: Namespace) -> Site:
+    plan = slots.plan(options.workers, options.device, options.gpus_per_job)
+    url = options.database or os.environ.get(URL_VARIABLE)
+    return Site(options.data_dir, url, plan, options.log_level)
+
+
+def _stop_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,0 +1,71 @@
+"""Jobs and sweeps as tables for a person, or as one JSON object a line."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from haltode.training.records import encode
+
+Json = dict[str, Any]
+
+_SHOWN = {
+    "accuracy": "ACCURACY",
+    "rmse": "RMSE",
+    "loss": "LOSS",
+    "halt_time_mean": "HALTING TIME",
+    "evaluations_mean": "EVALUATIONS",
+}
+
+
+def jobs(found: list[Json], as_json: bool) -> None:
+    def row(job: Json) -> list[str]:
+        submitted = job["created_at"][:19].replace("T", " ")
+        progress = f"{job['step']}/{job['run']['total_steps']}" if job["run"] else ""
+        return [
+            job["id"],
+            job["state"],
+            submitted,
+            progress,
+            _score(job),
+            job["config"]["name"] or "",
+        ]
+
+    head = ["ID", "STATE", "SUBMITTED (UTC)", "STEP", "RESULT", "NAME"]
+    _print(found, as_json, [head, *map(row, found)])
+    needs = (
+        job["waiting_for"] for job in found if "none is connected" in (job["waiting_for"] or "")
+    )
+    for need in () if as_json else dict.fromkeys(needs):
+        print(f"A job is waiting for {need}.")
+
+
+def _score(job: Json) -> str:
+    result = job["result"] or {}
+    if result.get("accuracy") is not None:
+        return f"{result['accuracy']:.2%}"
+    return "" if result.get("rmse") is None else f"RMSE {result['rmse']:.4g}"
+
+
+def sweep_table(points: list[Json], as_json: bool) -> None:
+    names = [name for name in _SHOWN if any(name in point["metrics"] for point in points)]
+
+    def row(point: Json) -> list[str]:
+        values = (x if isinstance(x, str) else json.dumps(x) for x in point["values"].values())
+        done = f"{point['jobs']['succeeded']}/{sum(point['jobs'].values())}"
+        return [*values, done, *(_spread(point["metrics"].get(name)) for name in names)]
+
+    head = [*points[0]["values"], "SEEDS", *(_SHOWN[name] for name in names)]
+    _print(points, as_json, [head, *map(row, points)])
+
+
+def _spread(figure: Json | None) -> str:
+    if figure is None:
+        return ""
+    return f"{figure['mean']:.4g}" + ("" if figure["std"] is None else f" ± {figure['std']:.2g}")
+
+
+def _print(things: list[Json], as_json: bool, rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    for line in map(encode, things) if as_json else lines:
+        print(line)

@@ -1,0 +1,127 @@
+"""The commands that need no server. torch is imported only once their input has been checked."""
+
+import itertools
+import shlex
+import signal
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from haltode.cli import display
+from haltode.errors import HaltodeError
+from haltode.training.config import Config
+from haltode.training.context import Context
+from haltode.training.documents import absolute_paths, read
+from haltode.training.files import write_atomically
+from haltode.training.records import CHECKPOINTS, METRICS_FILE, MODEL_FILE, Record, checkpoint_file
+from haltode.training.startup import load_trainer
+
+
+def train(options: Namespace) -> bool:
+    config, context = load_config(options), Context()
+    out = _folder_to_resume(options) if options.resume else output_folder(options)
+
+    def records() -> Generator[Record]:
+        run = load_trainer()(config, out, out if options.resume else None, context)
+        first = next(run)  # Until then there is nothing to save, so a signal ends it at once.
+        with _pausing_on_signals(context.pause):
+            for seq, record in enumerate(itertools.chain([first], run), 1):
+                yield {"seq": seq, **record}
+        if record["type"] != "state":
+            raise KeyboardInterrupt
+
+    try:
+        with closing(records()) as stream:
+            succeeded = display.follow(stream, options.json)
+    except KeyboardInterrupt:
+        if (out / checkpoint_file("last")).is_file():
+            how = f"run the same command with --out {shlex.quote(str(out))} --resume"
+            display.say(f"Stopped, with a checkpoint. To go on, {how}", aside=True)
+        raise
+    if succeeded:
+        display.say(f"Model: {out / MODEL_FILE}", options.json)
+    return succeeded
+
+
+@contextmanager
+def _pausing_on_signals(pause: threading.Event) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM waits for a checkpoint. A second does not."""
+
+    def stop(*_: object) -> None:
+        if pause.is_set():
+            raise KeyboardInterrupt
+        pause.set()
+
+    earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def predict(options: Namespace) -> bool:
+    from haltode.training import tables
+    from haltode.training.prediction import load
+
+    out: Path | None = options.out
+    if out is not None and out.exists():
+        raise HaltodeError(f"{out} exists already. Choose another --out, or remove it.")
+    model = load(options.model, options.device)
+    how = {key: getattr(options, key) for key in ("batch_size", "seed", "skip_failed", "decimal")}
+    columns, notices = model._tabulate(model.predict(options.input, **how))
+    for notice in notices:
+        display.say(f"Notice: {notice}", aside=True)
+    text = tables.as_json_lines(columns) if options.json else tables.as_csv(columns)
+    if out is None:
+        print(text, end="", flush=True)
+    else:
+        write_atomically(out, text.encode(errors="backslashreplace"))
+    return True
+
+
+def load_config(options: Namespace) -> Config:
+    return Config.check(absolute_paths(read(options.config, options.set)))
+
+
+def output_folder(options: Namespace) -> Path:
+    """Made before training, so that a folder which cannot be written wastes no run."""
+    out: Path = options.out or _new_run_folder(Path(options.config).stem)
+    if (out / MODEL_FILE).exists():
+        raise HaltodeError(f"{out} holds a model already. Choose another --out, or remove it.")
+    out.mkdir(parents=True, exist_ok=True)
+    if (out / CHECKPOINTS).exists():  # A run that did not finish, and could still be resumed.
+        names = (out / f"unfinished-{number}" for number in itertools.count(1))
+        (aside := next(name for name in names if not name.exists())).mkdir()
+        for name in (CHECKPOINTS, METRICS_FILE):
+            with suppress(FileNotFoundError):
+                (out / name).rename(aside / name)
+        display.say(f"Notice: an earlier run did not finish, and is now in {aside}.", aside=True)
+    return out.resolve()
+
+
+def _folder_to_resume(options: Namespace) -> Path:
+    out: Path | None = options.out
+    if out is None:
+        raise HaltodeError("--resume needs the --out folder of the run to go on with.")
+    if (out / MODEL_FILE).exists():
+        raise HaltodeError(f"The run in {out} has finished, so there is nothing to resume.")
+    if not (out / checkpoint_file("last")).is_file():
+        raise HaltodeError(f"{out} has no checkpoint. Leave out --resume to train from the start.")
+    return out.resolve()
+
+
+def _new_run_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    out, copy = Path("runs", stem), 1
+    while True:
+        try:
+            out.mkdir(parents=True)
+        except FileExistsError:
+            copy += 1
+            out = Path("runs", f"{stem}-{copy}")
+        else:
+            return out

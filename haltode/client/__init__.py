@@ -1,0 +1,1 @@
+"""Talking to a server, from Python and from the command line."""

@@ -1,0 +1,117 @@
+"""Requests and websockets to one server, with its refusals as exceptions."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from haltode.errors import (
+    AccessError,
+    ConfigError,
+    ConflictError,
+    NotFoundError,
+    ServiceError,
+    UnreachableError,
+)
+from haltode.hosts import DEFAULT_SERVER, is_loopback
+
+Json = dict[str, Any]
+
+PATIENCE_SECONDS = 60  # How long following a job waits for a server that is away.
+
+_NO_SUCH_JOB = 4404
+_ERRORS: dict[int, type[ServiceError]] = {
+    **dict.fromkeys((401, 403), AccessError),
+    404: NotFoundError,
+    409: ConflictError,
+    **dict.fromkeys((502, 503, 504), UnreachableError),
+}
+
+
+class Connection:
+    def __init__(self, url: str | None, token: str | None) -> None:
+        url = url or os.environ.get("HALTODE_SERVER") or DEFAULT_SERVER
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        token = (os.environ.get("HALTODE_TOKEN", "") if token is None else token).strip()
+        if not (token.isascii() and token.isprintable()):
+            raise AccessError("The token must be one line of ASCII. Check HALTODE_TOKEN.")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            # A proxy from the environment could not reach this machine's own loopback.
+            self._use_proxy = not is_loopback(httpx.URL(self.url).host)
+        except httpx.InvalidURL as error:
+            raise ServiceError(f"The server {url} is not a URL ({error}).") from None
+
+    @cached_property
+    def _verify(self) -> Any:
+        """Loading the certificates takes longer than a request, and plain HTTP uses none."""
+        return self.url.startswith("https") and httpx.create_ssl_context()
+
+    def request(self, method: str, *path: str, **options: Any) -> httpx.Response:
+        options = {"timeout": 30} | options
+        options["headers"] = self._headers | options.get("headers", {})
+        options["params"] = {k: x for k, x in options.get("params", {}).items() if x is not None}
+        verify = self._verify or self._use_proxy  # A proxy may itself be reached over TLS.
+        try:
+            response = httpx.request(
+                method, self.address(*path), verify=verify, trust_env=self._use_proxy, **options
+            )
+        except httpx.HTTPError as error:
+            raise UnreachableError(
+                f"Cannot reach a server at {self.url} ({error}). Start one with `haltode serve`, "
+                "or name another with --server or HALTODE_SERVER."
+            ) from None
+        if response.is_success and "html" not in response.headers.get("content-type", ""):
+            return response
+        try:
+            detail = response.json()["detail"]
+        except (ValueError, LookupError, TypeError):
+            detail = f"{self.url} answered {response.status_code}. Is it a haltode server?"
+        if isinstance(detail, list):
+            raise ConfigError([(p.get("field", p["loc"][-1]), p["msg"]) for p in detail])
+        raise _ERRORS.get(response.status_code, ServiceError)(str(detail))
+
+    def address(self, *path: str) -> str:
+        for part in path:
+            if not isinstance(part, str) or not part.strip(".") or "/" in part:
+                raise NotFoundError(f"{part!r} is not an id. `haltode jobs` lists them.")
+        return "/".join(
+            [self.url, "v1", *(quote(part, safe="", errors="replace") for part in path)]
+        )
+
+    def stream(self, job_id: str, after: int) -> Iterator[Json]:
+        from websockets.exceptions import ConnectionClosed, WebSocketException
+        from websockets.sync.client import connect
+
+        address, lost_at = "ws" + self.address("jobs", job_id, "stream").removeprefix("http"), None
+        while True:
+            try:
+                with connect(
+                    f"{address}?after={after}",
+                    additional_headers=self._headers,
+                    proxy=True if self._use_proxy else None,
+                    close_timeout=1,
+                ) as socket:
+                    lost_at = None
+                    for message in socket:
+                        record = json.loads(message)
+                        after = record["seq"]
+                        yield record
+                    if socket.close_code == 1000:
+                        return
+            except (OSError, WebSocketException) as error:
+                closed = error.rcvd if isinstance(error, ConnectionClosed) else None
+                if closed and closed.code == _NO_SUCH_JOB:
+                    raise NotFoundError(f"Job {job_id} was deleted.") from None
+                lost_at = lost_at or time.monotonic()
+                if time.monotonic() - lost_at > PATIENCE_SECONDS:
+                    raise UnreachableError(
+                        f"Lost the server at {self.url} ({error}). The job is kept: run "
+                        f"`haltode watch {job_id}` when the server is back."
+                    ) from None
+            time.sleep(0.5)

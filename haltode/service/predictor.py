@@ -1,0 +1,64 @@
+"""The server's end of the process that predicts, which keeps torch and users' models out of it."""
+
+import json
+import select
+import subprocess
+import threading
+from typing import Any
+
+from haltode import children
+from haltode.service.secrets import without_secrets
+
+MOST_SECONDS = 120
+_IDLE_SECONDS = 600  # Then it is ended, and its memory is free again.
+
+
+class Predictor:
+    """One request at a time. The process starts with the first."""
+
+    def __init__(self) -> None:
+        self._child: children.Child | None = None
+        self._lock, self._timer = threading.Lock(), threading.Timer(0, self.close)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if child := self._child:
+            self._child = None
+            children.end(child)
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The reply has `notices`, or else an `error` and the `field` at fault."""
+        with self._lock:
+            self._timer.cancel()
+            try:
+                return self._ask(request)
+            finally:
+                self._timer = threading.Timer(_IDLE_SECONDS, self._rest)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _rest(self) -> None:
+        with self._lock:
+            self.close()
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        if self._child is None or self._child.poll() is not None:
+            self.close()
+            self._child = children.spawn(
+                "haltode.service.predicting",
+                stdout=subprocess.PIPE,
+                env=without_secrets(),
+                start_new_session=True,
+            )
+        child = self._child
+        assert child.stdout is not None
+        children.send(child, request)
+        poller = select.poll()
+        poller.register(child.stdout, select.POLLIN)
+        in_time = poller.poll(1000 * MOST_SECONDS)
+        if in_time and (line := child.stdout.readline()).endswith(b"\n"):
+            return json.loads(line)
+        self.close()
+        what = "ran out of memory or crashed" if in_time else f"took over {MOST_SECONDS} seconds"
+        advice = "Send fewer rows, or download the model and use `haltode predict`."
+        return {"error": f"Predicting {what}. {advice}", "field": "inputs"}

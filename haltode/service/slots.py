@@ -1,0 +1,59 @@
+"""Dividing a machine among its workers: a GPU each, or a share of the CPU's threads."""
+
+import os
+import shutil
+import subprocess
+import sys
+from typing import NamedTuple
+
+from haltode.errors import ServiceError
+
+_COUNT_GPUS = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+
+
+class Slot(NamedTuple):
+    gpus: int
+    environment: dict[str, str]
+
+
+def plan(workers: int | None, device: str = "auto", gpus_per_job: int = 1) -> list[Slot]:
+    """Without a number of `workers`, there is one for each job that the GPUs hold, or else one."""
+    gpus = [] if device == "cpu" or workers == 0 else visible_gpus()
+    room = len(gpus) // gpus_per_job
+    if workers is None:
+        workers = max(room, 1)
+    if (
+        workers
+        and (device == "cuda" or gpus_per_job > 1)
+        and room < (workers if device == "cuda" else 1)
+    ):
+        raise ServiceError(
+            f"That takes {workers * gpus_per_job} GPUs, and torch can use {len(gpus)} here. Check "
+            "nvidia-smi and the build of torch, or lower --workers or --gpus-per-job, or use "
+            "--device cpu."
+        )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    slots = []
+    for first in range(0, workers * gpus_per_job, gpus_per_job):
+        own = gpus[: room * gpus_per_job][first : first + gpus_per_job]
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(own)}
+        if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
+            environment["OMP_NUM_THREADS"] = str(max(1, (cores or 1) // workers))
+        slots.append(Slot(len(own), environment))
+    return slots
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. Only torch knows if it can use them, and it is large."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    answer = subprocess.run(
+        [sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True
+    )
+    count = int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        [name.strip() for name in named.split(",")][:count]
+        if named
+        else list(map(str, range(count)))
+    )

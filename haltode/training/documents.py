@@ -1,0 +1,182 @@
+"""A config as plain data, before it is checked: from a file, a shipped name or a request's body."""
+
+import json
+import os
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from haltode.choices import fold, suggest
+from haltode.errors import ConfigError
+from haltode.training.files import decode_text
+
+UPLOAD = "upload:"  # With an id after it, this is the path of a file that a server was sent.
+MOST_BYTES = 1 << 20
+_MOST_ALIASES, _MOST_DEPTH, _MOST_VALUES = 32, 32, 50_000
+_TOO_DEEP = f"it is nested more than {_MOST_DEPTH} deep. Flatten it"
+_TOO_LARGE = (
+    f"with its aliases written out, it has more than {_MOST_VALUES:,} values or {MOST_BYTES:,} "
+    "characters. Put data in a file, and name that in data.path"
+)
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that reads `1e-3` as a number, and refuses a repeated key instead of losing one.
+
+    It counts values as it goes, since each alias can double them before there is data to check.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._aliases, self._values = 0, 0
+        self._values_in: dict[object, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        self._aliases += is_alias
+        if self._aliases > _MOST_ALIASES:
+            raise _unreadable(f"it has more than {_MOST_ALIASES} aliases. Write the values out")
+        node = super().compose_node(parent, index)
+        if is_alias and node not in self._values_in:
+            raise _unreadable("an alias is inside what it stands for. Write the values out")
+        self._values += self._values_in[node] if is_alias else 1
+        self._values_in[node] = self._values - before
+        if self._values > _MOST_VALUES:
+            raise _unreadable(_TOO_LARGE)
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        if isinstance(node, yaml.MappingNode):
+            _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def _unreadable(why: str) -> ConfigError:
+    return ConfigError([("", f"The config cannot be read: {why}.")])
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise _unreadable(f"the key {key!r} appears twice in one section. Remove one")
+        mapping[key] = value
+    return mapping
+
+
+def parse(raw: bytes) -> Any:
+    """The data in a JSON or YAML document."""
+    level, values, characters = [data := _decode(raw)], 0, 0
+    for _ in range(_MOST_DEPTH + 1):
+        values += len(level)
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        if values > _MOST_VALUES or characters > MOST_BYTES:
+            raise _unreadable(_TOO_LARGE)
+        if not (level := [inner for value in level for inner in _inside(value)]):
+            return data
+    raise _unreadable(_TOO_DEEP)
+
+
+def _inside(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return (*value, *value.values())
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _decode(raw: bytes) -> Any:
+    if len(raw) > MOST_BYTES:
+        raise _unreadable(f"it is larger than {MOST_BYTES:,} bytes")
+    try:
+        text = decode_text(raw)
+        try:
+            return json.loads(text, object_pairs_hook=_unique)
+        except json.JSONDecodeError:
+            # A no-break space, pasted from a web page, looks like indentation and is meant as it.
+            return yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)
+    except ConfigError:
+        raise
+    except UnicodeDecodeError:
+        raise _unreadable("it is not text. Save it as UTF-8") from None
+    except RecursionError:
+        raise _unreadable(_TOO_DEEP) from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        advice = "Fix the YAML or JSON there or just above; a title or a note must start with #"
+        if "\\t" in str(error.problem):
+            advice = "Use spaces, not tabs"
+        raise _unreadable(f"{where}{error.problem}. {advice}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        # PyYAML lets the last three escape from values such as `2024-13-45` or `!!bool maybe`.
+        raise _unreadable(" ".join(str(error).split())) from None
+
+
+def shipped() -> list[str]:
+    entries = files("haltode.configs").iterdir()
+    return sorted(e.name.removesuffix(".yaml") for e in entries if e.name.endswith(".yaml"))
+
+
+def shipped_text(name: str) -> bytes:
+    return (files("haltode.configs") / f"{name}.yaml").read_bytes()
+
+
+def read(source: str, overrides: Sequence[str] = ()) -> Any:
+    """What is at a path or has a shipped name, after `section.key=value` overrides."""
+    path, name = Path(source), source.removeprefix("configs/").removesuffix(".yaml")
+    try:
+        if name in shipped() and not path.is_file():
+            raw = shipped_text(name)
+        else:
+            with path.expanduser().open("rb") as file:
+                raw = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        text = f"Cannot read {source}: {error.strerror}. Nor is it a shipped config."
+        raise ConfigError([("", f"{text} {suggest(name, shipped())}")]) from None
+    given = parse(raw)
+    for override in overrides:
+        key, value = setting(override, "--set", "train.epochs=3")
+        given = with_key(given, key.split("."), value)
+    return given
+
+
+def setting(text: str, flag: str, example: str, listed: bool = False) -> tuple[str, Any]:
+    """A flag's `key=value`. One that is `listed` has several values, with commas between."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise ConfigError([("", f"{flag} {text} should look like {example}.")])
+    try:
+        parsed = parse((f"[{value}]" if listed else value).encode(errors="replace"))
+    except ConfigError:
+        parsed = value  # Text that is not YAML, such as a name with a colon in it.
+    return key, value if fold(key) == "name" and not listed else parsed
+
+
+def absolute_paths(given: Any) -> Any:
+    """A copy whose data files can be found from any working directory."""
+    sections = given.items() if isinstance(given, dict) else ()
+    data = next((x for name, x in sections if fold(name) == "data" and isinstance(x, dict)), {})
+    for key, path in data.items():
+        is_path = fold(key) in ("path", "test_path") and isinstance(path, str) and path
+        if is_path and not path.startswith(UPLOAD):
+            given = with_key(given, ["data", key], str(Path(os.path.expanduser(path)).absolute()))
+    return given
+
+
+def with_key(node: Any, path: list[str], value: Any) -> Any:
+    """A copy of parsed data, with the `value` at the end of a `path` of keys."""
+    if not path:
+        return value
+    if isinstance(node, str):  # A schedule that was given by its name alone.
+        node = {"name": node}
+    mapping = node if isinstance(node, dict) else {}
+    key = next((key for key in mapping if fold(key) == fold(path[0])), path[0])
+    return mapping | {key: with_key(mapping.get(key), path[1:], value)}

@@ -1,0 +1,96 @@
+"""The processes that train one model together, each on its share of every batch."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from haltode.errors import TrainingError
+
+Part = TypeVar("Part")
+
+_MEETING_TIME = timedelta(seconds=60)
+
+
+class LostProcess(TrainingError):
+    """Another process of the group has died."""
+
+
+class Group:
+    """The process of rank 0 leads: it alone writes files and reports."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+
+    @contextmanager
+    def connected(self, meeting: Path, device: torch.device) -> Iterator[None]:
+        """They find each other through the file `meeting`, and talk over loopback only."""
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+        store = dist.FileStore(str(meeting), self.size)  # type: ignore[attr-defined]
+        store.set_timeout(_MEETING_TIME)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        with _noticing_loss():
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+    def share(self, parts: Iterable[Part]) -> Iterator[tuple[int, Part]]:
+        """This process's parts, with their numbers among all."""
+        return islice(enumerate(parts), self.rank, None, self.size)
+
+    def copy_leaders(self, tensors: Iterable[Tensor]) -> None:
+        with _noticing_loss():
+            for tensor in tensors:
+                dist.broadcast(whole := tensor.contiguous(), 0)
+                tensor.copy_(whole)
+
+    def gather(self, value: object) -> list[Any]:
+        """Every process's `value`, by rank. As JSON, since torch's own way is pickle."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        lengths = torch.zeros(self.size, dtype=torch.int64)
+        lengths[self.rank] = len(text)
+        with _noticing_loss():
+            dist.all_reduce(lengths)
+            texts = torch.zeros(self.size, int(lengths.max()), dtype=torch.uint8)
+            texts[self.rank, : len(text)] = text
+            dist.all_reduce(texts)
+        return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in texts]
+
+    def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """In one message. A gradient that no process has stays None, as it would in one."""
+        if self.size == 1:
+            return
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        present = gradients[0].new_tensor([p.grad is not None for p in parameters])
+        flat = torch.cat([*(gradient.flatten() for gradient in gradients), present])
+        with _noticing_loss():
+            dist.all_reduce(flat)
+        *sums, present = flat.split([*(p.numel() for p in parameters), len(parameters)])
+        for p, gradient, total, used in zip(
+            parameters, gradients, sums, present.tolist(), strict=True
+        ):
+            p.grad = gradient.copy_(total.view(p.shape)) if used else None
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise LostProcess(f"The run lost one of its train.processes ({error}).") from None

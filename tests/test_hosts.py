@@ -1,0 +1,104 @@
+"""Several servers and workers on one Postgres, some of which die, freeze or lose it."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from postgres import Postgres, find_postgres
+from runs import run, weights
+from servers import Server, Workers, have_ended, opened, require, wait_for
+from torch.testing import assert_close
+
+from haltode.errors import ServiceError
+from haltode.service import slots
+
+JOB = ("annuli_2d", "train.epochs=90", "data.test_samples=50", "train.eval_every=9")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    records = run(folder := tmp_path_factory.mktemp("whole"), *JOB)
+    return [step["loss"] for step in records.steps], weights(folder)
+
+
+def assert_undisturbed(server, job_id, records, undisturbed):
+    assert [r["loss"] for r in records if r["type"] == "step"] == undisturbed[0]
+    assert_close(server.weights(job_id), undisturbed[1], rtol=0, atol=0)
+
+
+def test_a_host_that_only_looked_dead_cannot_touch_its_successors_work(
+    tmp_path, postgres, undisturbed
+):
+    url = postgres.create()
+    with ExitStack() as stack:
+        starts = [
+            lambda: Server(tmp_path, "--workers", "0", url=url),
+            lambda: Server(tmp_path, "--workers", "0", url=url),
+            lambda: Workers(tmp_path, url=url),
+        ]
+        with ThreadPoolExecutor() as pool:  # All at once, on the empty database.
+            first, second, sleeper = map(stack.enter_context, pool.map(lambda f: f(), starts))
+        first.wait_for_news(job_id := first.submit(*JOB))
+        frozen, (training,) = sleeper.children(), sleeper.children("attempt")
+        for process in (sleeper.process, *frozen):
+            process.send_signal(signal.SIGSTOP)
+
+        def thaw():
+            for process in (sleeper.process, *frozen):
+                if process is sleeper.process or process.is_running():
+                    process.send_signal(signal.SIGCONT)
+
+        stack.callback(thaw)
+        first.process.kill()
+        worker = second.job(job_id)["worker"]
+        stack.enter_context(Workers(tmp_path, url=url))
+        second.wait_for_news(job_id)
+        wait_for(lambda: second.job(job_id)["worker"] != worker)
+        second.wait_for_news(job_id)
+        thaw()
+        wait_for(lambda: have_ended([training]))
+        assert_undisturbed(second, job_id, second.follow(job_id), undisturbed)
+        assert second.job(job_id)["attempt"] == 2
+        wait_for(lambda: len(second.http.get("/v1/workers").json()) == 2)  # It is back at work.
+
+
+def test_a_crash_of_the_database_costs_neither_a_job_its_attempt_nor_a_client_its_stream(
+    tmp_path, undisturbed
+):
+    require(find_postgres(), "Postgres")
+    with Postgres() as postgres, Server(tmp_path, url=(url := postgres.create())) as server:
+        with server.socket(job_id := server.submit(*JOB), max_queue=None) as socket:
+            records = [json.loads(socket.recv())]
+            postgres.stop()
+            for route in ("/healthz", f"/v1/jobs/{job_id}"):
+                assert server.http.get(route).status_code == 503
+            assert "haltode_database_up 0.0" in server.http.get("/metrics").text
+            # Until the worker has been unheard for longer than a dead one would be allowed.
+            wait_for(lambda: server.log().count("Cannot write to the database") >= 2)
+            postgres.start()
+            records += map(json.loads, socket)
+        assert [record["seq"] for record in records] == list(range(1, len(records) + 1))
+        assert_undisturbed(server, job_id, records, undisturbed)
+        with opened(tmp_path, url) as store:
+            assert (store.get(job_id).attempt, store.get(job_id).crashes) == (1, 0)
+        assert server.follow(server.submit("annuli_1d", "train.max_steps=1"))[-1]["seq"] == 3
+        assert postgres.password not in server.log()
+        assert all("event" in json.loads(line) for line in server.log().splitlines())
+
+
+def test_each_worker_gets_its_own_gpus_or_a_share_of_the_threads(monkeypatch):
+    monkeypatch.setattr(slots, "visible_gpus", lambda: ["2", "5", "7"])
+    monkeypatch.setattr(slots.os, "sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def plan(*arguments):
+        return [(slot.gpus, *slot.environment.values()) for slot in slots.plan(*arguments)]
+
+    assert plan(None) == [(1, "2", "4"), (1, "5", "4"), (1, "7", "4")]
+    assert plan(2, "auto", 2) == [(2, "2,5", "6"), (0, "", "6")]
+    assert plan(None, "cpu") == [(0, "")]
+    assert plan(0, "cuda") == []
+    with pytest.raises(ServiceError, match="takes 4 GPUs, and torch can use 3"):
+        plan(4, "cuda")
