@@ -28,6 +28,9 @@ SPARED = {
 
 def pytest_addoption(parser):
     parser.addoption("--every-setup", action="store_true", help="every engine × adjoint × type")
+    parser.addoption(
+        "--thorough", action="store_true", help="every phase of Schemathesis, at length"
+    )
 
 
 def pytest_report_header():

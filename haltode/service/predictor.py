@@ -42,15 +42,13 @@ class Predictor:
             self.close()
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        if self._child is None or self._child.poll() is not None:
-            self.close()
-            self._child = children.spawn(
-                "haltode.service.predicting",
-                stdout=subprocess.PIPE,
-                env=without_secrets(),
-                start_new_session=True,
-            )
-        child = self._child
+        is_new = self._child is None
+        child = self._child = self._child or children.spawn(
+            "haltode.service.predicting",
+            stdout=subprocess.PIPE,
+            env=without_secrets(),
+            start_new_session=True,
+        )
         assert child.stdout is not None
         children.send(child, request)
         poller = select.poll()
@@ -59,6 +57,8 @@ class Predictor:
         if in_time and (line := child.stdout.readline()).endswith(b"\n"):
             return json.loads(line)
         self.close()
+        if in_time and not is_new:  # It may have died before it was asked.
+            return self._ask(request)
         what = "ran out of memory or crashed" if in_time else f"took over {MOST_SECONDS} seconds"
         advice = "Send fewer rows, or download the model and use `haltode predict`."
         return {"error": f"Predicting {what}. {advice}", "field": "inputs"}
