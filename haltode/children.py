@@ -68,7 +68,11 @@ def pipe_to_parent() -> TextIO:
     return pipe
 
 
-def volunteer_for_oom() -> None:
-    """When memory runs out, Linux is to end this process, and spare the server and the database."""
+def give_way() -> None:
+    """To the server and the database: on a busy core, and when Linux must end a process for memory.
+
+    Threads that exist already keep their priority, so this comes before torch starts any.
+    """
+    os.nice(10)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

@@ -26,7 +26,7 @@ from haltode.training.startup import load_trainer
 def main() -> int:
     messages = children.when_parent_leaves(lambda: os._exit(1))
     pipe = children.pipe_to_parent()
-    children.volunteer_for_oom()
+    children.give_way()
     run_to_the_end = load_trainer()
     print("ready", file=pipe)
     paths, device, limits, lease = messages.get()

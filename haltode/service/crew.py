@@ -46,7 +46,7 @@ class _Hand:
             "haltode.service.worker",
             *(str(site.folder.resolve()), self.name, str(slot.gpus), site.log_level),
             env=os.environ | slot.environment | {URL_VARIABLE: site.database_url or ""},
-            start_new_session=True,
+            process_group=0,
         )
 
     def end(self) -> None:
@@ -75,7 +75,8 @@ class Crew:
             threading.Thread(target=self._repeat, args=(task, seconds, event), daemon=True).start()
 
     def wake(self) -> None:
-        self._woken.set()
+        if not self._dispatcher.is_backed_up:
+            self._woken.set()
 
     def dismiss(self) -> None:
         """Ask the workers to leave. Each first puts its job back in the queue."""

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -57,7 +58,10 @@ class Database:
             sa.event.listen(self.engine, "connect", _configure_postgres)
             self.now = sa.literal_column("date_part('epoch', clock_timestamp())")
             self._name = f"the database {address.set(drivername='postgresql', query={})}"
-            queue = address
+            queue, self._direct = (
+                address,
+                self.engine.execution_options(isolation_level="AUTOCOMMIT"),
+            )
         else:
             address = sa.URL.create("sqlite", database=str(self.folder / _FILE))
             self.engine = sa.create_engine(address, connect_args={"timeout": 30})
@@ -65,6 +69,7 @@ class Database:
             self.now = sa.literal_column("((julianday('now') - 2440587.5) * 86400)")
             self._name = str(self.folder / _FILE)
             queue = address.set(database=str(self.folder / "queue.sqlite"))
+            self._direct = self.engine
         self.queue_url = queue.render_as_string(hide_password=False)
         try:
             self._migrate()
@@ -75,13 +80,17 @@ class Database:
     def close(self) -> None:
         self.engine.dispose()
 
+    def for_one_statement(self) -> AbstractContextManager[sa.Connection]:
+        """On Postgres, without the two round trips that begin and end a transaction."""
+        return self._direct.begin()
+
     def rows(self, query: sa.Executable) -> list[dict[str, Any]]:
-        with self.engine.connect() as connection:
+        with self.for_one_statement() as connection:
             return [row._asdict() for row in connection.execute(query)]
 
     def change(self, statement: sa.Executable) -> int:
         """In a transaction of its own. Returns how many rows it changed."""
-        with self.engine.begin() as connection:
+        with self.for_one_statement() as connection:
             return connection.execute(statement).rowcount
 
     def page(

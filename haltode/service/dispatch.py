@@ -53,6 +53,7 @@ class Dispatcher:
             system_database_pool_size=2,
             retry_connection_errors=False,
         )
+        self.is_backed_up = False  # Every queue is full, so a new job is in no hurry.
         self._in_touch_since = self._last_round = time.monotonic()
         c = database.tables["jobs"].c
         self._queued = (
@@ -74,7 +75,8 @@ class Dispatcher:
             for job_id in self._store.requeue_silent():
                 log.warning("A job's worker fell silent", job=job_id)
 
-        due = self._due(Counter(worker.gpus for worker in workers))
+        due = self._due(slots := Counter(worker.gpus for worker in workers))
+        self.is_backed_up = bool(due) and len(due) == len(workers) + _AHEAD * len(slots)
         for workflow in self._workflows(workflow_ids=list(due)) if due else ():
             attempt = due.pop(workflow.workflow_id)
             taken = workflow.status == "PENDING" and workflow.executor_id in {w.id for w in workers}

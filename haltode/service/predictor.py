@@ -47,7 +47,7 @@ class Predictor:
             "haltode.service.predicting",
             stdout=subprocess.PIPE,
             env=without_secrets(),
-            start_new_session=True,
+            process_group=0,
         )
         assert child.stdout is not None
         children.send(child, request)

@@ -1,6 +1,8 @@
 """Which workers are alive, and which kind of them a job is to wait for."""
 
+import math
 import socket
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -21,9 +23,16 @@ class Roster:
         self._database, self._table = database, database.tables["workers"]
         self._heard = self._table.c.heartbeat_at >= database.now - SILENCE_SECONDS
         self._alive = self._table.select().where(self._heard).order_by(self._table.c.id)
+        self._lately: tuple[float, list[Worker]] = -math.inf, []
 
     def alive(self) -> list[Worker]:
         return [Worker(**row) for row in self._database.rows(self._alive)]
+
+    def lately_alive(self) -> list[Worker]:
+        """Up to half a second old, which will do for telling a user what a job waits for."""
+        if time.monotonic() - self._lately[0] > 0.5:
+            self._lately = time.monotonic(), self.alive()
+        return self._lately[1]
 
     def announce(self, worker: str, gpus: int) -> None:
         database, table = self._database, self._table

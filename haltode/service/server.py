@@ -1,5 +1,6 @@
 """Running the HTTP server, beside this host's workers."""
 
+import gc
 import os
 import socket
 import threading
@@ -51,6 +52,7 @@ def serving(
                 if not thread.is_alive():
                     raise ServiceError("The HTTP server did not start; the cause is logged above.")
                 time.sleep(0.01)
+            gc.freeze()  # Or a request would now and then wait while every module is searched.
             yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         finally:
             crew.dismiss()

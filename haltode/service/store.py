@@ -45,12 +45,13 @@ class Store:
             .values(heartbeat_at=self._now)
             .returning(job.reported, job.last_seq)
         )
+        self._create = self._jobs.insert().values(created_at=self._now).returning(self._jobs)
         self._insert = self._records.insert()
 
     def get(self, job_id: str) -> Job | None:
         if not ID.fullmatch(job_id):
             return None
-        with self._engine.connect() as connection:
+        with self.database.for_one_statement() as connection:
             row = connection.execute(self._one, {"job": job_id}).first()
         return None if row is None else Job(**row._asdict())
 
@@ -64,16 +65,15 @@ class Store:
 
     def records(self, job_id: str, after: int, limit: int) -> list[str]:
         """The records that follow `seq` = `after`, as JSON."""
-        with self._engine.connect() as connection:
+        with self.database.for_one_statement() as connection:
             page = {"job": job_id, "after": after, "limit": limit}
             return list(connection.scalars(self._page, page))
 
     def create(self, row: dict[str, Any], idempotency_key: str | None = None) -> Job:
         """Queue a job, or return the one that already has this key."""
-        insert = self._jobs.insert().values(created_at=self._now).returning(self._jobs)
         try:
-            with self._engine.begin() as connection:
-                made = connection.execute(insert, row | {"idempotency_key": idempotency_key})
+            with self.database.for_one_statement() as connection:
+                made = connection.execute(self._create, row | {"idempotency_key": idempotency_key})
                 return Job(**made.one()._asdict())
         except sa.exc.IntegrityError:
             if idempotency_key is None:

@@ -19,7 +19,8 @@ from haltode.service.jobs import ACTIVE
 from haltode.service.store import Store
 
 NO_SUCH_JOB = 4404
-_PAGE, _POLL_SECONDS, _IDLE_POLLS = 500, 0.05, 10
+_PAGE, _IDLE_POLLS = 500, 10
+_POLL_SECONDS, _FASTEST_POLL_SECONDS = 0.1, 0.02  # Each poll takes from training, and all share it.
 
 Found = TypeVar("Found")
 
@@ -57,7 +58,7 @@ class _Feed:
             elif idle % _IDLE_POLLS == 0 and await _patiently(store.get, job_id) is None:
                 self._announce(True)
             if len(bodies) < _PAGE:
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(max(_POLL_SECONDS / self.readers, _FASTEST_POLL_SECONDS))
 
     def _announce(self, may_have_ended: bool) -> None:
         self.may_have_ended, told, self.news = may_have_ended, self.news, asyncio.Event()

@@ -1,5 +1,6 @@
 """A worker: takes one attempt at a time from its queue, and keeps a trainer ready for the next."""
 
+import gc
 import os
 import signal
 import sys
@@ -98,6 +99,7 @@ def main(folder: Path, name: str, gpus: int) -> None:
         roster, worker = Roster(database), _Worker(Store(database), name, gpus, stopping)
         roster.announce(name, gpus)
         _listen(database, worker, name, gpus)
+        gc.freeze()
         log.info("Worker started", worker=name, gpus=gpus)
         while not stopping.is_set():
             with suppress(*Unavailable):  # DBOS says so already.

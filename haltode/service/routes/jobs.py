@@ -19,7 +19,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 
 def _views(service: Service, jobs: Sequence[Job]) -> list[JobView]:
-    workers = service.roster.alive() if any(job.state == "queued" for job in jobs) else []
+    workers = service.roster.lately_alive() if any(job.state == "queued" for job in jobs) else []
     return [
         JobView(
             **vars(job),
