@@ -50,6 +50,7 @@ class Database:
     def __init__(self, folder: Path, url: str | None = None) -> None:
         self.folder, self.shared = folder.resolve(), bool(url)
         self.now: sa.ColumnElement[float]
+        self._direct: sa.Engine
         if url:
             address = _postgres_address(url)
             self.engine = sa.create_engine(
