@@ -44,6 +44,7 @@ class ConfigError(HaltodeError, ValueError):
 
     def __init__(self, problems: Sequence[tuple[str, str]]) -> None:
         self.problems = list(problems)
+        self.lines: dict[str, int] = {}  # where each field is in the text, if that is known
         super().__init__("\n".join(f"{name}: {text}" if name else text for name, text in problems))
 
 

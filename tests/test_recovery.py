@@ -74,7 +74,7 @@ def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
         job_id = server.submit(*job)
         stored = wait_for(lambda: server.job(job_id)["last_seq"])
     with opened(tmp_path) as store:
-        folder = store.folders.latest_with(store.get(job_id), "last")
+        folder = store.folders.latest_with(store.get(job_id), "checkpoints/last.safetensors")
     assert stored <= read_last(folder, configure(*job)).progress.step < 440
 
     with Server(tmp_path) as server:

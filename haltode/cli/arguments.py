@@ -15,6 +15,10 @@ _COMMANDS = {
         "local",
         "Print a saved model's prediction and halting time for each row of a file.",
     ),
+    "plot": ("results", "Draw the figures of a run, of several runs overlaid, or of a sweep."),
+    "export": ("results", "Write a run's metrics as CSV, or to TensorBoard or MLflow."),
+    "config": ("local", "List the shipped configs, or print one to start your own from."),
+    "schema": ("local", "Print the JSON Schema of a config, for an editor."),
     "serve": ("hosting", "Run the server and its workers."),
     "worker": ("hosting", "Run more workers for a server, on this host or another."),
     "submit": ("remote", "Send an experiment to a server, and print the job's id."),
@@ -45,7 +49,7 @@ def parser() -> ArgumentParser:
             name, help=text, description=text, allow_abbrev=False
         )
         commands[name].set_defaults(module=module)
-    for describe in (_training, _predicting, _hosting, _remote, _common):
+    for describe in (_training, _predicting, _results, _hosting, _remote, _common):
         describe(commands)
     return root
 
@@ -65,6 +69,7 @@ def _training(commands: Commands) -> None:
     for name in ("train", "demo"):
         text = "where the model goes (default: a new folder in ./runs)"
         commands[name].add_argument("--out", type=Path, metavar="DIR", help=text)
+    commands["config"].add_argument("name", metavar="NAME", nargs="?", help="such as annuli_2d")
     text = "go on from the last checkpoint in --out, with the same config"
     commands["train"].add_argument("--resume", action="store_true", help=text)
 
@@ -82,6 +87,33 @@ def _predicting(commands: Commands) -> None:
     )
     text = "the decimal mark of numbers that can be read both ways, such as 1,234"
     add("--decimal", choices=["point", "comma"], help=text)
+
+
+def _results(commands: Commands) -> None:
+    add = commands["plot"].add_argument
+    add(
+        "targets",
+        nargs="+",
+        metavar="RUN",
+        help="the folder of a run, or the id of a job or a sweep",
+    )
+    text = "a folder for a file of each figure, or one .png or .svg file for all (default: ./plots)"
+    add("--out", type=Path, default="plots", metavar="PATH", help=text)
+    add("--format", choices=["png", "svg"], type=str.lower, help="default: png")
+    add = commands["export"].add_argument
+    add("target", metavar="RUN", help="the folder of a run, or the id of a job")
+    add(
+        "--to",
+        choices=["csv", "tensorboard", "mlflow"],
+        type=str.lower,
+        default="csv",
+        help="default: csv",
+    )
+    text = (
+        "a file for csv (default: standard output), a folder for tensorboard (default: in "
+        "./tensorboard), or a tracking URI for mlflow (default: $MLFLOW_TRACKING_URI)"
+    )
+    add("--out", metavar="PLACE", help=text)
 
 
 def _hosting(commands: Commands) -> None:
@@ -135,15 +167,15 @@ def _remote(commands: Commands) -> None:
 def _common(commands: Commands) -> None:
     for name, command in commands.items():
         module = _COMMANDS[name][0]
-        if module == "remote":
+        if module in ("remote", "results"):
             text = f"default: $HALTODE_SERVER, or {DEFAULT_SERVER}"
             command.add_argument("--server", metavar="URL", help=text)
-        if module in ("local", "hosting"):
+        if name in ("train", "predict", "serve", "worker", "demo"):
             text = "a module or .py file that registers fields, losses or datasets; may be repeated"
             command.add_argument(
                 "--plugin", action="append", default=[], metavar="MODULE", help=text
             )
-        if name not in ("serve", "worker"):
+        if name not in ("serve", "worker", "schema"):
             command.add_argument("--json", action="store_true", help="print one JSON object a line")
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from haltode.cli import display
 from haltode.cli.local import load_config, output_folder
 from haltode.client.api import Client
+from haltode.errors import NotFoundError
 from haltode.service import slots
 from haltode.service.crew import Site, working
 from haltode.service.database import URL_VARIABLE
 from haltode.training.files import write_atomically
 from haltode.training.limits import Limits
-from haltode.training.records import MODEL_FILE
+from haltode.training.records import HALTING_FILE, METRICS_FILE, MODEL_FILE, encode
 
 
 def serve(options: Namespace) -> bool:
@@ -26,6 +27,7 @@ def serve(options: Namespace) -> bool:
     _stop_on_sigterm()
     with suppress(KeyboardInterrupt), server as url:
         display.say(f"Serving on {url}, with jobs in {options.data_dir.resolve()}")
+        display.say("Open that address for the dashboard. Ctrl-C saves the jobs and stops.")
         threading.Event().wait()
     return True
 
@@ -60,7 +62,9 @@ def demo(options: Namespace) -> bool:
     with serving("127.0.0.1", options.port, site, allowed, Limits()) as url:
         client = Client(url)
         job_id = client.submit(config.model_dump(mode="json"))
-        display.say(f"Serving on {url}. Submitted {options.config} as job {job_id}.", options.json)
+        display.say(
+            f"Submitted {options.config}. While it trains, see {url}/#/jobs/{job_id}", options.json
+        )
         try:
             if not display.follow(client.stream(job_id), options.json):
                 return False
@@ -68,6 +72,10 @@ def demo(options: Namespace) -> bool:
             client.cancel(job_id)
             display.say(f"Job {job_id} is cancelled.", aside=True)
             raise
+        lines = "".join(f"{encode(record)}\n" for record in client.metrics(job_id))
+        write_atomically(out / METRICS_FILE, lines.encode())
+        with suppress(NotFoundError):
+            write_atomically(out / HALTING_FILE, encode(client._halting(job_id)).encode())
         write_atomically(out / MODEL_FILE, client._model(job_id))
     display.say(f"Model: {out / MODEL_FILE}", options.json)
     return True

@@ -1,6 +1,7 @@
 """The commands that need no server. torch is imported only once their input has been checked."""
 
 import itertools
+import json
 import shlex
 import signal
 import threading
@@ -10,13 +11,23 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from haltode.choices import suggest
 from haltode.cli import display
-from haltode.errors import HaltodeError
+from haltode.errors import ConfigError, HaltodeError
 from haltode.training.config import Config
+from haltode.training.config_schema import json_schema
 from haltode.training.context import Context
-from haltode.training.documents import absolute_paths, read
+from haltode.training.documents import absolute_paths, read, shipped, shipped_text
 from haltode.training.files import write_atomically
-from haltode.training.records import CHECKPOINTS, METRICS_FILE, MODEL_FILE, Record, checkpoint_file
+from haltode.training.records import (
+    CHECKPOINTS,
+    HALTING_FILE,
+    METRICS_FILE,
+    MODEL_FILE,
+    Record,
+    checkpoint_file,
+    encode,
+)
 from haltode.training.startup import load_trainer
 
 
@@ -83,6 +94,30 @@ def predict(options: Namespace) -> bool:
     return True
 
 
+def config(options: Namespace) -> bool:
+    if options.name is None:
+        for name in shipped():
+            about = shipped_text(name).decode().partition("\n")[0].removeprefix("# ")
+            print(encode({"name": name, "about": about}) if options.json else f"{name:22}{about}")
+    elif options.name not in shipped():
+        raise ConfigError(
+            [("", f"{options.name} is not shipped. {suggest(options.name, shipped())}")]
+        )
+    else:
+        print(
+            encode(read(options.name))
+            if options.json
+            else shipped_text(options.name).decode().rstrip()
+        )
+    return True
+
+
+def schema(options: Namespace) -> bool:
+    dialect = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    print(json.dumps(dialect | json_schema(), indent=2))
+    return True
+
+
 def load_config(options: Namespace) -> Config:
     return Config.check(absolute_paths(read(options.config, options.set)))
 
@@ -96,7 +131,7 @@ def output_folder(options: Namespace) -> Path:
     if (out / CHECKPOINTS).exists():  # A run that did not finish, and could still be resumed.
         names = (out / f"unfinished-{number}" for number in itertools.count(1))
         (aside := next(name for name in names if not name.exists())).mkdir()
-        for name in (CHECKPOINTS, METRICS_FILE):
+        for name in (CHECKPOINTS, METRICS_FILE, HALTING_FILE):
             with suppress(FileNotFoundError):
                 (out / name).rename(aside / name)
         display.say(f"Notice: an earlier run did not finish, and is now in {aside}.", aside=True)

@@ -170,6 +170,9 @@ class Client:
     def _model(self, id: str, checkpoint: Checkpoint | None = None) -> bytes:
         return self._request("GET", "jobs", id, "model", params={"checkpoint": checkpoint}).content
 
+    def _halting(self, id: str) -> Json:
+        return self._request("GET", "jobs", id, "halting").json()
+
     def _create(self, kind: str, body: Json) -> str:
         headers = {"Idempotency-Key": uuid.uuid4().hex, "Content-Type": "application/json"}
         options = {"headers": headers, "content": _as_json(body)}

@@ -59,8 +59,8 @@ class FixedTimeODE(nn.Module):
         self.t_max, self.time_dependent, self.options = t_max, time_dependent, options
 
     def forward(self, x: Tensor, seed: int | None = None) -> HaltingOutput:
-        noise = None if self.diffusion is None else _timed(self, self.diffusion)
-        field = _timed(self, self.field)
+        noise = None if self.diffusion is None else timed(self, self.diffusion)
+        field = timed(self, self.field)
         sol = solve(field, x, t1=self.t_max, diffusion=noise, seed=seed, **self.options)
         never = torch.zeros_like(sol.status, dtype=torch.bool)
         return HaltingOutput(sol.y, sol.y, sol.t.detach(), never, sol.status, sol.stats)
@@ -74,7 +74,7 @@ class NoBlock(nn.Module):
         return HaltingOutput(x, x, none.to(x), none.bool(), none, Stats(none, none, none, "none"))
 
 
-def _timed(block: HaltingODE | FixedTimeODE, module: Any) -> nn.Module:
+def timed(block: HaltingODE | FixedTimeODE, module: Any) -> nn.Module:
     return module if block.time_dependent else as_field(module)
 
 
@@ -141,7 +141,7 @@ class Network(nn.Module):
         time, penalties = keep(rows, out.time), {}
         if kinetic and len(time):
             assert not isinstance(block, NoBlock)
-            field = _timed(block, block.field)
+            field = timed(block, block.field)
             penalties["kinetic"] = kinetic_energy(field, keep(rows, x), time, self.options)
         outputs = self.head(keep(rows, out.readout).flatten(1))
         return Result(outputs, rows, time, keep(rows, out.halted), out.status, out.stats, penalties)

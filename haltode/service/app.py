@@ -15,7 +15,7 @@ from haltode.service.database import Unavailable, cause_of
 from haltode.service.guard import Guard
 from haltode.service.logs import log
 from haltode.service.monitoring import Monitor, Observer
-from haltode.service.routes import datasets, jobs, models, sweeps
+from haltode.service.routes import configs, dashboard, datasets, jobs, models, sweeps
 from haltode.service.routes.service import Service
 from haltode.service.routes.views import REFUSALS, WorkerView
 
@@ -23,7 +23,15 @@ _ABOUT = "Train neural ODEs that decide, per sample, how long to integrate."
 
 
 def create_app(service: Service, token: str | None) -> FastAPI:
-    app = FastAPI(title="haltode", version=__version__, summary=_ABOUT, responses=REFUSALS)
+    # FastAPI's own pages of docs would load scripts from the internet.
+    app = FastAPI(
+        title="haltode",
+        version=__version__,
+        summary=_ABOUT,
+        responses=REFUSALS,
+        docs_url=None,
+        redoc_url=None,
+    )
     app.state.service = service
     monitor = Monitor(service.store.database, service.streams)
     app.add_middleware(Guard, token=token)
@@ -33,7 +41,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.exception_handler(ClientDisconnect)(_cut_short)
     for kind in (*Unavailable, OSError):
         app.exception_handler(kind)(_cannot_store)
-    for part in (jobs, models, sweeps, datasets):
+    for part in (jobs, models, sweeps, datasets, configs, dashboard):
         app.include_router(part.router)
 
     @app.get("/v1/workers", tags=["operation"])
@@ -49,7 +57,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
 
     @app.get("/metrics", tags=["operation"], response_class=PlainTextResponse)
     def prometheus_metrics() -> Response:
-        """For Prometheus."""
+        """The figures that Prometheus scrapes."""
         kind = "text/plain; version=0.0.4; charset=utf-8"
         return Response(prometheus.generate_latest(monitor.registry), media_type=kind)
 
@@ -64,7 +72,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     return app
 
 
-def _unprocessable(problems: list[tuple[list[str], str, str]]) -> JSONResponse:
+def _unprocessable(problems: list[tuple[list[str], int | None, str, str]]) -> JSONResponse:
     """In the shape of FastAPI's own validation errors, with the dotted name besides."""
 
     def sendable(text: str) -> str:
@@ -74,10 +82,11 @@ def _unprocessable(problems: list[tuple[list[str], str, str]]) -> JSONResponse:
         {
             "loc": list(map(sendable, place)),
             "field": sendable(".".join(place[1:])),
+            "line": line,
             "msg": sendable(text),
             "type": kind,
         }
-        for place, text, kind in problems
+        for place, line, text, kind in problems
     ]
     return JSONResponse({"detail": detail}, 422)
 
@@ -85,14 +94,21 @@ def _unprocessable(problems: list[tuple[list[str], str, str]]) -> JSONResponse:
 async def _invalid_config(request: Request, error: ConfigError) -> JSONResponse:
     return _unprocessable(
         [
-            (["body", *filter(None, field.split("."))], text, "invalid_config")
+            (
+                ["body", *filter(None, field.split("."))],
+                error.lines.get(field),
+                text,
+                "invalid_config",
+            )
             for field, text in error.problems
         ]
     )
 
 
 async def _invalid_request(request: Request, error: RequestValidationError) -> JSONResponse:
-    return _unprocessable([([*map(str, p["loc"])], p["msg"], p["type"]) for p in error.errors()])
+    return _unprocessable(
+        [([*map(str, p["loc"])], None, p["msg"], p["type"]) for p in error.errors()]
+    )
 
 
 async def _cut_short(request: Request, error: ClientDisconnect) -> JSONResponse:

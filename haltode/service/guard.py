@@ -18,7 +18,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         guarded = scope["type"] != "lifespan" and scope["path"] != "/healthz"
-        if not (refusal := guarded and self._refusal(Headers(scope=scope))):
+        if not (refusal := guarded and self._refusal(scope)):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})  # Before the handshake, this is a 403.
@@ -26,21 +26,30 @@ class Guard:
             status, detail = refusal
             await JSONResponse({"detail": detail}, status)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> tuple[int, str] | None:
+    def _refusal(self, scope: Scope) -> tuple[int, str] | None:
+        headers = Headers(scope=scope)
         host = headers.get("host", "")
         if "origin" in headers and headers["origin"].partition("://")[2] != host:
             return 403, "Requests from web pages of another origin are refused."
         if self._token:
-            given = headers.get("authorization", "").encode("latin-1")
-            if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+            is_page = scope["path"] == "/" or scope["path"].startswith("/static/")
+            if not is_page and not _has_token(scope, headers, self._token.encode()):
+                how = "The haltode command and haltode.Client read HALTODE_TOKEN."
                 return (
                     401,
-                    "Send `Authorization: Bearer TOKEN`. The haltode command reads HALTODE_TOKEN.",
+                    f"The token is missing or wrong. Send `Authorization: Bearer TOKEN`. {how}",
                 )
         # A page can point its own name at 127.0.0.1, but it cannot hide that name.
         elif not is_loopback(_hostname(host)):
             return 403, "Without HALTODE_TOKEN, the server answers only as localhost or 127.0.0.1."
         return None
+
+
+def _has_token(scope: Scope, headers: Headers, token: bytes) -> bool:
+    """A browser cannot set a websocket's headers and URLs get logged, so it offers a protocol."""
+    given = [headers.get("authorization", ""), *scope.get("subprotocols", ())]
+    valid = [b"Bearer " + token, b"bearer." + token.hex().encode()]
+    return any(hmac.compare_digest(g.encode("latin-1", "replace"), v) for g in given for v in valid)
 
 
 def _hostname(host: str) -> str | None:

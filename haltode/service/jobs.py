@@ -1,6 +1,5 @@
 """A job as it is stored, and where its files are."""
 
-import re
 import shutil
 import uuid
 from dataclasses import asdict, dataclass
@@ -9,11 +8,10 @@ from typing import Any, Literal
 
 from haltode.training.config import Config
 from haltode.training.limits import Limits
-from haltode.training.records import Checkpoint, Record, checkpoint_file
+from haltode.training.records import Record
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE, RESUMABLE = ("queued", "running"), ("cancelled", "failed")
-ID = re.compile(r"[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -72,9 +70,10 @@ class Folders:
     def of(self, job: Job, attempt: int | None = None) -> Path:
         return self._root / job.id / f"attempt-{attempt or job.attempt}"
 
-    def latest_with(self, job: Job, checkpoint: Checkpoint) -> Path | None:
+    def latest_with(self, job: Job, name: str) -> Path | None:
+        """That of the latest attempt which has written a file of this name."""
         folders = (self.of(job, attempt) for attempt in range(job.attempt, 0, -1))
-        return next((f for f in folders if (f / checkpoint_file(checkpoint)).is_file()), None)
+        return next((f for f in folders if (f / name).is_file()), None)
 
     def remove_older_than(self, kept: Path) -> None:
         for folder in kept.parent.glob("attempt-*"):

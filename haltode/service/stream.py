@@ -18,7 +18,7 @@ from haltode.service.database import Unavailable
 from haltode.service.jobs import ACTIVE
 from haltode.service.store import Store
 
-NO_SUCH_JOB = 4404
+NO_SUCH_JOB, _PROTOCOL = 4404, "haltode"
 _PAGE, _IDLE_POLLS = 500, 10
 _POLL_SECONDS, _FASTEST_POLL_SECONDS = 0.1, 0.02  # Each poll takes from training, and all share it.
 
@@ -75,7 +75,7 @@ class Streams:
         return sum(feed.readers for feed in list(self._feeds.values()))
 
     async def serve(self, socket: WebSocket, job_id: str, after: int) -> None:
-        await socket.accept()
+        await socket.accept(_PROTOCOL if _PROTOCOL in socket.scope["subprotocols"] else None)
         tasks = [
             asyncio.create_task(work)
             for work in (self._send(socket, job_id, after), _until_disconnect(socket))

@@ -22,7 +22,7 @@ from haltode.service.secrets import without_secrets
 from haltode.service.store import SILENCE_SECONDS, Store
 from haltode.service.uploads import uploads_folder
 from haltode.training.files import write_atomically
-from haltode.training.records import Record
+from haltode.training.records import Record, checkpoint_file
 
 PAUSE_SECONDS = 8  # How long a job has to save a checkpoint when its worker is stopped.
 
@@ -104,7 +104,7 @@ class Supervision:
 
     def _begin(self, device: str) -> bool:
         folders, job = self._store.folders, self._job
-        if earlier := folders.latest_with(job, "last"):
+        if earlier := folders.latest_with(job, checkpoint_file("last")):
             folders.remove_older_than(earlier)
         try:
             write_atomically(folders.of(job) / "config.json", json.dumps(job.config).encode())

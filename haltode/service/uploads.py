@@ -13,9 +13,10 @@ from typing import BinaryIO
 import sqlalchemy as sa
 
 from haltode.service.database import Database
-from haltode.service.jobs import ACTIVE, ID
+from haltode.service.jobs import ACTIVE
 from haltode.training.documents import UPLOAD
 from haltode.training.files import PARTIAL, keep_as
+from haltode.training.records import ID
 
 _ABANDONED_SECONDS = 24 * 3600
 

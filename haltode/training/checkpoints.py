@@ -149,6 +149,12 @@ class Checkpoints:
         """The run's model is the best if there is a validation split, and otherwise the last."""
         self._write(MODEL_FILE, best=bool(self._best))
 
+    def take_up_best(self) -> int:
+        """Give the model the weights that `finish` saves, and return their step."""
+        if self._best:
+            self._model.load_state_dict(self._best)
+        return self.progress.best_step if self._best else self.progress.step
+
     def _keep_best(self, weights: dict[str, Tensor]) -> None:
         self._best = weights
         self._write(checkpoint_file("best"), best=True)

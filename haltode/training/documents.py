@@ -51,7 +51,8 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         if isinstance(node, yaml.MappingNode):
-            _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            _unique((key.value, key) for key in keys)
         return super().construct_mapping(node, deep)
 
 
@@ -60,15 +61,20 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _unreadable(why: str) -> ConfigError:
-    return ConfigError([("", f"The config cannot be read: {why}.")])
+def _unreadable(why: str, mark: Any = None) -> ConfigError:
+    error = ConfigError([("", f"The config cannot be read: {why}.")])
+    error.lines = {"": mark.line + 1} if mark else {}
+    return error
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise _unreadable(f"the key {key!r} appears twice in one section. Remove one")
+            raise _unreadable(
+                f"the key {key!r} appears twice in one section. Remove one",
+                getattr(value, "start_mark", None),
+            )
         mapping[key] = value
     return mapping
 
@@ -114,10 +120,27 @@ def _decode(raw: bytes) -> Any:
         advice = "Fix the YAML or JSON there or just above; a title or a note must start with #"
         if "\\t" in str(error.problem):
             advice = "Use spaces, not tabs"
-        raise _unreadable(f"{where}{error.problem}. {advice}") from None
+        raise _unreadable(f"{where}{error.problem}. {advice}", mark) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML lets the last three escape from values such as `2024-13-45` or `!!bool maybe`.
         raise _unreadable(" ".join(str(error).split())) from None
+
+
+def lines_of(raw: bytes, fields: Iterable[str]) -> dict[str, int]:
+    """Where each dotted field is in a document; for one that is absent, where its section is."""
+    try:
+        root = yaml.compose(decode_text(raw).replace("\N{NO-BREAK SPACE}", " "), _Loader)
+    except (yaml.YAMLError, ConfigError):  # JSON may have tabs.
+        return {}
+    lines = {}
+    for field in fields:
+        node, rest = root, f"{fold(field)}."
+        while isinstance(node, yaml.MappingNode):
+            own = (pair for pair in node.value if rest.startswith(f"{fold(pair[0].value)}."))
+            key, node = next(own, (None, None))
+            if key is not None:
+                lines[field], rest = key.start_mark.line + 1, rest[len(fold(key.value)) + 1 :]
+    return lines
 
 
 def shipped() -> list[str]:

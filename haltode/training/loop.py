@@ -1,37 +1,38 @@
 """The training loop. The command line and the server's workers both run this one."""
 
 import math
-import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from haltode import registry
 from haltode.errors import SolveError, TrainingError
 from haltode.models.network import Network
 from haltode.models.trajectory import Trajectory
-from haltode.training.building import build
 from haltode.training.checkpoints import Checkpoints, Resumption
 from haltode.training.compiling import compile_encoder
 from haltode.training.config import Config
 from haltode.training.context import Context
 from haltode.training.data.datasets import load_dataset
-from haltode.training.data.images import pixel_statistics
-from haltode.training.data.splits import Dataset, Split
-from haltode.training.devices import choose_device
+from haltode.training.data.splits import Split
 from haltode.training.group import Group, LostProcess
 from haltode.training.journal import Journal
-from haltode.training.limits import Limits
 from haltode.training.objective import Objective
 from haltode.training.optimizers import Optimizer, factor_at
+from haltode.training.portrait import Portrait
+from haltode.training.preparing import (
+    device_for,
+    parameters_within,
+    runs_users_code,
+    seed_everything,
+    start_model,
+)
 from haltode.training.records import Record
 
-_MOST_SHOWN_PARAMETERS = 16
+_MOST_SHOWN_PARAMETERS, _MOST_HISTOGRAMS = 16, 200
 
 
 class Paused(Exception):
@@ -53,29 +54,34 @@ class Run:
     ) -> None:
         self._journal, self._pause, self._group = journal, context.pause, group
         self._config, settings = config, config.train
-        self._device = device = _device_for(config, context.device or settings.device, group)
+        self._device = device = device_for(config, context.device or settings.device, group)
         registry.use_plugins(())  # Before seeding, in case importing one draws random numbers.
-        _seed(settings.seed)
+        seed_everything(settings.seed)
         torch.backends.cudnn.deterministic = True
         data = load_dataset(config, context.uploads)
         # A run that began on a machine without the kernel goes on without it.
         slow = resumption is not None and resumption.progress.engine == "batched"
         built = config.with_keys("solver", engine="batched") if slow else config
-        with _parameters_within(context.limits):
-            self._model = model = _start_model(built, data).to(device)
+        with parameters_within(context.limits):
+            self._model = model = start_model(built, data).to(device)
         self._objective = Objective(model, config, data.signature, group)
         spared = [model.starts] if isinstance(model, Trajectory) else []
         self._optimizer = Optimizer(model.parameters(), config.optimizer, spared)
         self._checkpoints = Checkpoints(model, self._optimizer, config, data, journal)
         if resumption is not None:
             self._checkpoints.restore(resumption)
-        self._progress, self._may_draw = self._checkpoints.progress, _runs_users_code(config)
+        self._progress, self._may_draw = self._checkpoints.progress, runs_users_code(config)
         self._training, self._test = data.train.to(device), data.test.to(device)
         self._validation = None if data.validation is None else data.validation.to(device)
         self._test_name = "train" if data.tests_on_train else "test"
         if settings.compile and isinstance(model, Network):
             rows = math.ceil(settings.batch_size / group.size)
             compile_encoder(model, self._training.inputs[:rows])
+
+        self._portrait = None
+        if journal is not None and isinstance(model, Network) and config.model.kind == "halting":
+            size = self._objective.evaluation_batch(self._test)
+            self._portrait = Portrait(model, self._test, data.signature, size, journal.folder)
 
         self._batch_size = min(settings.batch_size * settings.accumulate, len(data.train))
         batches = len(data.train) / self._batch_size
@@ -114,6 +120,8 @@ class Run:
             sentences = [error.summary, *advice, self._checkpoints.describe_last()]
             text = f"Training failed at step {self._step}. {' '.join(sentences)}"
             raise TrainingError(text.strip()) from error
+        if self._portrait is not None:
+            self._portrait.take(self._checkpoints.take_up_best())
         self._checkpoints.finish()
 
     def _epochs(self) -> Iterator[Record]:
@@ -129,6 +137,8 @@ class Run:
                 return
             batches = order.to(training.inputs.device).split(self._batch_size)
             for rows in batches[progress.step - before : end - before]:
+                if self._portrait is not None and self._portrait.is_due():
+                    self._portrait.take(progress.step)
                 yield self._take_step(training.take(rows), epoch)
             if epoch % settings.eval_every == 0 or end == self._total:
                 yield self._evaluate(epoch)
@@ -137,11 +147,13 @@ class Run:
         start, config, total = time.perf_counter(), self._config, self._total
         self._step = step = self._progress.step + 1
         if self._may_draw:
-            _seed(config.train.seed, step, self._group.rank)
+            seed_everything(config.train.seed, step, self._group.rank)
         lr = config.optimizer.lr * factor_at(config.optimizer.schedule, step, total)
         weight = config.loss.ponder_weight * factor_at(config.loss.ponder_schedule, step, total)
         record: Record = {"type": "step", "step": step, "epoch": epoch}
-        record |= self._objective.differentiate(batch, step, weight) | {"lr": lr}
+        halts = config.model.kind == "halting"
+        with_histogram = halts and _has_histogram(step, total)
+        record |= self._objective.differentiate(batch, step, weight, with_histogram) | {"lr": lr}
         self._hold_to_engine(record["engine"])
         # Only now are the weights from the step before known to be good.
         if (pausing := self._pause.is_set()) or self._checkpoints.is_due():
@@ -150,7 +162,7 @@ class Run:
             raise Paused
         self._optimizer.step(lr)
         self._progress.step = step
-        if config.model.kind == "halting":
+        if halts:
             record |= {"ponder_weight": weight, **self._warn_of_t_max(record["halted_fraction"])}
         record["samples_per_second"] = len(batch) / (time.perf_counter() - start)
         if step == 1:
@@ -200,72 +212,9 @@ class Run:
         return record
 
 
-def _device_for(config: Config, name: str, group: Group) -> torch.device:
-    device = choose_device("train.device", name, prefer_cuda=config.solver.engine != "fused")
-    if group.size == 1 or device.type == "cpu":
-        return device
-    first = device.index or 0
-    if first + group.size <= (count := torch.cuda.device_count()):
-        return torch.device("cuda", first + group.rank)
-    if name == "auto":
-        return torch.device("cpu")
-    raise TrainingError(
-        f"Each of the {group.size} train.processes takes a GPU, from cuda:{first} on, and this "
-        f"machine has {count}. Lower it, or set train.device to cpu."
-    )
-
-
-@contextmanager
-def _parameters_within(limits: Limits | None) -> Iterator[None]:
-    """Counts them as they are made, and so refuses a huge model before it fills the memory."""
-    counts: dict[tuple[int, str], int] = {}
-
-    def count(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
-        if limits is not None and not torch.nn.parameter.is_lazy(parameter):
-            counts[id(module), name] = parameter.numel()
-            if refusal := limits.of_parameters(sum(counts.values())):
-                raise TrainingError(refusal)
-
-    with register_module_parameter_registration_hook(count):
-        yield
-
-
-def _seed(seed: int, step: int = 0, rank: int = 0) -> None:
-    """Every generator that a registered dataset, field or loss might draw from.
-
-    Seeding them for each step lets a run resume without their states.
-    """
-    if step:
-        seed = int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def _runs_users_code(config: Config) -> bool:
-    """In a step. Nothing that is built in draws from a global generator there."""
-    names: dict[registry.Kind, Iterable[str]] = {
-        "field": [config.model.field],
-        "halting": [config.model.halting],
-        "loss": config.loss.weights,
-    }
-    return any(name not in registry.BUILT_IN[kind] for kind in names for name in names[kind])
-
-
-def _start_model(config: Config, data: Dataset) -> Network | Trajectory:
-    if config.train.monitor == "accuracy" and data.signature.target_scale is not None:
-        raise TrainingError(f"A {data.signature.task} has no accuracy. Set train.monitor to loss.")
-    model = build(config, data.signature)
-    with torch.no_grad():
-        if isinstance(model, Trajectory):
-            assert data.starts is not None
-            model.starts[:, : model.observed] = data.starts
-        elif data.signature.images and config.data.normalize:
-            for buffer, values in zip(
-                (model.mean, model.std), pixel_statistics(data.train.inputs), strict=True
-            ):
-                buffer.copy_(values.view_as(buffer))
-    return model
+def _has_histogram(step: int, total: int) -> bool:
+    """They are spread evenly, and closer at first, so that a very long run soon has a picture."""
+    return step % min(math.ceil(total / _MOST_HISTOGRAMS), 2 ** max(0, step.bit_length() - 6)) == 0
 
 
 def _few_parameters(model: Network | Trajectory, config: Config) -> dict[str, object]:

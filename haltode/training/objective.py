@@ -16,7 +16,7 @@ from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Split
 from haltode.training.group import Group
 from haltode.training.losses import TaskLoss, gives_logits
-from haltode.training.records import Record
+from haltode.training.records import Record, histogram
 from haltode.training.tally import Tally
 
 _LEAST_EVAL_BATCH, _MOST_EVAL_NUMBERS = 1024, 1 << 17
@@ -37,7 +37,9 @@ class Objective:
         }
         self._halts = config.model.kind == "halting"
 
-    def differentiate(self, batch: Split, step: int, ponder_weight: float) -> Record:
+    def differentiate(
+        self, batch: Split, step: int, ponder_weight: float, with_histogram: bool
+    ) -> Record:
         """Leave the clipped gradient of a batch in the model, taking `batch_size` rows at a time.
 
         Each part is weighted by its share of the whole, so the result is that of one large batch.
@@ -57,6 +59,7 @@ class Objective:
                     if len(result.time):
                         sum(costs[1:], costs[0]).backward()
                 tally.rows.update(solved=len(result.time), lost=len(rows))
+                tally.times += result.time.tolist() if with_histogram else []
                 engine = result.stats.engine
         if not (solved := tally.rows["solved"]):
             raise TrainingError(_ALL_FAILED.format("batch"))
@@ -67,18 +70,23 @@ class Objective:
         if settings.skip_failed:
             record["failed_rows"] = len(batch) - solved + tally.rows["lost"]
         self._require_finite(record)
+        if with_histogram:
+            record["halt_histogram"] = histogram(tally.times)
         return record | {"engine": engine}
+
+    def evaluation_batch(self, split: Split) -> int:
+        size = _LEAST_EVAL_BATCH
+        if self._config.model.convolves:  # Its hidden layers are as large as the image.
+            size = min(size, _MOST_EVAL_NUMBERS // split.inputs[0].numel())
+        return max(size, self._config.train.batch_size)
 
     @torch.no_grad()
     def evaluate(self, split: Split) -> Record:
         """With the whole ponder weight, whatever its schedule, so that epochs can be compared."""
         model, tally = self._model, Tally()
-        size = _LEAST_EVAL_BATCH
-        if self._config.model.convolves:  # Its hidden layers are as large as the image.
-            size = min(size, _MOST_EVAL_NUMBERS // split.inputs[0].numel())
+        size = self.evaluation_batch(split)
         model.eval()
         with tally.pooled(self._group):
-            size = max(size, self._config.train.batch_size)
             for number, part in self._group.share(_parts(split, size)):
                 result = self._solve(part, _noise_seed(self._config, 0, number))
                 self._measure(result, part, tally)

@@ -1,6 +1,7 @@
 """The records that a run reports, as they are printed, stored and streamed."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -8,6 +9,10 @@ Record = dict[str, Any]
 Column = tuple[str, Sequence[object]]  # a name, and a value for each row
 
 MODEL_FILE, METRICS_FILE, CHECKPOINTS = "model.safetensors", "metrics.jsonl", "checkpoints"
+HALTING_FILE, HALTING_VERSION = "halting.json", 1
+ID = re.compile(r"[0-9a-f]{16}")  # of a job, a sweep or an upload
+
+_BINS = 32
 
 Checkpoint = Literal["best", "last"]
 
@@ -19,6 +24,15 @@ def checkpoint_file(name: Checkpoint) -> str:
 
 def state_record(state: str, error: str | None = None) -> Record:
     return {"type": "state", "state": state} | ({} if error is None else {"error": error})
+
+
+def histogram(times: Sequence[float], span: tuple[float, float] | None = None) -> Record:
+    """Even bins from `low` to `high`, which are the `span` or else the extremes."""
+    low, high = span or (min(times), max(times))
+    high, counts = max(high, low * 1.001 + 1e-9), [0] * _BINS
+    for time in times:
+        counts[min(int(_BINS * (time - low) / (high - low)), _BINS - 1)] += 1
+    return {"low": low, "high": high, "counts": counts}
 
 
 def encode(record: Record) -> str:

@@ -2,18 +2,25 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from haltode.training.data.numerals import is_number
 from haltode.training.records import Column, Record, encode
 
 
 def as_csv(columns: Sequence[Column]) -> str:
-    text = io.StringIO()
     rows = zip(*(values for _, values in columns), strict=True)
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows(map(_cell, row) for row in (_names(columns), *rows))
-    return text.getvalue()
+    return "".join(csv_lines([_names(columns), *rows]))
+
+
+def csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    """Many lines at a time."""
+    rows = iter(rows)
+    while some := list(islice(rows, 1000)):
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in some)
+        yield text.getvalue()
 
 
 def as_json_lines(columns: Sequence[Column]) -> str:

@@ -17,6 +17,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.rows: Counter[str] = Counter()
+        self.times: list[float] = []  # each row's halting time, if they are wanted
         self._entries: list[tuple[str, Tensor, float, int]] = []
         self._pooled: list[Sums] = []
 
@@ -46,11 +47,12 @@ class Tally:
             text = error.summary if isinstance(error, HaltodeError) else repr(error)
             group.gather({"error": text, "of_solve": isinstance(error, SolveError)})
             raise
-        parts = group.gather({"sums": self._sums(), "rows": self.rows})
+        parts = group.gather({"sums": self._sums(), "rows": self.rows, "times": self.times})
         for part in parts:
             if "error" in part:
                 raise (SolveError if part["of_solve"] else TrainingError)(part["error"])
         self._entries, self._pooled = [], [part["sums"] for part in parts]
+        self.times = [time for part in parts for time in part["times"]]
         self.rows = sum((Counter(part["rows"]) for part in parts), Counter())
 
     def _sums(self) -> Sums:

@@ -1,6 +1,8 @@
 """Reading a request's body, but no more of it than its limit."""
 
-from typing import Annotated, BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, BinaryIO
 
 from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
@@ -9,10 +11,11 @@ from starlette.types import Message
 
 from haltode.errors import ConfigError
 from haltode.service.uploads import unpacks_to_more_than
-from haltode.training.documents import MOST_BYTES
+from haltode.training.documents import MOST_BYTES, lines_of, parse
 from haltode.training.limits import Limits
 
 _CHUNK, _FORM_BYTES = 1 << 20, 1 << 14
+_MOST_LOCATED = 100
 
 
 def _within(request: Request, most: int, refusal: HTTPException) -> Request:
@@ -36,6 +39,17 @@ async def _document(request: Request) -> bytes:
 
 
 Document = Annotated[bytes, Depends(_document)]
+
+
+@contextmanager
+def parsed(body: bytes) -> Iterator[Any]:
+    """Its data. A `ConfigError` that the block raises is told the lines of its fields."""
+    given = parse(body)
+    try:
+        yield given
+    except ConfigError as error:
+        error.lines = lines_of(body, [field for field, _ in error.problems[:_MOST_LOCATED]])
+        raise
 
 
 async def receive_file(request: Request, file: BinaryIO, limits: Limits, limit: str) -> str | None:

@@ -47,12 +47,13 @@ def list_datasets(
 
 @router.get("/{dataset_id}")
 def dataset(service: TheService, dataset_id: Id) -> DatasetView:
+    """One upload."""
     return _view(service.upload(dataset_id))
 
 
 @router.delete("/{dataset_id}", status_code=204)
 def delete_dataset(service: TheService, dataset_id: Id) -> None:
-    """Models that were trained on it go on predicting."""
+    """Remove an upload. Models that were trained on it go on predicting."""
     if job_id := service.uploads.used_by(found := service.upload(dataset_id)):
         raise HTTPException(
             409, f"Job {job_id} needs this dataset. Cancel it, or wait for its end."

@@ -1,19 +1,25 @@
 """Submitting jobs, following them, and ending them."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response, WebSocket
+from fastapi.responses import StreamingResponse
 
 from haltode.service.jobs import Job, State, new_job
 from haltode.service.roster import waiting_for
-from haltode.service.routes.bodies import Document
+from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import Before, Id, Key, PageSize, Service, TheService
-from haltode.service.routes.views import CONFIG_EXAMPLE, JobView, document_body, schema_of
+from haltode.service.routes.views import ALSO_CSV, CONFIG_EXAMPLE, JobView, document_body
 from haltode.training.config import Config
-from haltode.training.documents import parse
+from haltode.training.config_schema import json_schema
+from haltode.training.exports import as_csv
+from haltode.training.records import HALTING_FILE, Record
 
 After = Annotated[int, Query(ge=0, lt=2**62, description="Start after the record with this seq.")]
+
+_CSV_PAGE = 1000
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -31,10 +37,11 @@ def _views(service: Service, jobs: Sequence[Job]) -> list[JobView]:
     ]
 
 
-@router.post("", status_code=202, openapi_extra=document_body(schema_of(Config), CONFIG_EXAMPLE))
+@router.post("", status_code=202, openapi_extra=document_body(json_schema(), CONFIG_EXAMPLE))
 def submit(service: TheService, body: Document, idempotency_key: Key = None) -> JobView:
     """Queue the experiment in the body, which is JSON or YAML."""
-    service.admit(config := Config.check(parse(body)))
+    with parsed(body) as given:
+        service.admit(config := Config.check(given))
     job = service.store.create(row := new_job(config, service.limits), idempotency_key)
     if job.id != row["id"] and Config.check(job.config, here=False) != config:
         detail = f"This Idempotency-Key belongs to job {job.id}, which has another config."
@@ -59,6 +66,7 @@ def list_jobs(
 
 @router.get("/{job_id}")
 def status(service: TheService, job_id: Id) -> JobView:
+    """The job as it is now."""
     return _views(service, [service.job(job_id)])[0]
 
 
@@ -72,6 +80,29 @@ def metrics(
     """A page of the job's records, in order. The websocket at `/stream` follows them."""
     bodies = service.store.records(service.job(job_id).id, after, limit)
     return Response(f"[{','.join(bodies)}]", media_type="application/json")
+
+
+@router.get("/{job_id}/metrics.csv", response_class=StreamingResponse, responses=ALSO_CSV)
+def metrics_csv(service: TheService, job_id: Id) -> Response:
+    """All of its steps and evaluations so far, as CSV."""
+    job = service.job(job_id)
+
+    def records() -> Iterator[Record]:
+        for after in range(0, job.last_seq, _CSV_PAGE):
+            size = min(_CSV_PAGE, job.last_seq - after)
+            yield from map(json.loads, service.store.records(job.id, after, size))
+
+    name = {"Content-Disposition": f'attachment; filename="metrics-{job.id}.csv"'}
+    lines = (text.encode(errors="backslashreplace") for text in as_csv(records))
+    return StreamingResponse(lines, headers=name, media_type="text/csv")
+
+
+@router.get("/{job_id}/halting", response_model=dict[str, object])
+def halting(service: TheService, job_id: Id) -> Response:
+    """The latest picture of when its test samples stop: by class, as images, and as a map."""
+    if folder := service.store.folders.latest_with(job := service.job(job_id), HALTING_FILE):
+        return Response((folder / HALTING_FILE).read_bytes(), media_type="application/json")
+    raise HTTPException(404, f"Job {job.id} has none. A halting model does, after some seconds.")
 
 
 @router.websocket("/{job_id}/stream")

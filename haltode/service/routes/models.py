@@ -30,8 +30,8 @@ def _model_file(service: Service, job_id: str, checkpoint: Checkpoint | None) ->
         if (path := folders.of(job) / MODEL_FILE).is_file():
             return path
         raise HTTPException(404, f"The model of job {job.id} was removed from the server.")
-    if folder := folders.latest_with(job, checkpoint):
-        return folder / checkpoint_file(checkpoint)
+    if folder := folders.latest_with(job, name := checkpoint_file(checkpoint)):
+        return folder / name
     when = "its first step" if checkpoint == "last" else "an evaluation on a validation split"
     raise HTTPException(404, f"Job {job.id} has no {checkpoint} checkpoint until {when}.")
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Response
 
 from haltode.service import grid
 from haltode.service.jobs import ACTIVE, RESUMABLE, State
-from haltode.service.routes.bodies import Document
+from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import Before, Id, Key, PageSize, Service, TheService
 from haltode.service.routes.views import (
     ALSO_CSV,
@@ -15,11 +15,10 @@ from haltode.service.routes.views import (
     SweepRow,
     SweepView,
     document_body,
-    schema_of,
 )
 from haltode.service.sweeps import Sweep, as_columns
 from haltode.training.config import Config
-from haltode.training.documents import parse
+from haltode.training.config_schema import json_schema
 from haltode.training.records import Record
 from haltode.training.tables import as_csv
 
@@ -30,7 +29,7 @@ _SCHEMA = {
     "additionalProperties": False,
     "properties": {
         "name": {"type": "string"},
-        "config": schema_of(Config),
+        "config": json_schema(),
         "grid": {"type": "object", "additionalProperties": {"type": "array", "minItems": 1}},
         "seeds": {"anyOf": [{"type": "array", "items": _SEED}, _SEED | {"minimum": 1}]},
     },
@@ -54,7 +53,8 @@ def _state(jobs: dict[State, int]) -> State:
 @router.post("", status_code=202, openapi_extra=document_body(_SCHEMA, SWEEP_EXAMPLE))
 def submit_sweep(service: TheService, body: Document, idempotency_key: Key = None) -> SweepView:
     """Queue a job for every combination of the grid's values and every seed, or else none."""
-    plan = grid.plan(parse(body), service.limits, service.admit)
+    with parsed(body) as given:
+        plan = grid.plan(given, service.limits, service.admit)
     sweep = service.sweeps.create(plan, service.limits, idempotency_key)
     if sweep.fingerprint != plan.fingerprint:
         detail = f"This Idempotency-Key belongs to sweep {sweep.id}, which has other configs."
@@ -74,7 +74,7 @@ def list_sweeps(
 
 @router.get("/{sweep_id}")
 def sweep_status(service: TheService, sweep_id: Id) -> SweepView:
-    """`GET /v1/jobs?sweep=ID` lists its jobs."""
+    """The sweep as it is now. `GET /v1/jobs?sweep=ID` lists its jobs."""
     return _views(service, [service.sweep(sweep_id)])[0]
 
 

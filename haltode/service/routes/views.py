@@ -1,7 +1,7 @@
 """The bodies of requests and replies, as the OpenAPI schema describes them."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -71,9 +71,20 @@ class Predictions(BaseModel):
     notices: list[str]
 
 
+class ShippedConfig(BaseModel):
+    name: str
+    text: str
+
+
+class Checked(BaseModel):
+    kind: Literal["job", "sweep"]
+    jobs: int
+
+
 class Problem(BaseModel):
     loc: list[str]
     field: str
+    line: int | None = Field(description="Of the body, counted from 1.")
     msg: str
     type: str
 
@@ -125,19 +136,3 @@ def file_body(csv: str, json: dict[str, Any] | None = None) -> dict[str, Any]:
             "multipart/form-data": {"schema": form},
         }
     )
-
-
-def schema_of(model: type[BaseModel]) -> dict[str, Any]:
-    """With its parts written out, since OpenAPI would look for `$defs` in the wrong place."""
-    schema = model.model_json_schema()
-    parts = schema.pop("$defs", {})
-
-    def expand(node: Any) -> Any:
-        if isinstance(node, list):
-            return list(map(expand, node))
-        if not isinstance(node, dict):
-            return node
-        named = parts[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
-        return {key: expand(value) for key, value in (named | node).items() if key != "$ref"}
-
-    return expand(schema)

@@ -1,0 +1,1 @@
+"""The dashboard's figures, drawn by Matplotlib for `haltode plot`."""

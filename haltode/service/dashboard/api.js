@@ -1,0 +1,102 @@
+// Talking to the server: requests, polling, downloads, and a job's records without gaps.
+
+const TOKEN = "haltode-token";
+const PAGE = 10000;
+const NO_SUCH_JOB = 4404;
+
+export const token = {
+  get: () => localStorage.getItem(TOKEN),
+  set: (value) => (value ? localStorage.setItem(TOKEN, value) : localStorage.removeItem(TOKEN)),
+};
+
+export class Refusal extends Error {
+  constructor(status, detail) {
+    const problems = Array.isArray(detail) ? detail : [{ field: "", msg: detail }];
+    super(problems.map((p) => (p.field ? `${p.field}: ${p.msg}` : p.msg)).join("\n"));
+    Object.assign(this, { status, problems, passing: status === 0 || status >= 500 });
+  }
+}
+
+async function request(path, options = {}) {
+  const headers = { ...options.headers, ...(token.get() && { Authorization: `Bearer ${token.get()}` }) };
+  const response = await fetch(`v1/${path}`, { ...options, headers }).catch(() => null);
+  options.signal?.throwIfAborted();
+  document.querySelector("#offline").hidden = Boolean(response) && ![502, 503, 504].includes(response.status);
+  if (!response) throw new Refusal(0, "The server does not answer. Try again in a moment.");
+  if (response.ok) return response;
+  if (response.status === 401) dispatchEvent(new Event("unauthorized"));
+  const reply = await response.json().catch(() => ({}));
+  throw new Refusal(response.status, reply.detail ?? `The server answered ${response.status}.`);
+}
+
+async function json(path, options) {
+  const response = await request(path, options);
+  return response.json().catch(() => {
+    throw new Refusal(0, "The server's answer was cut short. Try again.");
+  });
+}
+
+export const get = (path, signal) => json(path, { signal });
+export const post = (path, body, options) => json(path, { method: "POST", body, ...options });
+export const remove = (path) => request(path, { method: "DELETE" });
+
+// A plain link could not send the token.
+export async function download(path, name) {
+  const href = URL.createObjectURL(await (await request(path)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+}
+
+export const pause = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
+
+// Runs a task until it has not failed for a passing reason, or the page is left.
+export async function patiently(signal, task) {
+  for (;;) {
+    try {
+      return await task();
+    } catch (error) {
+      if (!error.passing) throw error;
+    }
+    await pause(1000);
+    signal.throwIfAborted();
+  }
+}
+
+// Runs a task again and again while the page is on view.
+export async function every(milliseconds, signal, task) {
+  for (let first = true; !signal.aborted; first = false) {
+    if (first || !document.hidden) await patiently(signal, task);
+    await pause(milliseconds);
+  }
+}
+
+// Gives `track` every record that follows its `seq`, until the job ends.
+export async function follow(id, track, signal) {
+  for (;;) {
+    // Pages catch up far faster than a message for each record would.
+    const fetchPage = () => get(`jobs/${id}/metrics?after=${track.seq}&limit=${PAGE}`, signal);
+    const page = await patiently(signal, fetchPage);
+    page.forEach((record) => track.add(record));
+    if (page.length === PAGE) continue;
+    const code = await listen(id, track, signal);
+    if (code === 1000 || code === NO_SUCH_JOB || signal.aborted) return;
+    await pause(1000);
+  }
+}
+
+function listen(id, track, signal) {
+  const address = new URL(`v1/jobs/${id}/stream?after=${track.seq}`, document.baseURI);
+  address.protocol = address.protocol.replace("http", "ws");
+  const bytes = [...new TextEncoder().encode(token.get() ?? "")];
+  const hex = bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("");
+  const socket = new WebSocket(address, ["haltode", `bearer.${hex}`]);
+  const close = () => socket.close();
+  signal.addEventListener("abort", close);
+  socket.onmessage = (message) => track.add(JSON.parse(message.data));
+  return new Promise((done) => {
+    socket.onclose = (event) => {
+      signal.removeEventListener("abort", close);
+      done(event.code);
+    };
+  });
+}

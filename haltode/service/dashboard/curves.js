@@ -1,0 +1,85 @@
+// The curves of one run or of several, all zoomed to the same steps.
+
+import { every, pause } from "./api.js";
+import { asText, chart, color, dark, swatch } from "./charts.js";
+import { fill, h, heading } from "./dom.js";
+import { FIGURES, thin } from "./track.js";
+
+const POINTS = 300;
+const MARKED = 60;
+
+// Each of the `runs` has a `track` and a `label`.
+export function curves(runs, signal) {
+  const panels = Object.entries(FIGURES).map(([key, title]) => ({ key, ...chart(title, signal) }));
+  const logarithmic = h("input", { type: "checkbox" });
+  const key = h("span.faint");
+  const element = h(
+    "div",
+    { hidden: true },
+    heading("Curves", key, h("label", {}, logarithmic, " Logarithmic losses")),
+    h("div.cards", {}, panels.map((panel) => panel.card)),
+    h("p.faint", {}, "Drag to zoom, and double-click to zoom out. Where steps crowd, a line is their mean and a band their range."),
+  );
+  let [range, drawn] = [null, null];
+
+  function zoom(change) {
+    if (change["xaxis.autorange"]) range = null;
+    else if ("xaxis.range[0]" in change) range = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+  }
+
+  async function draw() {
+    const facts = JSON.stringify([runs.map((run) => run.track.seq), range, logarithmic.checked, dark.matches]);
+    if (facts === drawn || !runs.some((run) => run.track.step.loss.x.length)) return;
+    drawn = facts;
+    element.hidden = false;
+    fill(key, legend(runs));
+    for (const panel of panels) {
+      const traces = runs.flatMap((run, index) => tracesOf(run, panel.key, range, runs.length > 1 ? index : null));
+      if (!traces.length || signal.aborted) continue;
+      const isNew = panel.card.hidden;
+      await panel.draw(traces, {
+        hovermode: "x unified",
+        xaxis: { range: range && [...range], autorange: !range, hoverformat: ",d" },
+        yaxis: {
+          type: logarithmic.checked && panel.key.endsWith("loss") ? "log" : "linear",
+          fixedrange: true,
+          tickformat: panel.key === "accuracy" ? ".4~%" : ".4~g",
+        },
+      });
+      if (isNew) panel.plot.on?.("plotly_relayout", zoom);
+      await pause(0); // One chart at a time, so that the page never stalls.
+    }
+    if (!range) await pause(500); // A live job has news at every moment.
+  }
+
+  every(100, signal, draw);
+  return element;
+}
+
+function legend(runs) {
+  if (runs.length > 1) return "Lines are training batches, and dots are evaluations.";
+  const names = ["training batch", "test", ...(runs[0].track.validation.loss.x.length ? ["validation"] : [])];
+  return names.map((name, index) => h("span", { style: "margin-right: 12px" }, swatch(index), name));
+}
+
+// Alone, a run has a colour for each split. Among others it has one, which is its `place`.
+function tracesOf({ track, label }, key, range, place) {
+  const splits = place === null ? ["step", "eval", "validation"] : ["step", "eval"];
+  return splits.flatMap((split, index) => {
+    if (!track[split][key].x.length) return [];
+    const { x, mean, low, high, size } = thin(track[split][key], range, POINTS);
+    const [own, isStep] = [color(place ?? index), split === "step"];
+    const what = { step: "training batch", eval: "test", validation: "validation" }[split];
+    const line = {
+      x,
+      y: mean,
+      name: place === null ? what : asText(`${label}, ${what}`),
+      mode: x.length <= (isStep ? 1 : MARKED) ? "lines+markers" : "lines",
+      line: { color: own, width: 1.5, dash: isStep || place === null ? "solid" : "dot" },
+      marker: { size: 6 },
+    };
+    if (size <= 1 || place !== null) return [line];
+    const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+    return [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${own}38` }, line];
+  });
+}

@@ -1,0 +1,72 @@
+// Making elements. Every string becomes a text node, so nothing from a user is read as markup.
+
+export function h(name, properties = {}, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const element = Object.assign(document.createElement(tag), properties);
+  element.classList.add(...classes);
+  return fill(element, ...children);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+// Fills an element again only if what it shows has changed, which keeps focus and selections.
+const shown = new WeakMap();
+export function refill(element, facts, make) {
+  const key = JSON.stringify(facts);
+  if (shown.get(element) !== key) fill(element, make());
+  shown.set(element, key);
+  return element;
+}
+
+export function table(head, body) {
+  const cell = (name) => (Array.isArray(name) ? h("th.wide", {}, name) : h("th", {}, name));
+  return h("div.card.table", {}, h("table", {}, h("thead", {}, h("tr", {}, head.map(cell))), body));
+}
+
+export const heading = (title, ...beside) =>
+  h("div.row.heading", {}, h("h2", {}, title), h("span.grow"), beside);
+export const badge = (state) => h(`span.state.${state}`, {}, state);
+export const isActive = (thing) => thing.state === "queued" || thing.state === "running";
+export const nameOf = (job) => job.config.name || job.config.data.name;
+export const count = (value) => value.toLocaleString("en");
+export const number = (value) => (value == null ? "–" : String(Number(value.toPrecision(4))));
+export const percent = (value) => `${(100 * value).toFixed(2)}%`;
+export const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? null));
+export const moment = (text) =>
+  new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.ceil(seconds)} s`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${Math.round(seconds / 86400)} days`;
+}
+
+export function score(result) {
+  if (result?.accuracy != null) return percent(result.accuracy);
+  return result?.rmse == null ? "–" : `RMSE ${number(result.rmse)}`;
+}
+
+export function flatten(mapping, prefix = "") {
+  return Object.entries(mapping).flatMap(([key, value]) =>
+    value?.constructor === Object ? flatten(value, `${prefix}${key}.`) : [[prefix + key, value]],
+  );
+}
+
+// A button that is off while its action runs, and puts the action's failure in a `note`.
+export function action(label, note, run, kind = "button") {
+  const button = h(kind, { type: "button" }, label);
+  button.onclick = async () => {
+    button.disabled = true;
+    note.textContent = "";
+    try {
+      await run();
+    } catch (error) {
+      note.textContent = error.message;
+    }
+    button.disabled = false;
+  };
+  return button;
+}

@@ -1,0 +1,90 @@
+// The page that submits a job or a sweep. The server checks the text as it is typed.
+
+import { get, patiently, post } from "./api.js";
+import { action, count, fill, h } from "./dom.js";
+
+const DRAFT = "haltode-draft";
+const FIRST = "annuli_2d";
+const GRID = "grid:\n  loss.ponder_weight: [0.001, 0.01, 0.1]\nseeds: 3\n";
+
+export async function editorPage(root, signal, copyOf) {
+  const shipped = await patiently(signal, () => get("configs", signal));
+  const textOf = (name) => shipped.find((config) => config.name === name).text;
+  const original = copyOf && asYaml((await get(`jobs/${copyOf}`, signal)).config);
+  const text = h("textarea", { wrap: "off", spellcheck: false, autocapitalize: "off", ariaLabel: "Config" });
+  const [lines, problems, verdict, note] = [h("div.lines", { ariaHidden: true }), h("ul.problems", { role: "alert" }), h("span.faint"), h("p.note.bad")];
+  const choice = h("select", { ariaLabel: "Shipped config" }, h("option", { value: "" }, "Start from a shipped config…"), shipped.map(({ name }) => h("option", {}, name)));
+  const widen = h("button", { onclick: () => replace(GRID + "config:\n" + text.value.replace(/^(?=.)/gm, "  ")) }, "Make it a sweep");
+  let [timer, key] = [null, null];
+
+  function show(found) {
+    fill(lines, text.value.split("\n").map((line, index) => {
+      const own = found.filter((problem) => problem.line === index + 1).map((problem) => problem.msg);
+      return h(own.length ? "div.line.wrong" : "div.line", {}, `${line}  `, own.length > 0 && h("span.message", {}, own.join(" ")));
+    }));
+    fill(problems, found.map(({ field, line, msg }) => h("li", {},
+      h("button", { onclick: () => line && select(line) }, line && `Line ${line}: `, field && h("code", {}, `${field} `), msg))));
+    text.ariaInvalid = found.length > 0;
+  }
+
+  function select(line) {
+    const all = text.value.split("\n");
+    const end = all.slice(0, line).join("\n").length;
+    text.focus();
+    text.setSelectionRange(end - all[line - 1].length, end);
+    lines.children[line - 1].scrollIntoView({ block: "center" });
+  }
+
+  // What the text is, or nothing if it is refused or has changed meanwhile.
+  async function check() {
+    const sent = text.value;
+    const answer = await post("configs/check", sent, { signal }).catch((error) => error);
+    if (sent !== text.value || signal.aborted) return null;
+    show(answer.problems ?? []);
+    verdict.textContent = answer.kind ? { job: "One job, valid.", sweep: `A sweep of ${count(answer.jobs)} jobs, valid.` }[answer.kind] : "";
+    if (answer.kind) widen.hidden = answer.kind === "sweep";
+    return answer.kind;
+  }
+
+  function changed() {
+    key = crypto.getRandomValues(new Uint32Array(4)).join("-"); // Submitting again after a lost reply is safe.
+    verdict.textContent = "";
+    show([]);
+    clearTimeout(timer);
+    timer = setTimeout(check, 350);
+  }
+
+  // As typing would, so that Ctrl-Z brings the old text back.
+  function replace(value) {
+    text.focus({ preventScroll: true });
+    text.select();
+    if (!document.execCommand("insertText", false, value)) text.value = value;
+    text.setSelectionRange(0, 0);
+    text.oninput();
+    scrollTo(0, 0);
+  }
+
+  async function submit() {
+    const kind = await check();
+    if (!kind) return;
+    const made = await post(`${kind}s`, text.value, { headers: { "Idempotency-Key": key } });
+    location.hash = `#/${kind}s/${made.id}`;
+  }
+
+  text.oninput = () => changed(sessionStorage.setItem(DRAFT, text.value));
+  choice.onchange = () => choice.value && replace(textOf(choice.value));
+  text.value = original || sessionStorage.getItem(DRAFT) || textOf(FIRST);
+  fill(root,
+    h("div.row", {}, h("h1", {}, "New job"), h("span.grow"), choice, widen),
+    h("div.card.editor", {}, lines, text),
+    h("div.verdict", {}, problems, h("div.row", {}, action("Submit", note, submit, "button.primary"), verdict), note),
+  );
+  changed();
+}
+
+// Sections as blocks, and their values as JSON, which is YAML too.
+function asYaml(config) {
+  const line = ([key, value]) => `${key}: ${JSON.stringify(value)}\n`;
+  const section = ([name, keys]) => `${name}:\n${Object.entries(keys).map((pair) => `  ${line(pair)}`).join("")}`;
+  return Object.entries(config).map((pair) => (pair[1]?.constructor === Object ? section(pair) : line(pair))).join("");
+}

@@ -1,0 +1,86 @@
+// A job's records as columns, and those columns at the few points that a chart has room for.
+
+import { follow } from "./api.js";
+import { isActive } from "./dom.js";
+
+export const FIGURES = {
+  loss: "Total loss",
+  task_loss: "Task loss",
+  ponder_loss: "Ponder loss",
+  accuracy: "Accuracy",
+  rmse: "RMSE",
+  halt_time_mean: "Mean halting time",
+  solver_steps_mean: "Solver steps",
+};
+const KEYS = Object.keys(FIGURES);
+const columns = () => Object.fromEntries(KEYS.map((key) => [key, { x: [], y: [] }]));
+
+export class Track {
+  seq = 0;
+  step = columns();
+  eval = columns();
+  validation = columns();
+  histograms = [];
+  warning = null;
+  #following = false;
+
+  add(record) {
+    this.seq = record.seq;
+    if (record.type !== "step" && record.type !== "eval") return;
+    append(this[record.type], record.step, record);
+    if (record.validation) append(this.validation, record.step, record.validation);
+    if (record.warning) this.warning = `At step ${record.step}: ${record.warning}`;
+    if (record.halt_histogram) {
+      this.histograms.push({ step: record.step, mean: record.halt_time_mean, ...record.halt_histogram });
+    }
+  }
+
+  // Call it with each new status, since a job that has ended may be resumed.
+  keepUpWith(job, signal) {
+    if (this.#following || (!isActive(job) && this.seq >= job.last_seq)) return;
+    this.#following = true;
+    follow(job.id, this, signal)
+      .catch(() => {}) // Whoever polls the status meets the same refusal, and shows it.
+      .finally(() => (this.#following = false));
+  }
+}
+
+function append(group, step, figures) {
+  for (const key of KEYS) {
+    if (figures[key] == null) continue;
+    group[key].x.push(step);
+    group[key].y.push(figures[key]);
+  }
+}
+
+// The mean, the least and the greatest of each of at most so many stretches within a range of steps.
+export function thin({ x, y }, range, most) {
+  const from = range ? Math.max(0, firstAtLeast(x, range[0]) - 1) : 0;
+  const to = range ? Math.min(x.length, firstAtLeast(x, range[1]) + 1) : x.length;
+  const size = Math.ceil((to - from) / most);
+  const found = { x: [], mean: [], low: [], high: [], size };
+  for (let start = from; start < to; start += size) {
+    const end = Math.min(start + size, to);
+    let [sum, low, high] = [0, Infinity, -Infinity];
+    for (let i = start; i < end; i++) {
+      sum += y[i];
+      low = Math.min(low, y[i]);
+      high = Math.max(high, y[i]);
+    }
+    found.x.push(x[end - 1]);
+    found.mean.push(sum / (end - start));
+    found.low.push(low);
+    found.high.push(high);
+  }
+  return found;
+}
+
+function firstAtLeast(sorted, value) {
+  let [low, high] = [0, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (sorted[middle] < value) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}

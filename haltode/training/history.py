@@ -1,0 +1,80 @@
+"""What a run has reported, read back from its folder without torch."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+
+from haltode.errors import HaltodeError
+from haltode.training.files import decode_text
+from haltode.training.records import (
+    HALTING_FILE,
+    HALTING_VERSION,
+    METRICS_FILE,
+    MODEL_FILE,
+    Record,
+    checkpoint_file,
+)
+
+
+class History(NamedTuple):
+    name: str
+    config: Record  # empty, if only the records are there
+    records: list[Record]
+    halting: Record | None
+
+
+def read_history(path: Path) -> History:
+    """From a run's folder, or a file of records such as `haltode watch --json` prints."""
+    file = path / METRICS_FILE if path.is_dir() else path
+    if not file.exists():
+        raise HaltodeError(f"{path} has no {METRICS_FILE}. Name the --out folder of a run.")
+    if file.name != METRICS_FILE:
+        return History(file.stem, {}, _records(file), None)
+    folder = file.resolve().parent
+    return History(folder.name, _config(folder), _records(file), _halting(folder / HALTING_FILE))
+
+
+def _records(file: Path) -> list[Record]:
+    try:
+        lines = decode_text(file.read_bytes()).splitlines(keepends=True)
+    except UnicodeDecodeError:
+        raise HaltodeError(f"{file} is not text. Name the --out folder of a run.") from None
+    records = []
+    for number, line in enumerate(lines, 1):
+        record = None
+        with suppress(ValueError, RecursionError):
+            record = json.loads(line)
+        if isinstance(record, dict) and (
+            record.get("type") == "state" or {"type", "step"} <= set(record)
+        ):
+            records.append(record)
+        elif line.strip() and line.endswith(("\n", "\r")):  # The last may be still being written.
+            raise HaltodeError(
+                f"{file}, line {number}, is not a record of a run. Remove that line."
+            )
+    return records
+
+
+def _config(folder: Path) -> Record:
+    for name in (MODEL_FILE, checkpoint_file("last")):
+        with (
+            suppress(OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError),
+            safetensors.safe_open(folder / name, "numpy") as file,
+        ):
+            return json.loads(file.metadata()["config"])
+    return {}
+
+
+def _halting(file: Path) -> Record | None:
+    try:
+        content = json.loads(file.read_bytes())
+        if content["version"] > HALTING_VERSION:
+            raise HaltodeError(f"{file} was written by a newer haltode. Upgrade to read it.")
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError):
+        raise HaltodeError(f"{file} is damaged. Remove it to plot the rest.") from None
+    return content
