@@ -1,4 +1,5 @@
 import os
+import shutil
 from dataclasses import dataclass
 from itertools import product
 
@@ -55,6 +56,15 @@ def postgres():
     require(find_postgres(), "Postgres")
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -15,8 +15,10 @@ import safetensors.torch
 from websockets.sync.client import connect
 
 from haltode.service.database import Database
+from haltode.service.jobs import new_job
 from haltode.service.store import Store
 from haltode.training.config_files import load
+from haltode.training.limits import Limits
 
 HALTODE = [sys.executable, "-m", "haltode"]
 ENDLESS = "train.epochs=1000000"
@@ -56,6 +58,18 @@ def require(found, what):
 def opened(folder, url=None):
     with closing(Database(folder, url)) as database:
         yield Store(database)
+
+
+def stand_in(store, *overrides):
+    """A running job whose records the caller reports. No worker takes it, or misses it."""
+    config = load("annuli_2d", ["train.device=cuda", "train.processes=64", *overrides])
+    return store.claim(store.create(new_job(config, Limits())).id, 1, "stand-in")
+
+
+def report(store, job, earlier, records):
+    assert store.report(job, earlier, records)
+    jobs = store.database.tables["jobs"]
+    store.database.change(jobs.update().filter_by(id=job.id).values(heartbeat_at=time.time() + 1e4))
 
 
 class Host:

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from postgres import free_port
 from servers import ENDLESS, HALTODE, haltode, have_ended, opened
 
 SHORT = ("annuli_2d", "--set", "train.max_steps=3")
@@ -64,6 +65,15 @@ def test_interrupting_the_demo_cancels_its_job_and_leaves_no_process(tmp_path):
         assert [job.state for job in store.newest(5)] == ["cancelled"]
 
 
+def test_a_client_command_loads_nothing_that_is_slow():
+    listing_imports = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = haltode(
+        "submit", "annuli_2d", "--server", f"127.0.0.1:{free_port()}", env=listing_imports
+    )
+    loaded = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
+    assert loaded & {"httpx", "torch", "numpy", "pydantic", "rich", "asyncio"} == {"httpx"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
@@ -72,6 +82,9 @@ def test_interrupting_the_demo_cancels_its_job_and_leaves_no_process(tmp_path):
         ("demo --set train.epochs=-1", 2, "train.epochs"),
         ("train ait_mnist --set data.path=nowhere", 1, "nowhere is not a folder"),
         ("submit ait_mnist --server 127.0.0.1:{port}", 3, "Start one with `haltode serve`"),
+        ("config anuli_2d", 2, "Did you mean 'annuli_2d'"),
+        ("serve --limit size=1", 2, "not one of parameters"),
+        ("worker --device cuda --workers 99", 1, "takes 99 GPUs"),
         ("serve --port {port}", 1, "Choose another --port"),
     ],
 )

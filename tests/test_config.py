@@ -1,15 +1,16 @@
 """Reading and checking configs."""
 
 import json
-import re
-from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from haltode.cli import main
 from haltode.errors import ConfigError
+from haltode.training import documents
 from haltode.training.config import Config
 from haltode.training.config_files import load
 from haltode.training.documents import parse, shipped
@@ -126,14 +127,27 @@ def test_the_fused_engine_takes_both_its_adjoints_on_both_its_devices(adjoint, w
     assert (config.solver.adjoint, config.train.device) == (adjoint, where)
 
 
-def test_the_manual_names_every_key():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    sections = load("ait_mnist").model_dump(exclude={"name"})
-    keys = [
-        *(key for keys in sections.values() for key in keys),
-        *sections["optimizer"]["schedule"],
-    ]
-    assert [key for key in keys if not re.search(rf"[`.]{key}`", manual)] == []
+def test_the_json_schema_takes_what_the_check_takes_and_describes_every_key(capsys):
+    assert main(["schema"]) == 0
+    jsonschema.Draft7Validator.check_schema(schema := json.loads(capsys.readouterr().out))
+    is_valid = jsonschema.Draft7Validator(schema).is_valid
+    for name in documents.shipped():
+        assert is_valid(documents.read(name))
+        assert is_valid(load(name).model_dump())
+    assert is_valid(
+        {"data": {"path": "a.csv", "targets": "y"}, "optimizer": {"schedule": "cosine"}}
+    )
+    for wrong in (
+        "solver.method=tsit",
+        "train.epochs=0",
+        "train.epocs=1",
+        "optimizer.lr=-1",
+        "data={}",
+    ):
+        assert not is_valid(documents.read("annuli_2d", [wrong]))
+    for section, keys in load("ait_mnist").model_dump(exclude={"name"}).items():
+        described = schema["properties"][section]["properties"]
+        assert [key for key in keys if not described[key].get("description")] == []
 
 
 def test_every_problem_is_reported_at_once():

@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 
 import haltode
-from haltode.training.config import Config
-from haltode.training.documents import parse
 
 ROOT = Path(__file__).parents[1]
 TRAINING = ("load", "Client")
@@ -49,39 +47,6 @@ def test_each_side_loads_only_what_it_needs(code, absent):
     loaded = run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
     assert "haltode" in loaded
     assert not absent & set(loaded)
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/library.md", "docs/events.md", "docs/torchdiffeq.md"]
-)
-def test_the_python_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
-
-
-def examples(page, language):
-    text = (ROOT / "docs" / page).read_text()
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def test_the_manuals_plugin_trains_and_its_prediction_commands_run(tmp_path):
-    (tmp_path / "lab.py").write_text(*examples("extending.md", "python"))
-    (tmp_path / "lab.yaml").write_text(*examples("extending.md", "yaml"))
-    brief = (
-        'haltode() { [ $1 = train ] && set -- "$@" --set train.max_steps=2; $0 -m haltode "$@"; }'
-    )
-    script = [brief, *examples("extending.md", "sh"), *examples("predicting.md", "sh")]
-    output = run("bash", "-ec", "\n".join(script), sys.executable, cwd=tmp_path)
-    assert "Data: quadrants, 400 training" in output
-    assert re.search(r"row,label,score_1,halt_time,halted,evaluations\n2,.*\n3,.*\n$", output)
-    assert "tensor" in run(sys.executable, "-c", *examples("predicting.md", "python"), cwd=tmp_path)
-
-
-@pytest.mark.parametrize(("page", "key"), [("data.md", "species"), ("trajectories.md", "angle")])
-def test_the_manuals_configs_are_valid(page, key):
-    assert key in Config.check(parse(examples(page, "yaml")[0].encode())).data.targets
 
 
 @pytest.fixture
@@ -137,6 +102,9 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
     accuracy, model = re.search(r"Test accuracy: ([\d.]+)%.*\nModel: (.*)\n$", output).groups()
     assert float(accuracy) > 75
     assert Path(model).is_file()
+    assert "first-and-last.png" in run(command, "plot", Path(model).parent, cwd=tmp_path)
+    own = {path.name for path in (ROOT / "haltode/service/dashboard").iterdir()}
+    assert {path.name for path in tmp_path.glob("environment/**/service/dashboard/*")} == own
 
 
 def test_an_install_from_git_works_even_without_a_compiler(source, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import warnings
 from contextlib import closing
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 
 import haltode
 from haltode.cli import main
+from haltode.solvers.fused import native
 from haltode.training import checkpoints
 from haltode.training.context import Context
 from haltode.training.outcome import run_to_the_end
@@ -94,6 +96,18 @@ def test_the_command_resumes_with_the_threads_that_the_run_had(tmp_path):
     run(tmp_path, "ait_mnist", *changes)
     assert journal(tmp_path / "cut")[:2] == kept  # Their speeds too, so they were not run again.
     assert_close(weights(tmp_path / "cut"), weights(tmp_path), rtol=0, atol=0)
+
+
+def test_a_run_keeps_the_engine_that_auto_chose(tmp_path, monkeypatch):
+    config = configure("annuli_2d", *BRIEF, "train.max_steps=4")
+    abandon(config, tmp_path / "fused", 2)
+    with monkeypatch.context() as without_kernel, warnings.catch_warnings(action="ignore"):
+        without_kernel.setattr(native, "kernel", lambda: None)
+        abandon(config, tmp_path / "batched", 2)
+        *_, outcome = run_to_the_end(config, tmp_path / "refused", tmp_path / "fused")
+    assert "began on the fused engine" in outcome["error"]
+    records = run_to_the_end(config, tmp_path / "resumed", tmp_path / "batched")
+    assert [record["engine"] for record in records if record["type"] == "step"] == ["batched"] * 4
 
 
 def test_a_run_that_cannot_resume_says_why_and_loses_nothing(tmp_path, capsys):

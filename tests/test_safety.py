@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from runs import configure
-from servers import Server, opened, wait_for
+from servers import Server, opened, report, stand_in, wait_for
 
-from haltode.service.jobs import new_job
 from haltode.training.documents import shipped
 from haltode.training.limits import Limits
 
@@ -117,15 +116,14 @@ def test_prometheus_counts_jobs_workers_and_requests_by_route(server):
 def test_a_client_that_stops_reading_holds_up_nobody_and_misses_nothing(server, folder):
     count, padding = 20_000, "x" * 4000  # 80 MB, which no socket's buffer holds.
     with opened(folder) as store:
-        config = configure("annuli_1d", "train.device=cuda", "train.processes=64")
-        job = store.claim(store.create(new_job(config, Limits())).id, 1, "test")
+        job = stand_in(store)
         narrow = socket.create_connection(("127.0.0.1", server.port))
         options = {"additional_headers": BEARER, "max_queue": 1}
         with server.socket(job.id, sock=narrow, **options) as slow:
             memory = scrape(server)["process_resident_memory_bytes",]
             for done in range(0, count, 1000):
                 records = [{"type": "step", "step": done + n, "x": padding} for n in range(1000)]
-                assert store.report(job, done, records)
+                report(store, job, done, records)
             store.finish(job, "succeeded")
             with server.socket(job.id, additional_headers=BEARER) as quick:
                 assert sum(1 for _ in quick) == count + 1

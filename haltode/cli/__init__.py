@@ -16,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
+    # httpx would load its own command line, which is a third of a client command's time.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         if hasattr(options, "plugin"):
             from haltode.registry import use_plugins

@@ -140,7 +140,7 @@ class Client:
 
     def delete(self, id: str) -> None:
         """Remove a job or a sweep that has ended, with its files; or an upload, by its path."""
-        if id.startswith("upload:"):
+        if str(id).startswith("upload:"):
             self._request("DELETE", "datasets", id)
         else:
             self._either("DELETE", id, timeout=600)

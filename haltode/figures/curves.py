@@ -35,23 +35,26 @@ def curves(figure: FigureBase, runs: Sequence[History]) -> None:
             color, alone = f"C{number}", len(runs) == 1
             (lines[number],) = axes.plot(*_thinned(*_series(run, "step", key)), color=color, lw=0.9)
             axes.plot(*_series(run, "eval", key), ".--", color="C1" if alone else color, lw=0.9)
+            if alone and any("validation" in record for record in run.records):
+                axes.plot(*_series(run, "validation", key), ".--", color="C2", lw=0.9)
         axes.set(title=_PANELS[key], xlabel="Step")
         _widen_if_need_be(axes, key)
     for axes in grid[len(keys) :]:
         axes.remove()
     if len(runs) == 1:
-        figure.legend(
-            grid[0].lines, ["training batch", "evaluation"], loc="outside lower center", ncols=2
-        )
+        names = ["training batch", "test", "validation"][: len(grid[0].lines)]
+        figure.legend(grid[0].lines, names, loc="outside lower center", ncols=3)
         figure.suptitle(runs[0].name)
     else:
         figure.legend(lines.values(), labels(runs), loc="outside lower center")
 
 
 def _series(run: History, kind: str, key: str) -> tuple[np.ndarray, np.ndarray]:
-    pairs = [
-        (r["step"], r[key]) for r in run.records if r["type"] == kind and r.get(key) is not None
-    ]
+    if kind == "validation":
+        figures = [(r, r[kind]) for r in run.records if kind in r]
+    else:
+        figures = [(r, r) for r in run.records if r["type"] == kind]
+    pairs = [(r["step"], own[key]) for r, own in figures if own.get(key) is not None]
     steps, values = np.array(pairs, dtype=float).reshape(-1, 2).T
     return steps, values
 
@@ -71,6 +74,7 @@ def _widen_if_need_be(axes: Axes, key: str) -> None:
     low, high = axes.dataLim.intervaly
     if key.endswith("loss") and low > 0 and high > 30 * low:
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
 
 
 def labels(runs: Sequence[History]) -> list[str]:

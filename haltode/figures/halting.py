@@ -3,6 +3,7 @@
 import base64
 
 import numpy as np
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import FigureBase
 
 from haltode.training.records import Record
@@ -66,9 +67,12 @@ def extremes(figure: FigureBase, portrait: Record) -> None:
 def halting_map(figure: FigureBase, portrait: Record) -> None:
     axes, plane = figure.subplots(), portrait["map"]
     times = np.array(plane["time"], dtype=float)
-    mesh = axes.pcolormesh(
-        plane["x"], plane["y"], times, cmap="Greys", shading="gouraud", alpha=0.8, rasterized=True
+    shades = LinearSegmentedColormap.from_list("shades", ["#fbfbfc", "#7b8492"])
+    extent = (plane["x"][0], plane["x"][-1], plane["y"][0], plane["y"][-1])
+    mesh = axes.imshow(
+        times, shades, aspect="auto", interpolation="bilinear", origin="lower", extent=extent
     )
+    axes.autoscale(False)
     names = [own["label"] for own in portrait["classes"]]
     points, labels = np.array(plane["points"]), np.array(plane["labels"])
     style: Record = {"s": 10, "edgecolors": "w", "linewidths": 0.3}

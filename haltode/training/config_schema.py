@@ -29,6 +29,7 @@ def json_schema() -> Schema:
         }
     for schedule in (keys["optimizer"]["schedule"], keys["loss"]["ponder_schedule"]):
         whole = {key: schedule.pop(key) for key in ("type", "properties", "additionalProperties")}
+        schedule["default"] = whole["properties"]["name"]["default"]
         schedule["anyOf"] = [{"enum": whole["properties"]["name"]["enum"]}, whole]
     return schema | {"title": "A haltode experiment"}
 

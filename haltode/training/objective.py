@@ -52,6 +52,8 @@ class Objective:
             for number, part in group.share(_parts(batch, size)):
                 result = self._solve(part, _noise_seed(self._config, step, number))
                 task, count, penalties = self._measure(result, part, tally)
+                if self._signature.target_scale is None:
+                    self._score(result, part, tally)
                 costs = [weights[name] / len(batch) * x.sum() for name, x in penalties.items()]
                 if task is not None:
                     costs.append(task if count == scored else count / scored * task)
@@ -96,10 +98,9 @@ class Objective:
         failed = len(split) - tally.rows["solved"]
         means = {"task_loss": math.nan} | tally.read()  # There is none if every row failed.
         record = self._summarise(means, self._config.loss.ponder_weight)
-        record |= {name: means[name] for name in ("accuracy", "mae") if name in means}
-        if "squared_error" in means:
-            record["rmse"] = math.sqrt(means["squared_error"])
-        record |= {name: record[name] * self._unit for name in ("mae", "rmse") if name in record}
+        if "mae" in means:
+            record["mae"] = means["mae"] * self._unit
+            record["rmse"] = math.sqrt(means["squared_error"]) * self._unit
         if isinstance(model, Trajectory) or self._config.train.skip_failed:
             record["failed_rows"] = failed
         if isinstance(model, Network):  # A long forecast may overflow while its fit is going well.
@@ -149,7 +150,7 @@ class Objective:
         return max(self._signature.target_scale.std)
 
     def _score(self, result: Result, batch: Split, tally: Tally) -> None:
-        outputs, targets = result.outputs, keep(result.solved, batch.targets)
+        outputs, targets = result.outputs.detach(), keep(result.solved, batch.targets)
         if (scale := self._signature.target_scale) is not None:
             errors = (outputs - targets) * outputs.new_tensor([s / self._unit for s in scale.std])
             errors = errors[targets.isfinite()]
@@ -162,7 +163,8 @@ class Objective:
         else:
             hits = classes_of(outputs) == (targets.argmax(1) if targets.ndim > 1 else targets)
         tally.add("accuracy", hits)
-        tally.add("accuracy", hits.new_zeros(len(batch) - len(hits)))  # A failed row is a miss.
+        if failed := len(batch) - len(hits):  # Each is a miss.
+            tally.add("accuracy", hits.new_zeros(failed))
 
     def _summarise(self, means: dict[str, float], ponder_weight: float) -> Record:
         time, clock = means.get("halt_time_mean", 0.0), self._signature.clock
@@ -177,6 +179,8 @@ class Objective:
         record["halt_time_mean"] = time * (1 if clock is None else clock.unit)
         for name in ("halted_fraction", "solver_steps_mean", "evaluations_mean"):
             record[name] = means.get(name, 0.0)
+        if "accuracy" in means:
+            record["accuracy"] = means["accuracy"]
         for name, value in means.items():
             group, space, key = name.partition(" ")
             if space:

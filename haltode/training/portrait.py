@@ -116,7 +116,9 @@ class Portrait:
         some = slice(0, None, math.ceil(len(inputs) / _PATHS))
         paths = self._paths(inputs[some], times[some])
         seen = torch.cat([inputs, paths.flatten(0, 1)])
-        low, high = seen.min(0).values, seen.max(0).values
+        least, most = inputs.aminmax(dim=0)
+        reach = 1.5 * (most - least)  # Paths that go further would shrink the data to a dot.
+        low, high = seen.clamp(least - reach, most + reach).aminmax(dim=0)
         margin = 0.05 * (high - low).clamp(min=1e-3)
         axes = (
             low

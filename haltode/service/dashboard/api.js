@@ -18,10 +18,14 @@ export class Refusal extends Error {
 }
 
 async function request(path, options = {}) {
-  const headers = { ...options.headers, ...(token.get() && { Authorization: `Bearer ${token.get()}` }) };
+  const headers = {
+    ...options.headers,
+    ...(token.get() && { Authorization: `Bearer ${token.get()}` }),
+  };
   const response = await fetch(`v1/${path}`, { ...options, headers }).catch(() => null);
   options.signal?.throwIfAborted();
-  document.querySelector("#offline").hidden = Boolean(response) && ![502, 503, 504].includes(response.status);
+  document.querySelector("#offline").hidden =
+    Boolean(response) && ![502, 503, 504].includes(response.status);
   if (!response) throw new Refusal(0, "The server does not answer. Try again in a moment.");
   if (response.ok) return response;
   if (response.status === 401) dispatchEvent(new Event("unauthorized"));

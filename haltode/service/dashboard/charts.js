@@ -2,11 +2,23 @@
 
 import { h } from "./dom.js";
 
-const PALETTE = ["#3b82d6", "#e8833a", "#2fa66a", "#d9534f", "#9570d1", "#a9795a", "#dc74b8", "#8a94a0", "#b0ad2c", "#25b1c4"];
+const PALETTE = [
+  "#3b82d6",
+  "#e8833a",
+  "#2fa66a",
+  "#d9534f",
+  "#9570d1",
+  "#a9795a",
+  "#dc74b8",
+  "#8a94a0",
+  "#b0ad2c",
+  "#25b1c4",
+];
 
 export const dark = matchMedia("(prefers-color-scheme: dark)");
 export const color = (index) => PALETTE[index % PALETTE.length];
-export const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+export const themed = (name) =>
+  getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 export const swatch = (index) => h("span.swatch", { style: `background: ${color(index)}` });
 
 // Plotly reads some HTML in its labels, and templates in some.
@@ -28,7 +40,9 @@ function library() {
 export function chart(title, signal, kind = "section.card") {
   const [plot, caption] = [h("div.chart"), h("span.faint")];
   const card = h(kind, { hidden: true }, h("h3", {}, title, " ", caption), plot);
-  const resized = new ResizeObserver(() => plot.data && plot.offsetWidth && Plotly.Plots.resize(plot));
+  const resized = new ResizeObserver(
+    () => plot.data && plot.offsetWidth && Plotly.Plots.resize(plot),
+  );
   signal.addEventListener("abort", () => {
     resized.disconnect();
     window.Plotly?.purge(plot);
@@ -38,13 +52,23 @@ export function chart(title, signal, kind = "section.card") {
     const plotly = await library();
     if (signal.aborted) return;
     card.hidden = false;
-    const axis = { gridcolor: themed("line"), zeroline: false, automargin: true, exponentformat: "SI" };
+    const axis = {
+      gridcolor: themed("line"),
+      zeroline: false,
+      automargin: true,
+      exponentformat: "SI",
+    };
     const common = {
       font: { color: themed("faint"), family: "system-ui, sans-serif", size: 11 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       margin: { l: 44, r: 8, t: 8, b: 28 },
-      hoverlabel: { bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("text") }, namelength: 60 },
+      hoverlabel: {
+        bgcolor: themed("card"),
+        bordercolor: themed("line"),
+        font: { color: themed("text") },
+        namelength: 60,
+      },
       showlegend: false,
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A finger scrolls the page.
       xaxis: { ...axis, ...xaxis },

@@ -11,23 +11,48 @@ export async function comparePage(root, signal, list) {
   const ids = list.split(",").slice(0, MOST_OVERLAID);
   const statuses = () => Promise.all(ids.map((id) => get(`jobs/${id}`, signal)));
   const first = await patiently(signal, statuses);
-  const runs = first.map((job) => ({ track: new Track(), label: `${nameOf(job)} ${job.id.slice(0, 6)}` }));
+  const runs = first.map((job) => ({
+    track: new Track(),
+    label: `${nameOf(job)} ${job.id.slice(0, 6)}`,
+  }));
   const configs = first.map((job) => new Map(flatten(job.config)));
   const keys = [...new Set(configs.flatMap((config) => [...config.keys()]))];
-  const varied = keys.filter((key) => key !== "name" && new Set(configs.map((config) => plain(config.get(key)))).size > 1);
-
-  const row = (job, place) => h("tr", {},
-    h("td.name", {}, swatch(place), h("a", { href: `#/jobs/${job.id}` }, runs[place].label)),
-    varied.map((key) => h("td", {}, h("code", {}, plain(configs[place].get(key))))),
-    [badge(job.state), score(job.result), number(job.result?.halt_time_mean), number(job.result?.evaluations_mean)].map((x) => h("td", {}, x)),
+  const varied = keys.filter(
+    (key) => key !== "name" && new Set(configs.map((config) => plain(config.get(key)))).size > 1,
   );
+
+  const row = (job, place) =>
+    h(
+      "tr",
+      {},
+      h("td.name", {}, swatch(place), h("a", { href: `#/jobs/${job.id}` }, runs[place].label)),
+      varied.map((key) => h("td", {}, h("code", {}, plain(configs[place].get(key))))),
+      [
+        badge(job.state),
+        score(job.result),
+        number(job.result?.halt_time_mean),
+        number(job.result?.evaluations_mean),
+      ].map((x) => h("td", {}, x)),
+    );
   const body = h("tbody");
-  const summary = varied.length ? "The table has every key in which their configs differ." : "Their configs are the same.";
+  const summary = varied.length
+    ? "The table has every key in which their configs differ."
+    : "Their configs are the same.";
   const head = ["Job", ...varied, "State", "Result", "Halting time", "Field evaluations"];
-  fill(root, h("h1", {}, `${ids.length} runs`), h("p.faint", {}, summary), table(head, body), curves(runs, signal));
+  fill(
+    root,
+    h("h1", {}, `${ids.length} runs`),
+    h("p.faint", {}, summary),
+    table(head, body),
+    curves(runs, signal),
+  );
   await every(2000, signal, async () => {
     const jobs = await statuses();
     jobs.forEach((job, place) => runs[place].track.keepUpWith(job, signal));
-    refill(body, jobs.map((job) => [job.state, job.result]), () => jobs.map(row));
+    refill(
+      body,
+      jobs.map((job) => [job.state, job.result]),
+      () => jobs.map(row),
+    );
   });
 }

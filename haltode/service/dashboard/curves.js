@@ -17,29 +17,48 @@ export function curves(runs, signal) {
     "div",
     { hidden: true },
     heading("Curves", key, h("label", {}, logarithmic, " Logarithmic losses")),
-    h("div.cards", {}, panels.map((panel) => panel.card)),
-    h("p.faint", {}, "Drag to zoom, and double-click to zoom out. Where steps crowd, a line is their mean and a band their range."),
+    h(
+      "div.cards",
+      {},
+      panels.map((panel) => panel.card),
+    ),
+    h(
+      "p.faint",
+      {},
+      "Drag to zoom, and double-click to zoom out. Where steps crowd, a line is their mean and a band their range.",
+    ),
   );
   let [range, drawn] = [null, null];
 
   function zoom(change) {
     if (change["xaxis.autorange"]) range = null;
-    else if ("xaxis.range[0]" in change) range = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+    else if ("xaxis.range[0]" in change)
+      range = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+    else return;
+    drawn = null;
   }
 
   async function draw() {
-    const facts = JSON.stringify([runs.map((run) => run.track.seq), range, logarithmic.checked, dark.matches]);
+    const facts = JSON.stringify([
+      runs.map((run) => run.track.seq),
+      range,
+      logarithmic.checked,
+      dark.matches,
+    ]);
     if (facts === drawn || !runs.some((run) => run.track.step.loss.x.length)) return;
     drawn = facts;
     element.hidden = false;
     fill(key, legend(runs));
+    const last = Math.max(...runs.map((run) => run.track.step.loss.x.at(-1) ?? 0));
     for (const panel of panels) {
-      const traces = runs.flatMap((run, index) => tracesOf(run, panel.key, range, runs.length > 1 ? index : null));
+      const traces = runs.flatMap((run, index) =>
+        tracesOf(run, panel.key, range, runs.length > 1 ? index : null),
+      );
       if (!traces.length || signal.aborted) continue;
       const isNew = panel.card.hidden;
       await panel.draw(traces, {
         hovermode: "x unified",
-        xaxis: { range: range && [...range], autorange: !range, hoverformat: ",d" },
+        xaxis: { range: range ? [...range] : [-0.02 * last, 1.03 * last], hoverformat: ",d" },
         yaxis: {
           type: logarithmic.checked && panel.key.endsWith("loss") ? "log" : "linear",
           fixedrange: true,
@@ -58,8 +77,14 @@ export function curves(runs, signal) {
 
 function legend(runs) {
   if (runs.length > 1) return "Lines are training batches, and dots are evaluations.";
-  const names = ["training batch", "test", ...(runs[0].track.validation.loss.x.length ? ["validation"] : [])];
-  return names.map((name, index) => h("span", { style: "margin-right: 12px" }, swatch(index), name));
+  const names = [
+    "training batch",
+    "test",
+    ...(runs[0].track.validation.loss.x.length ? ["validation"] : []),
+  ];
+  return names.map((name, index) =>
+    h("span", { style: "margin-right: 12px" }, swatch(index), name),
+  );
 }
 
 // Alone, a run has a colour for each split. Among others it has one, which is its `place`.
@@ -80,6 +105,10 @@ function tracesOf({ track, label }, key, range, place) {
     };
     if (size <= 1 || place !== null) return [line];
     const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-    return [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${own}38` }, line];
+    return [
+      { ...edge, y: low },
+      { ...edge, y: high, fill: "tonexty", fillcolor: `${own}38` },
+      line,
+    ];
   });
 }

@@ -41,7 +41,9 @@ export const moment = (text) =>
 export function duration(seconds) {
   if (seconds < 90) return `${Math.ceil(seconds)} s`;
   if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
-  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${Math.round(seconds / 86400)} days`;
+  return seconds < 172800
+    ? `${(seconds / 3600).toFixed(1)} h`
+    : `${Math.round(seconds / 86400)} days`;
 }
 
 export function score(result) {

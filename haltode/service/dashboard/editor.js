@@ -11,19 +11,62 @@ export async function editorPage(root, signal, copyOf) {
   const shipped = await patiently(signal, () => get("configs", signal));
   const textOf = (name) => shipped.find((config) => config.name === name).text;
   const original = copyOf && asYaml((await get(`jobs/${copyOf}`, signal)).config);
-  const text = h("textarea", { wrap: "off", spellcheck: false, autocapitalize: "off", ariaLabel: "Config" });
-  const [lines, problems, verdict, note] = [h("div.lines", { ariaHidden: true }), h("ul.problems", { role: "alert" }), h("span.faint"), h("p.note.bad")];
-  const choice = h("select", { ariaLabel: "Shipped config" }, h("option", { value: "" }, "Start from a shipped config…"), shipped.map(({ name }) => h("option", {}, name)));
-  const widen = h("button", { onclick: () => replace(GRID + "config:\n" + text.value.replace(/^(?=.)/gm, "  ")) }, "Make it a sweep");
+  const text = h("textarea", {
+    wrap: "off",
+    spellcheck: false,
+    autocapitalize: "off",
+    ariaLabel: "Config",
+  });
+  const [lines, problems, verdict, note] = [
+    h("div.lines", { ariaHidden: true }),
+    h("ul.problems", { role: "alert" }),
+    h("span.faint"),
+    h("p.note.bad"),
+  ];
+  const choice = h(
+    "select",
+    { ariaLabel: "Shipped config" },
+    h("option", { value: "" }, "Start from a shipped config…"),
+    shipped.map(({ name }) => h("option", {}, name)),
+  );
+  const widen = h(
+    "button",
+    { onclick: () => replace(GRID + "config:\n" + text.value.replace(/^(?=.)/gm, "  ")) },
+    "Make it a sweep",
+  );
   let [timer, key] = [null, null];
 
   function show(found) {
-    fill(lines, text.value.split("\n").map((line, index) => {
-      const own = found.filter((problem) => problem.line === index + 1).map((problem) => problem.msg);
-      return h(own.length ? "div.line.wrong" : "div.line", {}, `${line}  `, own.length > 0 && h("span.message", {}, own.join(" ")));
-    }));
-    fill(problems, found.map(({ field, line, msg }) => h("li", {},
-      h("button", { onclick: () => line && select(line) }, line && `Line ${line}: `, field && h("code", {}, `${field} `), msg))));
+    fill(
+      lines,
+      text.value.split("\n").map((line, index) => {
+        const own = found
+          .filter((problem) => problem.line === index + 1)
+          .map((problem) => problem.msg);
+        return h(
+          own.length ? "div.line.wrong" : "div.line",
+          {},
+          `${line}  `,
+          own.length > 0 && h("span.message", {}, own.join(" ")),
+        );
+      }),
+    );
+    fill(
+      problems,
+      found.map(({ field, line, msg }) =>
+        h(
+          "li",
+          {},
+          h(
+            "button",
+            { onclick: () => line && select(line) },
+            line && `Line ${line}: `,
+            field && h("code", {}, `${field} `),
+            msg,
+          ),
+        ),
+      ),
+    );
     text.ariaInvalid = found.length > 0;
   }
 
@@ -41,7 +84,11 @@ export async function editorPage(root, signal, copyOf) {
     const answer = await post("configs/check", sent, { signal }).catch((error) => error);
     if (sent !== text.value || signal.aborted) return null;
     show(answer.problems ?? []);
-    verdict.textContent = answer.kind ? { job: "One job, valid.", sweep: `A sweep of ${count(answer.jobs)} jobs, valid.` }[answer.kind] : "";
+    verdict.textContent = answer.kind
+      ? { job: "One job, valid.", sweep: `A sweep of ${count(answer.jobs)} jobs, valid.` }[
+          answer.kind
+        ]
+      : "";
     if (answer.kind) widen.hidden = answer.kind === "sweep";
     return answer.kind;
   }
@@ -74,10 +121,17 @@ export async function editorPage(root, signal, copyOf) {
   text.oninput = () => changed(sessionStorage.setItem(DRAFT, text.value));
   choice.onchange = () => choice.value && replace(textOf(choice.value));
   text.value = original || sessionStorage.getItem(DRAFT) || textOf(FIRST);
-  fill(root,
+  fill(
+    root,
     h("div.row", {}, h("h1", {}, "New job"), h("span.grow"), choice, widen),
     h("div.card.editor", {}, lines, text),
-    h("div.verdict", {}, problems, h("div.row", {}, action("Submit", note, submit, "button.primary"), verdict), note),
+    h(
+      "div.verdict",
+      {},
+      problems,
+      h("div.row", {}, action("Submit", note, submit, "button.primary"), verdict),
+      note,
+    ),
   );
   changed();
 }
@@ -85,6 +139,11 @@ export async function editorPage(root, signal, copyOf) {
 // Sections as blocks, and their values as JSON, which is YAML too.
 function asYaml(config) {
   const line = ([key, value]) => `${key}: ${JSON.stringify(value)}\n`;
-  const section = ([name, keys]) => `${name}:\n${Object.entries(keys).map((pair) => `  ${line(pair)}`).join("")}`;
-  return Object.entries(config).map((pair) => (pair[1]?.constructor === Object ? section(pair) : line(pair))).join("");
+  const section = ([name, keys]) =>
+    `${name}:\n${Object.entries(keys)
+      .map((pair) => `  ${line(pair)}`)
+      .join("")}`;
+  return Object.entries(config)
+    .map((pair) => (pair[1]?.constructor === Object ? section(pair) : line(pair)))
+    .join("");
 }

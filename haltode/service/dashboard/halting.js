@@ -16,7 +16,8 @@ export function halting(id, track, status, signal) {
   const cards = h("div.cards.pairs", {}, history.card, classes.card, images, map.card);
   const element = h("div", { hidden: true }, heading("When samples stop"), cards);
   const drawn = {};
-  const isNews = (name, ...facts) => drawn[name] !== (drawn[name] = JSON.stringify([facts, dark.matches]));
+  const isNews = (name, ...facts) =>
+    drawn[name] !== (drawn[name] = JSON.stringify([facts, dark.matches]));
 
   every(1000, signal, async () => {
     if (!track.histograms.length || !isNews("history", track.histograms.length)) return;
@@ -40,17 +41,25 @@ export function halting(id, track, status, signal) {
   return element;
 }
 
-const edgesOf = (low, high, bins) => Array.from({ length: bins + 1 }, (_, i) => low + ((high - low) * i) / bins);
+const edgesOf = (low, high, bins) =>
+  Array.from({ length: bins + 1 }, (_, i) => low + ((high - low) * i) / bins);
 
 // The share of a histogram's samples below a time. Each step has bins of its own.
 function shareBelow({ low, high, counts }, time) {
   const place = ((time - low) / (high - low)) * counts.length;
-  const below = counts.reduce((sum, own, bin) => sum + own * Math.min(1, Math.max(0, place - bin)), 0);
+  const below = counts.reduce(
+    (sum, own, bin) => sum + own * Math.min(1, Math.max(0, place - bin)),
+    0,
+  );
   return below / counts.reduce((sum, own) => sum + own);
 }
 
 function drawHistory({ draw, caption }, histograms) {
-  const edges = edgesOf(Math.min(...histograms.map((x) => x.low)), Math.max(...histograms.map((x) => x.high)), BINS);
+  const edges = edgesOf(
+    Math.min(...histograms.map((x) => x.low)),
+    Math.max(...histograms.map((x) => x.high)),
+    BINS,
+  );
   const columns = histograms.map((histogram) => {
     const below = edges.map((edge) => shareBelow(histogram, edge));
     const shares = below.slice(1).map((share, bin) => share - below[bin]);
@@ -58,12 +67,25 @@ function drawHistory({ draw, caption }, histograms) {
     return shares.map((share) => share / fullest);
   });
   const steps = histograms.map((x) => x.step);
-  caption.textContent = "a histogram of a batch in each column, and the mean";
-  const colorscale = [[0, themed("card")], [1, themed("accent")]];
-  const shades = { type: "heatmap", x: [0, ...steps], y: edges, z: columns, transpose: true, colorscale };
+  caption.textContent = "a batch in each column, and its mean";
+  const colorscale = [
+    [0, themed("card")],
+    [1, themed("accent")],
+  ];
+  const shades = {
+    type: "heatmap",
+    x: [0, ...steps],
+    y: edges,
+    z: columns,
+    transpose: true,
+    colorscale,
+  };
   const means = { x: steps, y: histograms.map((x) => x.mean), mode: "lines", name: "mean" };
   return draw(
-    [{ ...shades, showscale: false, hoverinfo: "skip" }, { ...means, line: { color: color(1), width: 1.5 } }],
+    [
+      { ...shades, showscale: false, hoverinfo: "skip" },
+      { ...means, line: { color: color(1), width: 1.5 } },
+    ],
     { xaxis: titled("Step"), yaxis: titled(TIME), hovermode: "x unified", uirevision: true },
   );
 }
@@ -83,9 +105,15 @@ function drawClasses({ draw }, classes) {
       hovertemplate: "%{customdata} stop near %{x:.3g}",
     };
     const tick = { x: [mean, mean], y: [place, place + 0.88], mode: "lines", name: bars.name };
-    return [bars, { ...tick, line: { color: themed("text"), width: 1.5 }, hovertemplate: "mean %{x:.4g}" }];
+    return [
+      bars,
+      { ...tick, line: { color: themed("text"), width: 1.5 }, hovertemplate: "mean %{x:.4g}" },
+    ];
   });
-  const names = { tickvals: classes.map((_, place) => place + 0.44), ticktext: classes.map((own) => asText(own.label)) };
+  const names = {
+    tickvals: classes.map((_, place) => place + 0.44),
+    ticktext: classes.map((own) => asText(own.label)),
+  };
   const yaxis = { ...names, showgrid: false, fixedrange: true, ticklabelstandoff: 6 };
   return draw(traces, { barmode: "overlay", xaxis: titled(TIME), yaxis, uirevision: true });
 }
@@ -93,7 +121,12 @@ function drawClasses({ draw }, classes) {
 function showImages(card, ends) {
   const figure = ({ time, label, predicted, ...image }) => {
     const wrong = predicted !== null && predicted !== label;
-    const name = h(wrong ? "div.wrong" : "div.faint", {}, label, wrong && `, taken for ${predicted}`);
+    const name = h(
+      wrong ? "div.wrong" : "div.faint",
+      {},
+      label,
+      wrong && `, taken for ${predicted}`,
+    );
     return h("figure", {}, picture(image), h("figcaption", {}, `T* ${number(time)}`, name));
   };
   const rows = Object.entries(ends).map(([end, images]) => [
@@ -106,7 +139,8 @@ function showImages(card, ends) {
 function picture({ shape: [height, width, channels], pixels }) {
   const [bytes, image] = [atob(pixels), new ImageData(width, height)];
   for (let i = 0; i < image.data.length; i++) {
-    image.data[i] = i % 4 === 3 ? 255 : bytes.charCodeAt((i >> 2) * channels + ((i % 4) % channels));
+    image.data[i] =
+      i % 4 === 3 ? 255 : bytes.charCodeAt((i >> 2) * channels + ((i % 4) % channels));
   }
   const canvas = h("canvas", { width, height });
   canvas.getContext("2d").putImageData(image, 0, 0);
@@ -121,24 +155,56 @@ function drawMap({ draw, caption }, { map, classes }) {
     y: map.y,
     z: map.time,
     zsmooth: "best",
-    colorscale: dark.matches ? [[0, "#14171c"], [1, "#aab2be"]] : [[0, "#fbfbfc"], [1, "#565e6b"]],
+    colorscale: dark.matches
+      ? [
+          [0, "#14171c"],
+          [1, "#7f8896"],
+        ]
+      : [
+          [0, "#fbfbfc"],
+          [1, "#7b8492"],
+        ],
     colorbar: { thickness: 10, outlinewidth: 0, title: { text: TIME, side: "right" } },
     hovertemplate: "T* %{z:.3g} from (%{x:.3g}, %{y:.3g})<extra></extra>",
   };
-  const xy = (points) => ({ x: points.map((point) => point[0]), y: points.map((point) => point[1]) });
+  const xy = (points) => ({
+    x: points.map((point) => point[0]),
+    y: points.map((point) => point[1]),
+  });
   const traces = classes.flatMap(({ label }, place) => {
     const paths = map.paths.filter((_, i) => map.path_labels[i] === label);
-    const common = { name: asText(label), legendgroup: String(place), hoverinfo: "skip", showlegend: false };
+    const common = {
+      name: asText(label),
+      legendgroup: String(place),
+      hoverinfo: "skip",
+      showlegend: false,
+    };
     const dot = { color: color(place), size: 6, line: { color: themed("card"), width: 0.5 } };
     const cross = { symbol: "x-thin", size: 7, line: { color: color(place), width: 2 } };
     return [
-      { ...common, ...xy(map.points.filter((_, i) => map.labels[i] === label)), mode: "markers", marker: dot, showlegend: true },
-      { ...common, ...xy(paths.flatMap((path) => [...path, [null, null]])), mode: "lines", line: { color: color(place), width: 1.2 } },
+      {
+        ...common,
+        ...xy(map.points.filter((_, i) => map.labels[i] === label)),
+        mode: "markers",
+        marker: dot,
+        showlegend: true,
+      },
+      {
+        ...common,
+        ...xy(paths.flatMap((path) => [...path, [null, null]])),
+        mode: "lines",
+        line: { color: color(place), width: 1.2 },
+      },
       { ...common, ...xy(paths.map((path) => path.at(-1))), mode: "markers", marker: cross },
     ];
   });
   const [across, up] = [map.x, map.y].map((values) => values.at(-1) - values[0]);
-  const axis = (name, values) => ({ ...titled(asText(name)), range: [values[0], values.at(-1)], constrain: "domain", showgrid: false });
+  const axis = (name, values) => ({
+    ...titled(asText(name)),
+    range: [values[0], values.at(-1)],
+    constrain: "domain",
+    showgrid: false,
+  });
   const alike = across < 3 * up && up < 3 * across; // Otherwise they are in different units.
   return draw([ground, ...traces], {
     xaxis: axis(map.axes[0], map.x),

@@ -2,7 +2,21 @@
 
 import { download, every, get } from "./api.js";
 import { curves } from "./curves.js";
-import { action, badge, count, duration, fill, flatten, h, moment, nameOf, number, plain, refill, score } from "./dom.js";
+import {
+  action,
+  badge,
+  count,
+  duration,
+  fill,
+  flatten,
+  h,
+  moment,
+  nameOf,
+  number,
+  plain,
+  refill,
+  score,
+} from "./dom.js";
 import { halting } from "./halting.js";
 import { control, deletion } from "./lists.js";
 import { Track } from "./track.js";
@@ -14,11 +28,14 @@ export async function jobPage(root, signal, id) {
   let job;
 
   function buttons() {
-    const save = (label, route, name) => action(label, note, () => download(`${path}/${route}`, name));
+    const save = (label, route, name) =>
+      action(label, note, () => download(`${path}/${route}`, name));
     return [
       control(path, job, note, refresh),
       job.state === "succeeded" && save("Download model", "model", `model-${id}.safetensors`),
-      job.state !== "succeeded" && job.step > 0 && save("Download checkpoint", "model?checkpoint=last", `last-${id}.safetensors`),
+      job.state !== "succeeded" &&
+        job.step > 0 &&
+        save("Download checkpoint", "model?checkpoint=last", `last-${id}.safetensors`),
       job.step > 0 && save("Download CSV", "metrics.csv", `metrics-${id}.csv`),
       h("a.button", { href: `#/new/${id}` }, "Edit a copy"),
       deletion(path, job, "this job, with its records and its model", note),
@@ -29,16 +46,44 @@ export async function jobPage(root, signal, id) {
     job = await get(path, signal);
     track.keepUpWith(job, signal);
     document.title = `${nameOf(job)} · haltode`;
-    refill(title, [job.state, job.step > 0], () => [h("h1", {}, nameOf(job)), badge(job.state), h("span.grow"), h("div.row", {}, buttons())]);
-    const said = [job.waiting_for && `Waiting for ${job.waiting_for}.`, job.run?.data.notice, track.warning];
-    refill(notes, [job.error, said], () => [h("p.note.bad", {}, job.error), said.map((text) => h("p.note", {}, text))]);
+    refill(title, [job.state, job.step > 0], () => [
+      h("h1", {}, nameOf(job)),
+      badge(job.state),
+      h("span.grow"),
+      h("div.row", {}, buttons()),
+    ]);
+    const said = [
+      job.waiting_for && `Waiting for ${job.waiting_for}.`,
+      job.run?.data.notice,
+      track.warning,
+    ];
+    refill(notes, [job.error, said], () => [
+      h("p.note.bad", {}, job.error),
+      said.map((text) => h("p.note", {}, text)),
+    ]);
     const listed = factsOf(job, secondsLeft(job, pace));
-    refill(facts, listed, () => listed.map(([name, value, href]) => h("div", {}, h("dt", {}, name), h("dd", {}, href ? h("a", { href }, value) : value))));
-    refill(config, 0, () => flatten(job.config).map(([key, value]) => `${key}: ${plain(value)}\n`).join(""));
+    refill(facts, listed, () =>
+      listed.map(([name, value, href]) =>
+        h("div", {}, h("dt", {}, name), h("dd", {}, href ? h("a", { href }, value) : value)),
+      ),
+    );
+    refill(config, 0, () =>
+      flatten(job.config)
+        .map(([key, value]) => `${key}: ${plain(value)}\n`)
+        .join(""),
+    );
   }
 
   const pictures = [curves([{ track }], signal), halting(id, track, () => job, signal)];
-  fill(root, title, note, notes, facts, pictures, h("details.card", {}, h("summary", {}, "Config"), config));
+  fill(
+    root,
+    title,
+    note,
+    notes,
+    facts,
+    pictures,
+    h("details.card", {}, h("summary", {}, "Config"), config),
+  );
   await every(1000, signal, refresh);
 }
 
@@ -48,16 +93,24 @@ function secondsLeft(job, pace) {
   pace.push([performance.now() / 1000, job.step]);
   if (pace.length > 30) pace.shift();
   const [[then, earlier], [now, step]] = [pace[0], pace.at(-1)];
-  return step > earlier ? ((job.run.total_steps - step) * (now - then)) / (step - earlier) : undefined;
+  return step > earlier
+    ? ((job.run.total_steps - step) * (now - then)) / (step - earlier)
+    : undefined;
 }
 
 function factsOf({ id, run, result, ...job }, left) {
-  const took = job.finished_at && job.started_at && (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
+  const took =
+    job.finished_at &&
+    job.started_at &&
+    (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
   return [
     run && ["Step", `${count(job.step)} / ${count(run.total_steps)}`],
     left !== undefined && ["Time left", duration(left)],
     took && ["Took", duration(took)],
-    result && [`${result.split === "train" ? "Training" : "Test"} ${"accuracy" in result ? "accuracy" : "error"}`, score(result)],
+    result && [
+      `${result.split === "train" ? "Training" : "Test"} ${"accuracy" in result ? "accuracy" : "error"}`,
+      score(result),
+    ],
     result && run.kind === "halting" && ["Mean halting time", number(result.halt_time_mean)],
     result && ["Field evaluations", number(result.evaluations_mean)],
     run && ["Data", `${run.data.name}, ${count(run.data.train_samples)}`],

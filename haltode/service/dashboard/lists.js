@@ -1,13 +1,28 @@
 // Paged lists of jobs and of sweeps, which keep themselves up to date.
 
 import { every, get, post, remove } from "./api.js";
-import { action, badge, count, h, heading, isActive, moment, nameOf, refill, score, table } from "./dom.js";
+import {
+  action,
+  badge,
+  count,
+  h,
+  heading,
+  isActive,
+  moment,
+  nameOf,
+  refill,
+  score,
+  table,
+} from "./dom.js";
 
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 export const MOST_OVERLAID = 10;
 
 export function progress(done, total) {
-  return [h("progress", { max: total, value: done }), h("span.faint.wide", {}, ` ${count(done)} / ${count(total)}`)];
+  return [
+    h("progress", { max: total, value: done }),
+    h("span.faint.wide", {}, ` ${count(done)} / ${count(total)}`),
+  ];
 }
 
 export function sweepProgress({ jobs }) {
@@ -34,23 +49,40 @@ export function deletion(path, thing, what, note) {
 // `cells` gives, for each cell of a row, its kind, the facts that it shows, and how to make it.
 function list({ path, query, size, head, cells, empty }, signal) {
   const [body, rows, trail] = [h("tbody"), new Map(), []];
-  const [grid, none, note] = [table(head, body), h("p.faint", { hidden: true }, empty), h("p.note.bad")];
+  const [grid, none, note] = [
+    table(head, body),
+    h("p.faint", { hidden: true }, empty),
+    h("p.note.bad"),
+  ];
   let [last, latest] = [null, 0];
   const newer = action("Newer", note, () => refresh(trail.pop()));
   const older = action("Older", note, () => refresh(trail.push(last)));
 
   async function refresh() {
     const asked = ++latest;
-    const parameters = new URLSearchParams({ ...query(), limit: size + 1, ...(trail.length && { before: trail.at(-1) }) });
+    const parameters = new URLSearchParams({
+      ...query(),
+      limit: size + 1,
+      ...(trail.length && { before: trail.at(-1) }),
+    });
     const found = await get(`${path}?${parameters}`, signal).catch((error) => {
       if (error.status !== 404 || !trail.pop()) throw error; // The page's anchor was deleted.
     });
     if (!found || asked !== latest) return;
     const page = found.slice(0, size);
-    for (const [id, row] of rows) if (!page.some((thing) => thing.id === id)) rows.delete(id) && row.remove();
+    for (const [id, row] of rows)
+      if (!page.some((thing) => thing.id === id)) rows.delete(id) && row.remove();
     page.forEach((thing, place) => {
       const parts = cells(thing, note, refresh);
-      if (!rows.has(thing.id)) rows.set(thing.id, h("tr", {}, parts.map(([kind]) => h(kind))));
+      if (!rows.has(thing.id))
+        rows.set(
+          thing.id,
+          h(
+            "tr",
+            {},
+            parts.map(([kind]) => h(kind)),
+          ),
+        );
       const row = rows.get(thing.id);
       parts.forEach(([, facts, make], column) => refill(row.cells[column], facts, make));
       if (body.children[place] !== row) body.insertBefore(row, body.children[place] ?? null);
@@ -68,17 +100,33 @@ function list({ path, query, size, head, cells, empty }, signal) {
   };
 }
 
-const link = (path, id, name) => [h("a", { href: `#/${path}/${id}` }, name), h("code.faint", {}, ` ${id.slice(0, 6)}`)];
+const link = (path, id, name) => [
+  h("a", { href: `#/${path}/${id}` }, name),
+  h("code.faint", {}, ` ${id.slice(0, 6)}`),
+];
 
 // `describe` gives a job's name in the list.
 export function jobList(filter, signal, describe = nameOf) {
   const picked = new Set();
-  const overlay = h("button", { disabled: true, onclick: () => (location.hash = `#/compare/${[...picked]}`) }, "Overlay");
+  const overlay = h(
+    "button",
+    { disabled: true, onclick: () => (location.hash = `#/compare/${[...picked]}`) },
+    "Overlay",
+  );
   overlay.title = `Tick from 2 to ${MOST_OVERLAID} jobs`;
-  const state = h("select", { ariaLabel: "State" }, h("option", { value: "" }, "All states"), STATES.map((s) => h("option", {}, s)));
+  const state = h(
+    "select",
+    { ariaLabel: "State" },
+    h("option", { value: "" }, "All states"),
+    STATES.map((s) => h("option", {}, s)),
+  );
 
   function tick(job) {
-    const box = h("input", { type: "checkbox", checked: picked.has(job.id), ariaLabel: `Overlay ${job.id}` });
+    const box = h("input", {
+      type: "checkbox",
+      checked: picked.has(job.id),
+      ariaLabel: `Overlay ${job.id}`,
+    });
     box.onchange = () => {
       box.checked ? picked.add(job.id) : picked.delete(job.id);
       overlay.disabled = picked.size < 2 || picked.size > MOST_OVERLAID;
@@ -89,33 +137,55 @@ export function jobList(filter, signal, describe = nameOf) {
   const cells = (job, note, refresh) => [
     ["td.pick", 0, () => tick(job)],
     ["td.name", 0, () => link("jobs", job.id, describe(job))],
-    ["td", [job.state, job.waiting_for], () => Object.assign(badge(job.state), { title: job.error ?? job.waiting_for ?? "" })],
-    ["td", [job.step, job.waiting_for], () => (job.run ? progress(job.step, job.run.total_steps) : waiting(job))],
+    [
+      "td",
+      [job.state, job.waiting_for],
+      () => Object.assign(badge(job.state), { title: job.error ?? job.waiting_for ?? "" }),
+    ],
+    [
+      "td",
+      [job.step, job.waiting_for],
+      () => (job.run ? progress(job.step, job.run.total_steps) : waiting(job)),
+    ],
     ["td.wide", job.result, () => score(job.result)],
     ["td.wide.faint", 0, () => moment(job.created_at)],
     ["td", job.state, () => control(`jobs/${job.id}`, job, note, refresh)],
   ];
   const query = () => ({ ...filter, ...(state.value && { state: state.value }) });
-  const empty = ["There are no such jobs. ", h("a", { href: "#/new" }, "Submit one from a shipped config.")];
+  const empty = [
+    "There are no such jobs. ",
+    h("a", { href: "#/new" }, "Submit one from a shipped config."),
+  ];
   const head = ["", "Job", "State", "Progress", ["Result"], ["Submitted"], ""];
-  const { element, running, restart } = list({ path: "jobs", query, size: 50, head, cells, empty }, signal);
+  const { element, running, restart } = list(
+    { path: "jobs", query, size: 50, head, cells, empty },
+    signal,
+  );
   state.onchange = restart;
   return { element: [heading("Jobs", state, overlay), element], running };
 }
 
-const waiting = (job) => job.waiting_for && h("span.faint.wide", {}, `needs ${job.waiting_for.split(". ")[0]}`);
+const waiting = (job) =>
+  job.waiting_for && h("span.faint.wide", {}, `needs ${job.waiting_for.split(". ")[0]}`);
 
 export function sweepList(signal) {
   const cells = (sweep, note, refresh) => [
     ["td.name", 0, () => link("sweeps", sweep.id, sweep.name ?? "sweep")],
     ["td", sweep.state, () => badge(sweep.state)],
     ["td", sweep.jobs, () => sweepProgress(sweep)],
-    ["td.wide.name", 0, () => h("code", {}, [...Object.keys(sweep.grid), `${sweep.seeds.length} seeds`].join(" × "))],
+    [
+      "td.wide.name",
+      0,
+      () => h("code", {}, [...Object.keys(sweep.grid), `${sweep.seeds.length} seeds`].join(" × ")),
+    ],
     ["td.wide.faint", 0, () => moment(sweep.created_at)],
     ["td", sweep.state, () => control(`sweeps/${sweep.id}`, sweep, note, refresh)],
   ];
   const head = ["Sweep", "State", "Jobs ended", ["Grid"], ["Submitted"], ""];
   const empty = "There are none. Add a grid to a config in the editor, or run haltode sweep.";
-  const { element, running } = list({ path: "sweeps", query: () => ({}), size: 5, head, cells, empty }, signal);
+  const { element, running } = list(
+    { path: "sweeps", query: () => ({}), size: 5, head, cells, empty },
+    signal,
+  );
   return { element: [heading("Sweeps"), element], running };
 }

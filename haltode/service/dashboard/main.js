@@ -20,7 +20,10 @@ let visit = new AbortController();
 
 async function overviewPage(root, signal) {
   const lists = [sweepList(signal), jobList({}, signal)];
-  fill(root, lists.map((list) => list.element));
+  fill(
+    root,
+    lists.map((list) => list.element),
+  );
   await Promise.all(lists.map((list) => list.running));
 }
 
@@ -40,15 +43,30 @@ async function route() {
     await page(root, signal, location.hash.match(pattern)[1]);
   } catch (error) {
     if (signal.aborted) return;
-    fill(turnOver(), h("p.note.bad", {}, error.message), h("p", {}, h("a", { href: "#/" }, "See all jobs")));
+    fill(
+      turnOver(),
+      h("p.note.bad", {}, error.message),
+      h("p", {}, h("a", { href: "#/" }, "See all jobs")),
+    );
   }
 }
 
 function askForToken() {
-  const input = h("input", { type: "password", ariaLabel: "Token", required: true, pattern: "[ -~]+" });
-  const form = h("form.card.login", {},
+  const input = h("input", {
+    type: "password",
+    ariaLabel: "Token",
+    required: true,
+    pattern: "[ -~]+",
+  });
+  const form = h(
+    "form.card.login",
+    {},
     h("h1", {}, "This server needs its token"),
-    h("p.faint", {}, "It is the HALTODE_TOKEN that the server was started with. This browser will remember it."),
+    h(
+      "p.faint",
+      {},
+      "It is the HALTODE_TOKEN that the server was started with. This browser will remember it.",
+    ),
     token.get() && h("p.note.bad", {}, "That token is not the server's."),
     input,
     h("button.primary", {}, "Continue"),

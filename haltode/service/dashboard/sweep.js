@@ -5,8 +5,18 @@ import { asText, chart, color, dark, swatch, titled } from "./charts.js";
 import { action, badge, fill, h, heading, number, percent, plain, refill, table } from "./dom.js";
 import { control, deletion, jobList, sweepProgress } from "./lists.js";
 
-const SCORES = { accuracy: "Accuracy", rmse: "RMSE", validation_accuracy: "Validation accuracy", validation_rmse: "Validation RMSE", loss: "Loss" };
-const COSTS = { evaluations_mean: "Field evaluations", solver_steps_mean: "Solver steps", halt_time_mean: "Halting time" };
+const SCORES = {
+  accuracy: "Accuracy",
+  rmse: "RMSE",
+  validation_accuracy: "Validation accuracy",
+  validation_rmse: "Validation RMSE",
+  loss: "Loss",
+};
+const COSTS = {
+  evaluations_mean: "Field evaluations",
+  solver_steps_mean: "Solver steps",
+  halt_time_mean: "Halting time",
+};
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down"];
 
 const describe = (pairs) => pairs.map(([key, value]) => `${key} = ${plain(value)}`).join(", ");
@@ -15,20 +25,35 @@ export async function sweepPage(root, signal, id) {
   const path = `sweeps/${id}`;
   const { name, grid } = await patiently(signal, () => get(path, signal));
   const [title, note, results] = [h("div.row"), h("p.note.bad"), h("div")];
-  const cost = h("select", { ariaLabel: "Measure of compute" }, Object.entries(COSTS).map(([value, text]) => h("option", { value }, text)));
+  const cost = h(
+    "select",
+    { ariaLabel: "Measure of compute" },
+    Object.entries(COSTS).map(([value, text]) => h("option", { value }, text)),
+  );
   const tradeOff = chart("", signal);
   tradeOff.plot.classList.add("tall");
-  const figure = h("div", { hidden: true }, heading("Accuracy against compute", cost), tradeOff.card);
+  const figure = h(
+    "div",
+    { hidden: true },
+    heading("Accuracy against compute", cost),
+    tradeOff.card,
+  );
   let [rows, counted, drawn] = [[], null, null];
 
   async function refresh() {
     const sweep = await get(path, signal);
     refill(title, sweep.jobs, () => [
-      h("h1", {}, name ?? `Sweep ${id.slice(0, 6)}`), badge(sweep.state), h("span", {}, sweepProgress(sweep)), h("span.grow"),
-      h("div.row", {},
+      h("h1", {}, name ?? `Sweep ${id.slice(0, 6)}`),
+      badge(sweep.state),
+      h("span", {}, sweepProgress(sweep)),
+      h("span.grow"),
+      h(
+        "div.row",
+        {},
         control(path, sweep, note, refresh),
         action("Download CSV", note, () => download(`${path}/table?format=csv`, `sweep-${id}.csv`)),
-        deletion(path, sweep, "this sweep, with all its jobs and their models", note)),
+        deletion(path, sweep, "this sweep, with all its jobs and their models", note),
+      ),
     ]);
     if (counted !== JSON.stringify(sweep.jobs)) rows = await get(`${path}/table`, signal);
     counted = JSON.stringify(sweep.jobs);
@@ -40,17 +65,36 @@ export async function sweepPage(root, signal, id) {
     const score = Object.keys(SCORES).find((key) => rows.some((row) => row.metrics[key]));
     if (!score || drawn === (drawn = JSON.stringify([counted, cost.value, dark.matches]))) return;
     figure.hidden = false;
-    tradeOff.caption.textContent = "The mean over seeds, with one standard deviation each way. The colours are the table's.";
-    const traces = rows.flatMap((row, place) => (row.metrics[score] ? [mark(row, place, cost.value, score)] : []));
-    const yaxis = { ...titled(SCORES[score]), tickformat: score === "accuracy" ? ".4~%" : "" };
+    tradeOff.caption.textContent =
+      "The mean over seeds, with one standard deviation each way. The colours are the table's.";
+    const traces = rows.flatMap((row, place) =>
+      row.metrics[score] ? [mark(row, place, cost.value, score)] : [],
+    );
+    const yaxis = {
+      ...titled(SCORES[score]),
+      ...(score === "accuracy" && {
+        tickformat: ".4~%",
+        autorangeoptions: { clipmin: 0, clipmax: 1.02 },
+      }),
+    };
     await tradeOff.draw(traces, { xaxis: titled(`${COSTS[cost.value]} for each sample`), yaxis });
   }
 
   const at = (config, key) => key.split(".").reduce((node, part) => node?.[part], config);
-  const jobs = jobList({ sweep: id }, signal, (job) => describe([...Object.keys(grid), "train.seed"].map((key) => [key, at(job.config, key)])));
+  const jobs = jobList({ sweep: id }, signal, (job) =>
+    describe([...Object.keys(grid), "train.seed"].map((key) => [key, at(job.config, key)])),
+  );
   cost.onchange = draw;
   document.title = `${name ?? "sweep"} · haltode`;
-  fill(root, title, note, heading("Mean ± standard deviation over seeds"), results, figure, jobs.element);
+  fill(
+    root,
+    title,
+    note,
+    heading("Mean ± standard deviation over seeds"),
+    results,
+    figure,
+    jobs.element,
+  );
   await Promise.all([every(2000, signal, refresh), jobs.running]);
 }
 
@@ -62,24 +106,39 @@ function mark({ values, metrics }, place, cost, score) {
     error_x: bar(metrics[cost]),
     error_y: bar(metrics[score]),
     mode: "markers",
-    marker: { color: color(place), size: 10, symbol: SYMBOLS[Math.floor(place / 10) % SYMBOLS.length] },
+    marker: {
+      color: color(place),
+      size: 10,
+      symbol: SYMBOLS[Math.floor(place / 10) % SYMBOLS.length],
+    },
     text: [asText(describe(Object.entries(values)))],
     hoverinfo: "x+y+text",
   };
 }
 
 function tableOf(rows) {
-  const shown = Object.entries({ ...SCORES, ...COSTS }).filter(([key]) => rows.some((row) => row.metrics[key]));
+  const shown = Object.entries({ ...SCORES, ...COSTS }).filter(([key]) =>
+    rows.some((row) => row.metrics[key]),
+  );
   const spread = (key, figure) => {
     if (!figure) return "–";
     const show = key.endsWith("accuracy") ? percent : number;
-    return [show(figure.mean), figure.std !== null && h("span.faint", {}, ` ± ${show(Number(figure.std.toPrecision(2)))}`)];
+    return [
+      show(figure.mean),
+      figure.std !== null && h("span.faint", {}, ` ± ${show(Number(figure.std.toPrecision(2)))}`),
+    ];
   };
-  const line = ({ values, jobs, metrics }, place) => h("tr", {},
-    h("td.pick", {}, swatch(place)),
-    Object.values(values).map((value) => h("td", {}, h("code", {}, plain(value)))),
-    h("td", {}, `${jobs.succeeded} / ${Object.values(jobs).reduce((sum, own) => sum + own)}`),
-    shown.map(([key]) => h("td", {}, spread(key, metrics[key]))),
+  const line = ({ values, jobs, metrics }, place) =>
+    h(
+      "tr",
+      {},
+      h("td.pick", {}, swatch(place)),
+      Object.values(values).map((value) => h("td", {}, h("code", {}, plain(value)))),
+      h("td", {}, `${jobs.succeeded} / ${Object.values(jobs).reduce((sum, own) => sum + own)}`),
+      shown.map(([key]) => h("td", {}, spread(key, metrics[key]))),
+    );
+  return table(
+    ["", ...Object.keys(rows[0].values), "Succeeded", ...shown.map(([, title]) => title)],
+    h("tbody", {}, rows.map(line)),
   );
-  return table(["", ...Object.keys(rows[0].values), "Succeeded", ...shown.map(([, title]) => title)], h("tbody", {}, rows.map(line)));
 }

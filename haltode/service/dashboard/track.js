@@ -31,7 +31,11 @@ export class Track {
     if (record.validation) append(this.validation, record.step, record.validation);
     if (record.warning) this.warning = `At step ${record.step}: ${record.warning}`;
     if (record.halt_histogram) {
-      this.histograms.push({ step: record.step, mean: record.halt_time_mean, ...record.halt_histogram });
+      this.histograms.push({
+        step: record.step,
+        mean: record.halt_time_mean,
+        ...record.halt_histogram,
+      });
     }
   }
 
