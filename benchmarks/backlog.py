@@ -1,6 +1,6 @@
 """Time submit and status on a server with a long queue, many stored records and a job training.
 
-Exits with 1 unless 99% of each take under 50 ms.
+Exits with 1 unless 99% of each take under 50 ms, and a cancel takes effect within two seconds.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from databases import on_each
 from runs import configure, run
-from servers import ENDLESS, Server, opened
+from servers import ENDLESS, Server, have_ended, opened, wait_for
 
 from haltode.service.jobs import new_job
 from haltode.training.limits import Limits
@@ -56,11 +56,18 @@ def measure(options: argparse.Namespace, folder: Path, url: str | None) -> bool:
             route = f"/v1/jobs/{chance.choice(finished)}/metrics?after={after}&limit=100"
             timed("100 records", "GET", route)
         server.wait_for_news(running)
+        training, start = server.children("attempt"), time.perf_counter()
+        server.http.post(f"/v1/jobs/{running}/cancel")
+        wait_for(lambda: have_ended(training))
+        cancelling = time.perf_counter() - start
     print(f"{QUEUED:,} to {QUEUED + ROUNDS:,} queued jobs, and over {RECORDS:,} records")
     print("| request | median ms | 99% ms | most ms |\n|---|--:|--:|--:|")
     for name, each in times.items():
         print(f"| {name} |", *(f"{ms:.1f} |" for ms in np.percentile(each, [50, 99, 100])))
-    return all(np.percentile(times[name], 99) < TARGET_MS for name in ("submit", "status"))
+    print(f"The running job's process ended {cancelling:.2f} s after its cancel.")
+    return cancelling < 2 and all(
+        np.percentile(times[name], 99) < TARGET_MS for name in ("submit", "status")
+    )
 
 
 if __name__ == "__main__":

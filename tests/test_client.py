@@ -90,6 +90,17 @@ def test_each_kind_of_failure_has_its_own_exception(client, folder):
     assert "sesame" not in repr(client)
 
 
+def test_a_stream_says_when_its_job_was_deleted_under_it(client, folder):
+    with opened(folder) as store:
+        report(store, job := stand_in(store), 0, [{"type": "step", "step": 1}])
+        records = client.stream(job.id)
+        next(records)
+        jobs = store.database.tables["jobs"]
+        store.database.change(jobs.delete().filter_by(id=job.id))
+    with pytest.raises(errors.NotFoundError, match="was deleted"):
+        next(records)
+
+
 def test_it_works_inside_a_notebooks_event_loop(client, folder, monkeypatch):
     with opened(folder) as store:
         report(store, job := stand_in(store), 0, [{"type": "step", "step": 1}])

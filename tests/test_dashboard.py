@@ -93,7 +93,7 @@ def test_a_job_goes_from_the_editor_through_cancel_and_resume_to_its_model(brows
         page.get_by_label("Shipped config").select_option("annuli_2d")
         editor = page.get_by_label("Config", exact=True)
         good = editor.input_value().replace("name: annuli_2d", f"name: '{NAME}'")
-        good = good.replace("epochs: 100", "epochs: 60")
+        good = good.replace("epochs: 100", "epochs: 20")
         editor.fill(good.replace("tsit5", "tsit").replace("batch_size", "bach_size"))
         press(page, "Submit")
         lines = [r"method: tsit +Unknown value 'tsit'", r"bach_size: 256 +Unknown key"]
@@ -101,27 +101,31 @@ def test_a_job_goes_from_the_editor_through_cancel_and_resume_to_its_model(brows
         editor.fill(good.replace("[64, 64]", "[64, 64]]"))
         expect(page.locator(".line.wrong")).to_contain_text("field_hidden")
         editor.fill(good)
+        ahead = server.client.submit(
+            "annuli_1d", {"train.epochs": 10**6}
+        )  # So it cannot end first.
         press(page, "Submit")
 
         press(page, "Cancel")
         expect(page.locator("h1")).to_have_text(NAME)
         expect(page.locator(".state")).to_have_text("cancelled")
         press(page, "Resume")
+        server.client.cancel(ahead)
         expect(page.locator(".state")).to_have_text("succeeded")
         job = server.client.status(page.url.rpartition("/")[2])
         evaluations = [r for r in server.client.metrics(job["id"]) if r["type"] == "eval"]
-        *_, tested = traces(page, "Accuracy", "data.at(-1).x.at(-1) === 660")
+        *_, tested = traces(page, "Accuracy", "data.at(-1).x.at(-1) === 220")
         assert tested["y"] == [record["accuracy"] for record in evaluations]
         expect(page.locator("section:visible h3")).to_contain_text(
             [*CURVES, "over training", "by class", "map"]
         )
-        expect(card(page, "by class")).to_contain_text("at step 660")
+        expect(card(page, "by class")).to_contain_text("at step 220")
         assert len(traces(page, "Halting map")) == 1 + 2 * 3
         assert "head.weight" in safetensors.numpy.load(
             downloaded(page, "Download model").read_bytes()
         )
         with downloaded(page, "Download CSV").open() as file:
-            assert sum(row["type"] == "step" for row in csv.DictReader(file)) == 660
+            assert sum(row["type"] == "step" for row in csv.DictReader(file)) == 220
 
         page.get_by_role("link", name="Edit a copy").click()
         expect(page.get_by_text("One job, valid.")).to_be_visible()
@@ -188,7 +192,9 @@ def test_the_curves_have_no_gap_after_the_server_is_killed_mid_stream(browser, t
                 # 100,000 records are drawn as a few hundred points, which keep a single spike.
                 many = steps(251, 100_000)
                 many[70_000]["loss"] = 7
+                page.get_by_role("link", name="Jobs", exact=True).click()
                 report(store, job, 250, many)
+                page.go_back()
                 _, high, mean = traces(page, "Total loss", "data[0].x.at(-1) === 100000")
                 assert (max(high["y"]), len(mean["x"])) == (7, 300)
                 zoom = "{'xaxis.range[0]': 501, 'xaxis.range[1]': 600}"

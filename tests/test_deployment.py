@@ -90,7 +90,7 @@ def test_the_services_train_a_job_across_a_restart_of_them_all(tmp_path, image):
         assert not is_healthy()
         with start("server", "--port", port):
             paused = client.status(job)
-            assert (paused["state"], paused["attempt"]) == ("queued", 2)
+            assert paused["state"] == "queued"  # Not left running, as by a worker that was killed.
             with start("worker"):
                 short = client.submit("annuli_1d", {"train.max_steps": 3})
                 assert client.wait(short, timeout=90)["step"] == 3

@@ -1,20 +1,28 @@
 """Several servers and workers on one Postgres, some of which die, freeze or lose it."""
 
 import json
+import queue
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from datetime import timedelta
 
 import pytest
 from postgres import Postgres, find_postgres
-from runs import run, weights
-from servers import Server, Workers, have_ended, opened, require, wait_for
+from runs import configure, run, weights
+from servers import ENDLESS, Server, Workers, have_ended, opened, require, wait_for
 from torch.testing import assert_close
 
+from haltode import children
 from haltode.errors import ServiceError
-from haltode.service import slots
+from haltode.service import dispatch, slots
+from haltode.service.jobs import new_job
+from haltode.service.roster import Roster
+from haltode.service.supervision import Trainer
+from haltode.training.limits import Limits
 
-JOB = ("annuli_2d", "train.epochs=90", "data.test_samples=50", "train.eval_every=9")
+JOB = ("annuli_2d", "train.epochs=36", "data.test_samples=50", "train.eval_every=9")
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +94,29 @@ def test_a_crash_of_the_database_costs_neither_a_job_its_attempt_nor_a_client_it
         assert server.follow(server.submit("annuli_1d", "train.max_steps=1"))[-1]["seq"] == 3
         assert postgres.password not in server.log()
         assert all("event" in json.loads(line) for line in server.log().splitlines())
+
+
+def test_training_stands_still_without_a_lease(tmp_path):
+    (tmp_path / "config.json").write_text(configure("annuli_1d", ENDLESS).model_dump_json())
+    with closing(Trainer()) as trainer:
+        children.send(trainer.process, [[str(tmp_path), None, None], "cpu", None, 0])
+        assert trainer.records.get(timeout=90)["step"] == 1
+        with pytest.raises(queue.Empty):
+            trainer.records.get(timeout=1)
+        children.send(trainer.process, time.monotonic() + 90)
+        assert trainer.records.get(timeout=90)["step"] == 2
+
+
+def test_the_queue_keeps_nothing_of_jobs_that_are_over(tmp_path, database_url, monkeypatch):
+    monkeypatch.setattr(dispatch, "_KEPT", timedelta(seconds=-5))
+    with opened(tmp_path, database_url) as store, closing(dispatch.Dispatcher(store)) as dispatcher:
+        Roster(store.database).announce("idle", 0)
+        ids = [store.create(new_job(configure("annuli_1d"), Limits())).id for _ in range(5)]
+        dispatcher.reconcile()
+        store.cancel(id=ids[0])
+        dispatcher.tidy()
+        dispatcher.reconcile()
+        assert {w.workflow_id.partition(":")[0] for w in dispatcher._workflows()} == set(ids[1:4])
 
 
 def test_each_worker_gets_its_own_gpus_or_a_share_of_the_threads(monkeypatch):

@@ -71,6 +71,7 @@ def test_every_link_leads_somewhere(page):
         "console",
         "text",
         "json",
+        "toml",
     }
     for link in re.findall(r"\]\((?!http)([^)]+)\)", BLOCK.sub("", page.read_text())):
         path, _, anchor = link.partition("#")
@@ -84,12 +85,12 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_generated_pages_are_current():
-    for name, text in runpy.run_path(ROOT / "docs/generate.py")["pages"]().items():
+    for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
         assert (ROOT / "docs" / name).read_text() == text, "Run docs/generate.py."
 
 
 def printed(example, capsys):
-    runpy.run_path(ROOT / "examples" / example)
+    runpy.run_path(str(ROOT / "examples" / example))
     return capsys.readouterr().out
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from servers import Server
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
@@ -22,7 +23,8 @@ def examples(schema, route):
 
 
 def test_the_examples_work_and_schemathesis_finds_no_fault(tmp_path, database_url, pytestconfig):
-    thorough = pytestconfig.getoption("thorough")
+    if not (thorough := pytestconfig.getoption("thorough")) and database_url is None:
+        pytest.skip("Postgres refuses more, so SQLite is left to --thorough")
     guarded = {"url": database_url, "env": os.environ | {"HALTODE_TOKEN": "sesame"}}
     bearer, made = {"Authorization": "Bearer sesame"}, {}
     with Server(tmp_path / "data", **guarded) as server:

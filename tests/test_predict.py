@@ -143,7 +143,10 @@ def test_the_command_prints_a_table_in_which_labels_stay_text(tmp_path, capsys):
 )
 def test_a_model_of_format_1_predicts_what_it_did(name, inputs):
     expected = json.loads((STORED / "model-v1.json").read_text())[name]
-    predicted = haltode.load(STORED / f"model-v1-{name}.safetensors").predict(inputs)
+    model = haltode.load(STORED / f"model-v1-{name}.safetensors")
+    # At its own 1e-3 the steps of `points` hang on the CPU's rounding. Its values are SciPy's.
+    model.module.block.rtol = model.module.block.atol = 1e-6
+    predicted = model.predict(inputs)
     for key, values in expected.items():
         assert_close(getattr(predicted, key), torch.tensor(values), rtol=1e-3, atol=1e-4)
 

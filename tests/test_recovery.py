@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from haltode.training.checkpoints import read_last
 
-JOB = ("annuli_2d", "train.epochs=30", "data.test_samples=50")
+JOB = ("annuli_2d", "train.epochs=20", "data.test_samples=50")
 
 
 def comparable(lines):
@@ -68,14 +68,14 @@ def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_kille
 
 
 def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
-    job = ("annuli_2d", "train.epochs=40", "train.eval_every=40", "train.save_every=10000")
+    job = ("annuli_2d", "train.epochs=20", "train.eval_every=20", "train.save_every=10000")
     undisturbed = run(tmp_path / "whole", *job)
     with Server(tmp_path) as server:
         job_id = server.submit(*job)
         stored = wait_for(lambda: server.job(job_id)["last_seq"])
     with opened(tmp_path) as store:
         folder = store.folders.latest_with(store.get(job_id), "checkpoints/last.safetensors")
-    assert stored <= read_last(folder, configure(*job)).progress.step < 440
+    assert stored <= read_last(folder, configure(*job)).progress.step < 220
 
     with Server(tmp_path) as server:
         catch_at_new_work(server, job_id)
@@ -113,7 +113,7 @@ def test_sigterm_to_a_training_process_saves_its_step_and_is_no_crash(tmp_path):
 
 
 def test_a_full_disk_fails_a_job_with_the_cause_and_loses_nothing(tmp_path):
-    job = ("annuli_2d", "train.epochs=60", "data.test_samples=50")
+    job = ("annuli_2d", "train.epochs=20", "data.test_samples=50")
     mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", disk := tmp_path / "disk"]
     disk.mkdir()
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:

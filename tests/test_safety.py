@@ -73,8 +73,8 @@ def test_the_limits_are_above_every_shipped_config():
 
 def test_what_only_the_data_reveals_is_refused_as_the_job_starts(server):
     assert "--limit steps=N" in error_of(server, train={"epochs": 10**8})
-    wide = {"data": {"name": "annuli", "dim": 16384, "train_samples": 4, "test_samples": 4}}
-    assert "--limit parameters=N" in error_of(server, **wide, model={"dim": 16384})
+    wide = {"dim": 16384, "field_hidden": [16384]}
+    assert "--limit parameters=N" in error_of(server, model=wide)
 
 
 def test_a_job_that_runs_out_of_memory_says_so(server):

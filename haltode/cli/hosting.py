@@ -56,7 +56,7 @@ def demo(options: Namespace) -> bool:
         options.data_dir or out / "server",
         None,
         slots.plan(1, kind, train.processes if on_gpus else 1),
-        "error",
+        "warning",
     )
     _stop_on_sigterm()
     with serving("127.0.0.1", options.port, site, allowed, Limits()) as url:

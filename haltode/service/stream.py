@@ -15,7 +15,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 from fastapi.concurrency import run_in_threadpool
 
 from haltode.service.database import Unavailable
-from haltode.service.jobs import ACTIVE
+from haltode.service.jobs import ACTIVE, Job
 from haltode.service.store import Store
 
 NO_SUCH_JOB, _PROTOCOL = 4404, "haltode"
@@ -90,29 +90,33 @@ class Streams:
                 task.cancel()
 
     async def _send(self, socket: WebSocket, job_id: str, after: int) -> None:
-        store = self._store
-        if (job := await _patiently(store.get, job_id)) is None:
-            return await socket.close(NO_SUCH_JOB, "No such job.")
-        end = None if job.state in ACTIVE else job.last_seq
-        with self._feed(job_id, job.last_seq) as feed:
+        job = await _patiently(self._store.get, job_id)
+        if job is not None and await self._follow(socket, job, after):
+            await socket.close()
+        else:
+            await socket.close(NO_SUCH_JOB, "There is no such job.")
+
+    async def _follow(self, socket: WebSocket, job: Job, after: int) -> bool:
+        """To the job's end. False if it was deleted first."""
+        store, had_ended = self._store, job.state not in ACTIVE
+        with self._feed(job.id, job.last_seq) as feed:
             while True:
-                news, check = feed.news, feed.may_have_ended or (end is not None and after >= end)
+                news, may_have_ended = feed.news, feed.may_have_ended or had_ended
                 if (bodies := feed.after(after)) is None:
-                    bodies = await _patiently(store.records, job_id, after, _PAGE)
+                    bodies = await _patiently(store.records, job.id, after, _PAGE)
                     if not bodies or json.loads(bodies[0])["seq"] != after + 1:
-                        return await socket.close(NO_SUCH_JOB, "The job was deleted.")
+                        return False
                 for body in bodies:
                     await socket.send_text(body)
                 after += len(bodies)
                 if bodies:
                     await asyncio.sleep(0)  # Sending never yields while there is room.
                     continue
-                if check:  # For itself, since the job may have been resumed meanwhile.
-                    if (job := await _patiently(store.get, job_id)) is None:
-                        return await socket.close(NO_SUCH_JOB, "The job was deleted.")
-                    if job.state not in ACTIVE and after >= job.last_seq:
-                        return await socket.close()
-                    end = None
+                if may_have_ended:  # It may also have been resumed since.
+                    now = await _patiently(store.get, job.id)
+                    if now is None or (now.state not in ACTIVE and after >= now.last_seq):
+                        return now is not None
+                    had_ended = False
                 await news.wait()
                 if feed.task.done():
                     feed.task.result()

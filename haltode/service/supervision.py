@@ -94,7 +94,7 @@ class Supervision:
         self._trainer.job_id = job.id
         self._log.info("Job started", worker=job.worker)
         try:
-            ours = self._report([]) and self._begin(device) and self._follow()
+            ours = self._report([]) and self._train(device)
         finally:
             self._trainer.close()
         if not ours:
@@ -102,7 +102,8 @@ class Supervision:
             if store.get(job.id) is None:  # It may have written again after it was deleted.
                 store.folders.remove(job.id)
 
-    def _begin(self, device: str) -> bool:
+    def _train(self, device: str) -> bool:
+        """False if the job was taken away."""
         folders, job = self._store.folders, self._job
         if earlier := folders.latest_with(job, checkpoint_file("last")):
             folders.remove_older_than(earlier)
@@ -112,16 +113,14 @@ class Supervision:
             text = (
                 f"Cannot write in --data-dir: {error.strerror}. Put that right, and resume the job."
             )
-            self._finish({"state": "failed", "error": text})
-            return False
+            return self._finish({"state": "failed", "error": text})
         paths = (folders.of(job), earlier, uploads_folder(self._store.database))
         lease = self._renewed_at + _LEASE_SECONDS
         message = [[path and str(path) for path in paths], device, job.limits, lease]
         children.send(self._trainer.process, message)
-        return True
+        return self._follow()
 
     def _follow(self) -> bool:
-        """False if the job was taken away."""
         trainer, give_up_at = self._trainer, None
         while True:
             if trainer.records.qsize() < _MOST_RECORDS:

@@ -118,6 +118,11 @@ def norm_weights(layout: Layout, like: Tensor) -> Tensor | None:
     return torch.cat([like.new_full((size,), math.sqrt(sum(sizes) / size)) for size in sizes])
 
 
+def is_one_time(t: object) -> bool:
+    """As opposed to a list of them, even of one."""
+    return not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
+
+
 def _as_times(name: str, t: object, like: Tensor) -> Tensor:
     try:
         if isinstance(t, list | tuple) and any(isinstance(x, Tensor) for x in t):

@@ -15,7 +15,7 @@ from haltode.solvers.fused.task import Stops
 from haltode.solvers.results import Resets, Solution, Stats, Status, raise_for_failures
 from haltode.solvers.settings import Settings
 from haltode.solvers.stiffness import stiffness_note
-from haltode.solving.arguments import Span
+from haltode.solving.arguments import Span, is_one_time
 from haltode.solving.driver import Driver, Problem
 from haltode.solving.fused import Plan, plan
 from haltode.solving.path import solver_mode
@@ -104,8 +104,7 @@ def _evaluate(found: Plan, problem: Problem, t: Any) -> Tensor:
         else:
             states = _run_and_save(found, problem.y0, problem.span, times)[0].saved
     assert states is not None
-    single = not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
-    return states[:, 0] if single else states
+    return states[:, 0] if is_one_time(t) else states
 
 
 def _save_in_torch(found: Plan, problem: Problem, t: Tensor) -> Tensor:

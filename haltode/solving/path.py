@@ -17,7 +17,7 @@ from haltode.solvers.layout import Layout
 from haltode.solvers.legs import Run, Saves
 from haltode.solvers.results import Status
 from haltode.solvers.system import States, Times
-from haltode.solving.arguments import Span
+from haltode.solving.arguments import Span, is_one_time
 from haltode.solving.schedules import SavedStates
 
 
@@ -121,5 +121,4 @@ class Path:
                         piece.run = run  # Nobody asked to save memory, so the next call is cheap.
                 self.attach(piece, run, saved)
             states = self.states(saved, y, status)
-        single = not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
-        return self.layout.unflatten(states[:, 0] if single else states)
+        return self.layout.unflatten(states[:, 0] if is_one_time(t) else states)
