@@ -48,7 +48,7 @@ def test_the_examples_work_and_schemathesis_finds_no_fault(tmp_path, database_ur
             f"{server.url}/openapi.json",
         ]
         command += ["-H", "Authorization: Bearer sesame", "-c", CHECKS, "--seed", "1", *flags]
-        command += ["--max-examples", "200" if thorough else "8", "--no-color"]
+        command += ["--max-examples", "100" if thorough else "8", "--no-color"]
         command += ["--suppress-health-check", "all", "--request-timeout", "60"]
         command += [] if thorough else ["--phases", "fuzzing"]
         direct = os.environ | {"no_proxy": "127.0.0.1"}

@@ -6,7 +6,7 @@ from typing import Any
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from haltode import __version__
@@ -55,7 +55,12 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         service.store.newest(1)
         return {"status": "ok"}
 
-    @app.get("/metrics", tags=["operation"], response_class=PlainTextResponse)
+    @app.get(
+        "/metrics",
+        tags=["operation"],
+        response_class=Response,
+        responses={200: {"content": {"text/plain": {}}}},
+    )
     def prometheus_metrics() -> Response:
         """The figures that Prometheus scrapes."""
         kind = "text/plain; version=0.0.4; charset=utf-8"

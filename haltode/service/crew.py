@@ -39,9 +39,10 @@ class Site:
 class _Hand:
     """A worker's process. It leads a group of its own, so Ctrl-C reaches only this process."""
 
-    def __init__(self, site: Site, slot: Slot) -> None:
+    def __init__(self, site: Site, slot: Slot, roster: Roster) -> None:
         self.name, self.slot, self.started_at = new_id(), slot, time.monotonic()
         self.cleared = False
+        roster.announce(self.name, slot.gpus)  # Or a job sent now would hear that there is none.
         self.process = children.spawn(
             "haltode.service.worker",
             *(str(site.folder.resolve()), self.name, str(slot.gpus), site.log_level),
@@ -62,7 +63,7 @@ class Crew:
     def __init__(self, site: Site, store: Store, dispatcher: Dispatcher) -> None:
         self.store, self._site, self._dispatcher = store, site, dispatcher
         self._roster, self._uploads = Roster(store.database), Uploads(store.database)
-        self._hands = [_Hand(site, slot) for slot in site.slots]
+        self._hands = [_Hand(site, slot, self._roster) for slot in site.slots]
         self._woken, self._closing, self._hiring = (
             threading.Event(),
             threading.Event(),
@@ -120,7 +121,7 @@ class Crew:
             with self._hiring:
                 rested = time.monotonic() - hand.started_at > _RESTART_SECONDS
                 if rested and not self._closing.is_set():
-                    self._hands[place] = _Hand(self._site, hand.slot)
+                    self._hands[place] = _Hand(self._site, hand.slot, self._roster)
         self._dispatcher.reconcile()
 
     def _tidy(self) -> None:

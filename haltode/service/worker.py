@@ -97,7 +97,6 @@ def main(folder: Path, name: str, gpus: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     with closing(Database(folder, os.environ.get(URL_VARIABLE))) as database:
         roster, worker = Roster(database), _Worker(Store(database), name, gpus, stopping)
-        roster.announce(name, gpus)
         _listen(database, worker, name, gpus)
         gc.freeze()
         log.info("Worker started", worker=name, gpus=gpus)
