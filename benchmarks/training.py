@@ -141,7 +141,7 @@ def haltode(*arguments: str) -> str:
 
 @contextmanager
 def serving(folder: Path, config: Config) -> Iterator[tuple[str, psutil.Process]]:
-    command = [*HALTODE, "serve", "--port", "0", "--data-dir", str(folder)]
+    command = [*HALTODE, "serve", "--port", "0", "--data-dir", str(folder), "--log-level=warning"]
     command += [f"--allow-path={path}" for path in config.data.paths.values()]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
