@@ -9,7 +9,7 @@ from torch import Tensor, stack
 from haltode.errors import HaltodeError, SolveError, TrainingError
 from haltode.training.group import Group
 
-Sums = dict[str, list[float]]  # a total, and how many things it is the total of
+Total = tuple[str, float, int]  # a name, a total, and how many things it is the total of
 
 
 class Tally:
@@ -19,7 +19,7 @@ class Tally:
         self.rows: Counter[str] = Counter()
         self.times: list[float] = []  # each row's halting time, if they are wanted
         self._entries: list[tuple[str, Tensor, float, int]] = []
-        self._pooled: list[Sums] = []
+        self._pooled: list[Total] = []
 
     def add(self, name: str, values: Tensor) -> None:
         self._entries.append((name, values.detach().sum(), 1, values.numel()))
@@ -28,11 +28,10 @@ class Tally:
         self._entries.append((name, mean.detach(), count, count))
 
     def read(self) -> dict[str, float]:
-        sums: Sums = defaultdict(lambda: [0.0, 0.0])
-        for part in (*self._pooled, self._sums()):
-            for name, (total, count) in part.items():
-                sums[name][0] += total
-                sums[name][1] += count
+        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for name, total, count in (*self._pooled, *self._totals()):
+            sums[name][0] += total
+            sums[name][1] += count
         return {name: total / count for name, (total, count) in sums.items() if count}
 
     @contextmanager
@@ -47,21 +46,18 @@ class Tally:
             text = error.summary if isinstance(error, HaltodeError) else repr(error)
             group.gather({"error": text, "of_solve": isinstance(error, SolveError)})
             raise
-        parts = group.gather({"sums": self._sums(), "rows": self.rows, "times": self.times})
+        parts = group.gather({"totals": self._totals(), "rows": self.rows, "times": self.times})
         for part in parts:
             if "error" in part:
                 raise (SolveError if part["of_solve"] else TrainingError)(part["error"])
-        self._entries, self._pooled = [], [part["sums"] for part in parts]
+        self._entries, self._pooled = [], [total for part in parts for total in part["totals"]]
         self.times = [time for part in parts for time in part["times"]]
         self.rows = sum((Counter(part["rows"]) for part in parts), Counter())
 
-    def _sums(self) -> Sums:
+    def _totals(self) -> list[Total]:
         if not self._entries:
-            return {}
+            return []
         like = self._entries[0][1].float()
         values = stack([entry[1].to(like) for entry in self._entries]).tolist()
-        sums: Sums = defaultdict(lambda: [0.0, 0.0])
-        for (name, _, weight, count), value in zip(self._entries, values, strict=True):
-            sums[name][0] += weight * value
-            sums[name][1] += count
-        return sums
+        pairs = zip(self._entries, values, strict=True)
+        return [(name, weight * value, count) for (name, _, weight, count), value in pairs]
