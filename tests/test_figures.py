@@ -3,8 +3,10 @@
 import base64
 import csv
 import io
+import itertools
 import json
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -77,7 +79,10 @@ def test_taking_pictures_at_every_step_changes_no_weight(tmp_path, monkeypatch):
     assert_close(weights(tmp_path), weights(tmp_path / "calm"), rtol=0, atol=0)
 
 
-def test_plot_writes_each_figure_or_one_sheet(points, tmp_path, capsys):
+def test_plot_writes_each_figure_or_one_sheet(points, tmp_path, capsys, monkeypatch):
+    # Matplotlib warns when a legend with no `loc` takes it a second to place, as on a busy machine.
+    slow = SimpleNamespace(perf_counter=itertools.count(step=2).__next__)
+    monkeypatch.setattr("matplotlib.legend.time", slow)
     assert main(["plot", str(points), "--out", str(tmp_path), "--format", "svg"]) == 0
     names = ["curves", "halting-over-training", "halting-by-class", "halting-map"]
     assert capsys.readouterr().out.split() == [str(tmp_path / f"{name}.svg") for name in names]

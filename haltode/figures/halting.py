@@ -30,7 +30,7 @@ def history(figure: FigureBase, steps: list[Record]) -> None:
     axes.plot(numbers, [step["halt_time_mean"] for step in steps], "C1", lw=1, label="mean")
     axes.set(title="Halting times over training", xlabel="Step", ylabel=_TIME)
     axes.grid(False)
-    axes.legend()
+    axes.legend(loc="upper right")
     figure.colorbar(mesh, label="Samples, as a share of the step's fullest bin")
 
 
