@@ -115,7 +115,12 @@ def workbook():
         (CLEAN.replace("0.125", "0,125"), "row 4, column 4: 'café' is beyond the 3 columns"),
         (CLEAN.replace(",1.75,tea", ""), "row 5, column 'kind': the value is missing"),
         (CLEAN.replace("kind\n", "kind\nkg,m,-\n"), "row 2, column 'mass': 'kg'"),
-        (CLEAN.replace("3400", '"3400'), "row 3"),
+        (CLEAN.replace("3400", '"3400'), "row 3, column 1: a quote opens"),
+        (CLEAN.replace("0.5,tea", '0.5, "tea'), "row 3, column 3: a quote opens"),
+        (CLEAN.replace("tea", '"tea'), "row 3, column 3: a quote opens"),
+        (SAVED["quoted"].replace('tea"', "tea", 1), "row 3, column 3: a quote opens"),
+        (SAVED["quoted"][:-3], "row 5, column 3: a quote opens"),
+        (CLEAN.replace("tea", '"tea', 1) + "1,2,tea\n" * 20_000, "row 3, column 3: a quote opens"),
         (CLEAN.replace("depth", "mass"), "two columns called 'mass'"),
         (CLEAN.replace("kind", "kinds"), "data.targets names the column 'kind'.*mean 'kinds'"),
         (CLEAN.replace("tea", "café"), "fewer than two classes"),
@@ -134,6 +139,16 @@ def test_a_bad_cell_or_file_is_named(tmp_path, content, words):
     with pytest.raises(DataError, match=words) as caught:
         dataset(path, targets="kind")
     assert str(path) in str(caught.value)
+
+
+def test_quotes_may_hold_lines_separators_and_quotes(tmp_path):
+    content = 'x,kind\n1,"a,\r\n""b"",""\nc" \n2,5" nail\n3,"big" nail\n4,""\n'
+    assert read(tmp_path, content).text("kind").values == [
+        'a,\r\n"b","\nc',
+        '5" nail',
+        "big nail",
+        "",
+    ]
 
 
 @given(st.text('01,;. \t"#\n\rae-', max_size=60))

@@ -5,7 +5,7 @@ import io
 import re
 import reprlib
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -80,8 +80,9 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, Row]]:
 def _layout(sample: str, separator: str, wanted: set[str]) -> _Layout | None:
     try:
         rows = list(islice(_rows(sample, separator), _SAMPLE_ROWS))
-    except csv.Error:
-        return None
+    except csv.Error:  # A cell is too long, as after an open quote. `_body` will say which.
+        longest = csv.field_size_limit()
+        return _layout(sample[:longest], separator, wanted) if len(sample) > longest else None
     if not rows:
         return None
     tidy = [_uncommented(row) if separator == " " or row[0] != "#" else row for _, row in rows]
@@ -132,6 +133,7 @@ def _body(
     number = first
     footer: list[tuple[int, Row]] = []  # Rows that are notes or totals, if no data follows them.
     try:
+        _check_quotes(text, source, separator)
         for number, row in _rows(text, separator):
             if number < first + (header is not None) or row == header or _is_comment(row):
                 continue
@@ -149,12 +151,29 @@ def _body(
                 yield held, cells + [""] * (width - len(cells))
             footer.clear()
     except csv.Error as error:
-        raise DataError(f"{source}, after row {number}: {error}. Look for an open quote.") from None
+        raise DataError(f"{source}, after row {number}: {error}. Shorten that cell.") from None
     if footer:
         notices.append(
             f"From row {footer[0][0]} on ({reprlib.repr(footer[0][1][0])}), {source} has notes or "
             "totals, which are left out."
         )
+
+
+def _check_quotes(text: str, source: str, separator: str) -> None:
+    """`csv` would take the rows below an open quote into its cell, up to any later quote.
+
+    Its strict mode is no help, since that also refuses a space after a closing quote.
+    """
+    ends = re.escape(separator) + r"\r\n"
+    quoted = re.compile(rf'(?<![^{ends}]) *"([^"]*(?:""[^"]*)*)("?)([^{ends}]*)')
+    for found in quoted.finditer(text) if '"' in text else ():
+        inside, closed, rest = found.groups()
+        if not closed or (rest.strip() and ("\n" in inside or "\r" in inside)):
+            ((number, row),) = deque(_rows(text[: found.start()] + "_", separator), 1)
+            raise DataError(
+                f"{source}, row {number}, column {len(row)}: a quote opens here and is not closed "
+                "at the end of a cell. Close it, or remove it."
+            )
 
 
 def _is_comment(row: Row) -> bool:
