@@ -90,6 +90,14 @@ def test_each_kind_of_failure_has_its_own_exception(client, folder):
     assert "sesame" not in repr(client)
 
 
+def test_a_url_may_have_its_scheme_in_capitals(client, folder):
+    with opened(folder) as store:
+        job = stand_in(store)
+    shouted = Client(client.url.upper(), token="sesame")
+    shouted.cancel(job.id)
+    assert list(shouted.stream(job.id))[-1]["state"] == "cancelled"
+
+
 def test_a_stream_says_when_its_job_was_deleted_under_it(client, folder):
     with opened(folder) as store:
         report(store, job := stand_in(store), 0, [{"type": "step", "step": 1}])

@@ -36,7 +36,8 @@ _ERRORS: dict[int, type[ServiceError]] = {
 class Connection:
     def __init__(self, url: str | None, token: str | None) -> None:
         url = url or os.environ.get("HALTODE_SERVER") or DEFAULT_SERVER
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        scheme, _, rest = (url if "://" in url else f"http://{url}").partition("://")
+        self.url = f"{scheme.lower()}://{rest.rstrip('/')}"
         token = (os.environ.get("HALTODE_TOKEN", "") if token is None else token).strip()
         if not (token.isascii() and token.isprintable()):
             raise AccessError("The token must be one line of ASCII. Check HALTODE_TOKEN.")
