@@ -1,4 +1,4 @@
-"""The Gauss adjoint of one tile. `csrc/backward.h` has the equations.
+"""The Gauss adjoint of one tile. `csrc/points.h` has the equations.
 
 One loop takes the nets through a step's stages and then its Gauss nodes. At the start, and after a
 saved time has changed a row's adjoint, the tile is primed: it takes a step of no length, of which
