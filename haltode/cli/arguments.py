@@ -3,10 +3,12 @@
 from argparse import ArgumentParser, ArgumentTypeError
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 from haltode import __version__
 from haltode.hosts import DEFAULT_SERVER
 from haltode.training.limits import Limits
+from haltode.training.records import State
 
 _COMMANDS = {
     "demo": ("hosting", "Start a server, submit an experiment, follow it, and fetch the model."),
@@ -159,8 +161,7 @@ def _remote(commands: Commands) -> None:
     add("--name", help="what to call the sweep")
     add = commands["jobs"].add_argument
     add("--limit", type=_count, default=100, metavar="N", help="default: 100")
-    states = ["queued", "running", "succeeded", "failed", "cancelled"]
-    add("--state", choices=states, help="only those in this state")
+    add("--state", choices=get_args(State), help="only those in this state")
     add("--sweep", metavar="ID", help="only those of this sweep")
 
 

@@ -4,13 +4,12 @@ import shutil
 import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from haltode.training.config import Config
 from haltode.training.limits import Limits
-from haltode.training.records import Record
+from haltode.training.records import Record, State
 
-State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE, RESUMABLE = ("queued", "running"), ("cancelled", "failed")
 
 

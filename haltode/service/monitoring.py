@@ -12,10 +12,10 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from haltode.service.database import Database, Unavailable
-from haltode.service.jobs import State
 from haltode.service.logs import log
 from haltode.service.roster import Roster
 from haltode.service.stream import Streams
+from haltode.training.records import State
 
 _METHODS = ("GET", "POST", "DELETE")
 

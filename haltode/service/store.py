@@ -12,9 +12,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from haltode.service.database import Database
-from haltode.service.jobs import ACTIVE, RESUMABLE, Folders, Job, State
+from haltode.service.jobs import ACTIVE, RESUMABLE, Folders, Job
 from haltode.training.limits import Limits
-from haltode.training.records import ID, Record, encode, state_record
+from haltode.training.records import ID, Record, State, encode, state_record
 
 SILENCE_SECONDS = 10.0  # After this long without a heartbeat, a worker counts as dead.
 MOST_STUCK, MOST_CRASHES = 5, 100  # crashes in a row without a new record, and in all

@@ -11,10 +11,10 @@ import sqlalchemy as sa
 
 from haltode.service.database import Database
 from haltode.service.grid import Grid, Plan, points
-from haltode.service.jobs import State, new_id, new_job
+from haltode.service.jobs import new_id, new_job
 from haltode.service.store import DELETED
 from haltode.training.limits import Limits
-from haltode.training.records import ID, Column, Record
+from haltode.training.records import ID, Column, Record, State
 
 _FIGURES = (
     *("accuracy", "rmse", "mae", "loss", "task_loss"),

@@ -15,6 +15,7 @@ ID = re.compile(r"[0-9a-f]{16}")  # of a job, a sweep or an upload
 _BINS = 32
 
 Checkpoint = Literal["best", "last"]
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]  # of a job
 
 
 def checkpoint_file(name: Checkpoint) -> str:

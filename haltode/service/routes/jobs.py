@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Response, WebSocket
 from fastapi.responses import StreamingResponse
 
-from haltode.service.jobs import Job, State, new_job
+from haltode.service.jobs import Job, new_job
 from haltode.service.roster import waiting_for
 from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import Before, Id, Key, PageSize, Service, TheService
@@ -15,7 +15,7 @@ from haltode.service.routes.views import ALSO_CSV, CONFIG_EXAMPLE, JobView, docu
 from haltode.training.config import Config
 from haltode.training.config_schema import json_schema
 from haltode.training.exports import as_csv
-from haltode.training.records import HALTING_FILE, Record
+from haltode.training.records import HALTING_FILE, Record, State
 
 After = Annotated[int, Query(ge=0, lt=2**62, description="Start after the record with this seq.")]
 

@@ -6,7 +6,7 @@ from typing import Literal
 from fastapi import APIRouter, HTTPException, Response
 
 from haltode.service import grid
-from haltode.service.jobs import ACTIVE, RESUMABLE, State
+from haltode.service.jobs import ACTIVE, RESUMABLE
 from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import Before, Id, Key, PageSize, Service, TheService
 from haltode.service.routes.views import (
@@ -19,7 +19,7 @@ from haltode.service.routes.views import (
 from haltode.service.sweeps import Sweep, as_columns
 from haltode.training.config import Config
 from haltode.training.config_schema import json_schema
-from haltode.training.records import Record
+from haltode.training.records import Record, State
 from haltode.training.tables import as_csv
 
 _SEED = {"type": "integer", "minimum": 0}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from haltode.service.jobs import State
+from haltode.training.records import State
 
 
 class JobView(BaseModel):
