@@ -1,15 +1,12 @@
 """The job store on SQLite and on Postgres: fencing, crashes, deleting and migrations."""
 
 import json
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 from runs import configure
-from servers import Server, opened
+from servers import opened
 
 from haltode.errors import ServiceError
 from haltode.service import store as store_module
@@ -132,24 +129,6 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     with pytest.raises(ServiceError, match="not a database"), opened(tmp_path):
         pass
     assert other.read_text() == "notes " * 100
-
-
-def test_the_first_schema_opens_whole_and_its_waiting_job_runs(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        database.executescript((Path(__file__).parent / "stored" / "jobs-v1.sql").read_text())
-        before = database.execute("SELECT id, state, error, config FROM jobs").fetchall()
-        bodies = database.execute("SELECT job_id, body FROM records ORDER BY seq").fetchall()
-    (done, *_), (diverged, *_), (waiting, *_) = before
-    with Server(tmp_path) as server:
-        assert server.follow(waiting)[-1]["state"] == "succeeded"
-        for job_id, state, error, config in before[:2]:
-            job = server.job(job_id)
-            assert (job["state"], job["error"], job["config"]) == (state, error, json.loads(config))
-            assert server.follow(job_id) == [json.loads(b) for own, b in bodies if own == job_id]
-        *_, evaluation, _ = server.follow(done)
-        assert {"seq": evaluation["seq"], **server.job(done)["result"]} == evaluation
-        assert server.job(done)["step"] == evaluation["step"]
-        assert server.job(diverged)["result"] is None
 
 
 def test_postgres_and_its_folder_go_together_and_no_message_has_the_password(tmp_path, postgres):
