@@ -50,18 +50,16 @@ class Connection:
 
     @cached_property
     def _verify(self) -> Any:
-        """Loading the certificates takes longer than a request, and plain HTTP uses none."""
-        return self.url.startswith("https") and httpx.create_ssl_context()
+        """Loading the certificates takes longer than a request. A proxy may need them too."""
+        return (self.url.startswith("https") or self._use_proxy) and httpx.create_ssl_context()
 
     def request(self, method: str, *path: str, **options: Any) -> httpx.Response:
         options = {"timeout": 30} | options
         options["headers"] = self._headers | options.get("headers", {})
         options["params"] = {k: x for k, x in options.get("params", {}).items() if x is not None}
-        verify = self._verify or self._use_proxy  # A proxy may itself be reached over TLS.
+        options |= {"verify": self._verify, "trust_env": self._use_proxy}
         try:
-            response = httpx.request(
-                method, self.address(*path), verify=verify, trust_env=self._use_proxy, **options
-            )
+            response = httpx.request(method, self.address(*path), **options)
         except httpx.HTTPError as error:
             raise UnreachableError(
                 f"Cannot reach a server at {self.url} ({error}). Start one with `haltode serve`, "
