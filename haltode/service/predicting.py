@@ -60,10 +60,12 @@ def _answer(model: str, inputs: str, out: str, csv: bool, **options: Any) -> dic
             "error": text.replace("skip_failed=True, or --skip-failed", "?skip_failed=true"),
             "field": "inputs",
         }
-    reply = {"predictions": tables.as_rows(columns), "notices": notices}
-    text = tables.as_csv(columns) if csv else encode(reply)
+    if csv:
+        text = tables.as_csv(columns)
+    else:
+        text = encode({"predictions": tables.as_rows(columns), "notices": notices})
     Path(out).write_bytes(text.encode(errors="backslashreplace"))
-    return {"notices": notices}
+    return {}
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ class Predictor:
             children.end(child)
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The reply has `notices`, or else an `error` and the `field` at fault."""
+        """The reply is empty, or else has an `error` and the `field` at fault."""
         with self._lock:
             self._timer.cancel()
             try:

@@ -8,9 +8,14 @@ from haltode.choices import fold
 from haltode.service import grid
 from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import TheService
-from haltode.service.routes.views import CONFIG_EXAMPLE, Checked, ShippedConfig, document_body
+from haltode.service.routes.views import (
+    CONFIG_EXAMPLE,
+    CONFIG_SCHEMA,
+    Checked,
+    ShippedConfig,
+    document_body,
+)
 from haltode.training.config import Config
-from haltode.training.config_schema import json_schema
 from haltode.training.documents import shipped, shipped_text
 
 router = APIRouter(prefix="/v1/configs", tags=["configs"])
@@ -25,7 +30,7 @@ def shipped_configs() -> list[ShippedConfig]:
 @router.get("/schema")
 def config_schema() -> dict[str, Any]:
     """The JSON Schema of a config."""
-    return json_schema()
+    return CONFIG_SCHEMA
 
 
 @router.post("/check", openapi_extra=document_body({"type": "object"}, CONFIG_EXAMPLE))

@@ -11,9 +11,14 @@ from haltode.service.jobs import Job, new_job
 from haltode.service.roster import waiting_for
 from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import Before, Id, Key, PageSize, Service, TheService
-from haltode.service.routes.views import ALSO_CSV, CONFIG_EXAMPLE, JobView, document_body
+from haltode.service.routes.views import (
+    ALSO_CSV,
+    CONFIG_EXAMPLE,
+    CONFIG_SCHEMA,
+    JobView,
+    document_body,
+)
 from haltode.training.config import Config
-from haltode.training.config_schema import json_schema
 from haltode.training.exports import as_csv
 from haltode.training.records import HALTING_FILE, Record, State
 
@@ -37,7 +42,7 @@ def _views(service: Service, jobs: Sequence[Job]) -> list[JobView]:
     ]
 
 
-@router.post("", status_code=202, openapi_extra=document_body(json_schema(), CONFIG_EXAMPLE))
+@router.post("", status_code=202, openapi_extra=document_body(CONFIG_SCHEMA, CONFIG_EXAMPLE))
 def submit(service: TheService, body: Document, idempotency_key: Key = None) -> JobView:
     """Queue the experiment in the body, which is JSON or YAML."""
     with parsed(body) as given:

@@ -11,6 +11,7 @@ from haltode.service.routes.bodies import Document, parsed
 from haltode.service.routes.service import Before, Id, Key, PageSize, Service, TheService
 from haltode.service.routes.views import (
     ALSO_CSV,
+    CONFIG_SCHEMA,
     SWEEP_EXAMPLE,
     SweepRow,
     SweepView,
@@ -18,7 +19,6 @@ from haltode.service.routes.views import (
 )
 from haltode.service.sweeps import Sweep, as_columns
 from haltode.training.config import Config
-from haltode.training.config_schema import json_schema
 from haltode.training.records import Record, State
 from haltode.training.tables import as_csv
 
@@ -29,7 +29,7 @@ _SCHEMA = {
     "additionalProperties": False,
     "properties": {
         "name": {"type": "string"},
-        "config": json_schema(),
+        "config": CONFIG_SCHEMA,
         "grid": {"type": "object", "additionalProperties": {"type": "array", "minItems": 1}},
         "seeds": {"anyOf": [{"type": "array", "items": _SEED}, _SEED | {"minimum": 1}]},
     },

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from haltode.training.config_schema import json_schema
 from haltode.training.records import State
 
 
@@ -100,6 +101,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 ALSO_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 
+CONFIG_SCHEMA = json_schema()
 CONFIG_EXAMPLE = {
     "name": "example",
     "data": {"name": "annuli", "dim": 2},
