@@ -10,7 +10,6 @@ from pathlib import Path
 from haltode.cli import display
 from haltode.cli.local import load_config, output_folder
 from haltode.client.api import Client
-from haltode.errors import NotFoundError
 from haltode.service import slots
 from haltode.service.crew import Site, working
 from haltode.service.database import URL_VARIABLE
@@ -74,8 +73,8 @@ def demo(options: Namespace) -> bool:
             raise
         lines = "".join(f"{encode(record)}\n" for record in client.metrics(job_id))
         write_atomically(out / METRICS_FILE, lines.encode())
-        with suppress(NotFoundError):
-            write_atomically(out / HALTING_FILE, encode(client._halting(job_id)).encode())
+        if halting := client._halting(job_id):
+            write_atomically(out / HALTING_FILE, encode(halting).encode())
         write_atomically(out / MODEL_FILE, client._model(job_id))
     display.say(f"Model: {out / MODEL_FILE}", options.json)
     return True

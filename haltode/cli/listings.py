@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
+from haltode.client.connection import Json
 from haltode.training.records import encode
-
-Json = dict[str, Any]
 
 _SHOWN = {
     "accuracy": "ACCURACY",
@@ -32,11 +30,14 @@ def jobs(found: list[Json], as_json: bool) -> None:
 
     head = ["ID", "STATE", "SUBMITTED (UTC)", "STEP", "RESULT", "NAME"]
     _print(found, as_json, [head, *map(row, found)])
-    needs = (
-        job["waiting_for"] for job in found if "none is connected" in (job["waiting_for"] or "")
-    )
+    needs = (job["waiting_for"] for job in found if is_stranded(job))
     for need in () if as_json else dict.fromkeys(needs):
         print(f"A job is waiting for {need}.")
+
+
+def is_stranded(job: Json) -> bool:
+    """Whether it waits for a kind of worker that the server does not have."""
+    return "none is connected" in (job["waiting_for"] or "")
 
 
 def _score(job: Json) -> str:

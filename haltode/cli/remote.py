@@ -99,5 +99,5 @@ def _say_state(status: dict[str, Any], as_json: bool) -> bool:
 
 
 def _say_if_stranded(job: dict[str, Any]) -> None:
-    if "none is connected" in (job["waiting_for"] or ""):
+    if listings.is_stranded(job):
         display.say(f"Notice: the job is waiting for {job['waiting_for']}.", aside=True)

@@ -1,12 +1,11 @@
 """The commands that make something of a run's records, from its folder or from a server."""
 
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 from haltode.cli import display
 from haltode.client.api import Client
-from haltode.errors import HaltodeError, NotFoundError
+from haltode.errors import HaltodeError
 from haltode.training import exports
 from haltode.training.files import write_atomically
 from haltode.training.history import History, read_history
@@ -70,9 +69,7 @@ def _find(target: str, server: str | None) -> History | list[dict[str, object]]:
             raise HaltodeError(f"No job of sweep {target} has succeeded yet.")
         return client.table(target)
     else:
-        halting, config = None, status["config"]
-        with suppress(NotFoundError):
-            halting = client._halting(target)
+        halting, config = client._halting(target), status["config"]
         name = f"{config['name'] or 'job'} ({target[:6]})"
         run = History(name, config, client.metrics(target), halting)
     if not any(record["type"] == "step" for record in run.records):

@@ -170,8 +170,11 @@ class Client:
     def _model(self, id: str, checkpoint: Checkpoint | None = None) -> bytes:
         return self._request("GET", "jobs", id, "model", params={"checkpoint": checkpoint}).content
 
-    def _halting(self, id: str) -> Json:
-        return self._request("GET", "jobs", id, "halting").json()
+    def _halting(self, id: str) -> Json | None:
+        try:
+            return self._request("GET", "jobs", id, "halting").json()
+        except NotFoundError:
+            return None
 
     def _create(self, kind: str, body: Json) -> str:
         headers = {"Idempotency-Key": uuid.uuid4().hex, "Content-Type": "application/json"}
