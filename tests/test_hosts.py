@@ -5,13 +5,14 @@ import queue
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 
+import psycopg
 import pytest
 from postgres import Postgres, find_postgres
 from runs import configure, run, weights
-from servers import ENDLESS, Server, Workers, have_ended, opened, require, wait_for
+from servers import ENDLESS, Server, Workers, have_ended, opened, require, stand_in, wait_for
 from torch.testing import assert_close
 
 from haltode import children
@@ -70,6 +71,27 @@ def test_a_host_that_only_looked_dead_cannot_touch_its_successors_work(
         assert_undisturbed(second, job_id, second.follow(job_id), undisturbed)
         assert second.job(job_id)["attempt"] == 2
         wait_for(lambda: len(second.http.get("/v1/workers").json()) == 2)  # It is back at work.
+
+
+def test_a_host_that_freezes_within_a_statement_loses_its_locks(tmp_path, postgres):
+    # As in the middle of a report, whose records go in a pipeline. Postgres calls that active.
+    url, lock = postgres.create(), "UPDATE jobs SET step = 7 WHERE id = %s RETURNING id"
+    with (
+        opened(tmp_path, url) as store,
+        Server(tmp_path, "--workers", "0", url=url) as server,
+        closing(store.database.engine.raw_connection()) as ours,
+        psycopg.connect(url) as operator,
+    ):
+        held, other, frozen = stand_in(store).id, stand_in(store).id, ours.driver_connection
+        ours.detach()
+        with operator.pipeline():
+            operator.execute(lock, [other]).fetchall()
+            with suppress(psycopg.OperationalError), frozen.pipeline():
+                frozen.execute(lock, [held]).fetchall()
+                job = server.http.post(f"/v1/jobs/{held}/cancel").json()
+        operator.commit()
+        assert (job["state"], job["step"], frozen.broken) == ("cancelled", 0, True)
+        assert server.job(other)["step"] == 7  # A session that is not haltode's is left alone.
 
 
 def test_a_crash_of_the_database_costs_neither_a_job_its_attempt_nor_a_client_its_stream(

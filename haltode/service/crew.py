@@ -21,7 +21,7 @@ from haltode.service.store import Store
 from haltode.service.supervision import PAUSE_SECONDS
 from haltode.service.uploads import Uploads
 
-_ROUND_SECONDS, _TIDY_SECONDS = 0.5, 10.0
+_ROUND_SECONDS, _UNBLOCK_SECONDS, _TIDY_SECONDS = 0.5, 2.0, 10.0
 _REST_SECONDS = 0.05  # Between rounds, however fast jobs are submitted.
 _RESTART_SECONDS = 3.0  # From one start of a worker to the next, at least.
 
@@ -71,6 +71,7 @@ class Crew:
         )
         for task, seconds, event in (
             (self._dispatch, _ROUND_SECONDS, self._woken),
+            (self._unblock, _UNBLOCK_SECONDS, threading.Event()),
             (self._tidy, _TIDY_SECONDS, threading.Event()),
         ):
             threading.Thread(target=self._repeat, args=(task, seconds, event), daemon=True).start()
@@ -123,6 +124,11 @@ class Crew:
                 if rested and not self._closing.is_set():
                     self._hands[place] = _Hand(self._site, hand.slot, self._roster)
         self._dispatcher.reconcile()
+
+    def _unblock(self) -> None:
+        """In a thread of its own, since the others may be the ones that wait for a lock."""
+        if count := self.store.database.end_stalled():
+            log.warning("Ended the database sessions of a host that stalled", sessions=count)
 
     def _tidy(self) -> None:
         self._uploads.remove_abandoned()

@@ -32,6 +32,15 @@ _IMPATIENCE = {
     "keepalives_idle": "5",
     "keepalives_interval": "2",
 }
+# A host that freezes inside a transaction must not keep its locks against the others. Postgres ends
+# a session that is idle for this long, but has no timeout for one that stalls within a statement.
+_STALL = "5s"
+_END_STALLED = sa.text(f"""
+    SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND application_name = 'haltode'
+      AND state = 'active' AND wait_event_type = 'Client' AND backend_xid IS NOT NULL
+      AND query_start < clock_timestamp() - interval '{_STALL}'
+""")
 
 
 class Numbered(Protocol):
@@ -107,6 +116,10 @@ class Database:
             sa.true() if before is None else number < before.number, *where
         )
         return self.rows(query.order_by(number.desc()).limit(limit))
+
+    def end_stalled(self) -> int:
+        """End our sessions that hold locks while Postgres waits for their host. Gives a count."""
+        return len(self.rows(_END_STALLED)) if self.shared else 0
 
     def migration_lock(self) -> FileLock:
         """Servers and workers may all start at once on an empty folder."""
@@ -201,6 +214,6 @@ def _configure_sqlite(connection: Any, _: object) -> None:
 
 
 def _configure_postgres(connection: Any, _: object) -> None:
-    # A host that freezes inside a transaction must not keep its job locked against a successor.
-    connection.execute("SET idle_in_transaction_session_timeout = '5s'")
+    connection.execute(f"SET idle_in_transaction_session_timeout = '{_STALL}'")
+    connection.execute("SET application_name = 'haltode'")
     connection.commit()
