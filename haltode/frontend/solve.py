@@ -14,17 +14,16 @@ from haltode._torch import never_compiled
 from haltode.choices import AdjointName, EngineName, MethodName
 from haltode.core.problem import Problem
 from haltode.core.solution import Solution, raise_for_failures
-from haltode.errors import EngineError, HaltodeError, VaryingLayerError
+from haltode.errors import HaltodeError, VaryingLayerError
 from haltode.frontend.arguments import build_problem, read_args, read_atol, read_state
-from haltode.frontend.diagnosis import check_rows_are_independent, diagnose
+from haltode.frontend.diagnosis import diagnose
+from haltode.frontend.engines import solve_on_best_engine
 from haltode.frontend.events import Event, Impulse
 from haltode.frontend.fixed_layers import with_fixed_layers
 from haltode.frontend.times import read_saved_times
 from haltode.frontend.transformed import TransformedEngine
 from haltode.options import DEFAULT_ADJOINT, DEFAULT_METHOD, Adjoint, Settings
-from haltode.solvers.batched.engine import BatchedEngine
 from haltode.solvers.engine import Engine, EngineResult
-from haltode.solvers.fused.engine import fused_engine
 
 EventLike = Callable[..., Tensor] | Event | Impulse
 
@@ -156,10 +155,8 @@ def _run_engine(problem: Problem, what: str) -> tuple[Engine, EngineResult]:
     if _torch.are_transforms_active():
         transformed = TransformedEngine(problem, partial(_solve_plainly, what))
         return transformed, transformed.solve()
-    engine, settings = _choose_engine(problem, what), problem.settings
-    result = engine.solve()
-    if isinstance(engine, BatchedEngine):
-        check_rows_are_independent(problem, result)
+    engine, result = solve_on_best_engine(problem, what)
+    settings = problem.settings
     if result.h_at_failure is not None and settings.throw:
         note = diagnose(problem, result, result.h_at_failure)
         raise_for_failures(result.status, result.t, settings.max_steps, note=note)
@@ -194,28 +191,6 @@ def solve_problem(problem: Problem) -> Solution:
         *(unflatten(result.y), result.t, result.event, result.status, result.stats),
         *(ys, result.resets, partial(_evaluate, engine, problem)),
     )
-
-
-def _choose_engine(problem: Problem, what: str) -> Engine:
-    # These two are imported late because they load SciPy, which takes half a second.
-    if problem.settings.noisy:
-        from haltode.solvers.torchsde import TorchsdeEngine
-
-        return TorchsdeEngine(problem)
-    if (name := problem.settings.engine) == "torchdiffeq":
-        from haltode.solvers.torchdiffeq import TorchdiffeqEngine
-
-        return TorchdiffeqEngine(problem)
-    if name != "batched":
-        try:
-            return fused_engine(problem)
-        except EngineError as reason:
-            if name == "fused":
-                raise EngineError(
-                    f"The fused engine cannot run this {what}: {reason}. Pass engine='auto' or "
-                    "'batched', which take any module."
-                ) from None
-    return BatchedEngine(problem)
 
 
 @never_compiled
