@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import wraps
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -153,6 +154,51 @@ def saved_by(node: Any, name: str) -> Any:
 def result_shape(node: Any) -> list[int]:
     """The shape of the tensor that the operation of this node of the autograd graph returned."""
     return node._input_metadata[0].shape
+
+
+@contextmanager
+def nothing_saved_for_backward() -> Iterator[None]:
+    """Graphs are then made, but hold no memory, and raise if they need what they have not kept."""
+    hooks: AbstractContextManager[Any] = nullcontext()
+    if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda none: none)
+    with hooks:
+        yield
+
+
+# The core operators, `torch.ops.aten`, to which the dispatcher reduces every call.
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else the first call would load the compiler, only to keep it out."""
+        return False
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Within this, no mode that is active now sees a call."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+without_function_modes = torch._C.DisableTorchFunction
+
+
+@cache
+def parameters_of_operator(operator: Any) -> list[tuple[str, Any, bool, bool]]:
+    """Of each: its name, its default, whether it is passed by name, and whether it is an `out`."""
+    return [(x.name, x.default_value, x.kwarg_only, x.is_out) for x in operator._schema.arguments]
+
+
+def mutates(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """The operator in terms of others, if torch has it so."""
+    return import_module("torch._decomp").decomposition_table.get(operator)
 
 
 # The transforms of `torch.func`, which wrap a tensor once for each of them.

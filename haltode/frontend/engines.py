@@ -5,35 +5,35 @@ from haltode.errors import EngineError
 from haltode.frontend.diagnosis import check_rows_are_independent
 from haltode.solvers.batched.engine import BatchedEngine
 from haltode.solvers.engine import Engine, EngineResult
-from haltode.solvers.fused.engine import fused_engine
+from haltode.solvers.fused.engine import solve_fused
 
 
 def solve_on_best_engine(problem: Problem, what: str) -> tuple[Engine, EngineResult]:
     """`what` is the word for the problem in a message."""
-    engine = _choose_engine(problem, what)
+    settings = problem.settings
+    if settings.engine in ("auto", "fused") and not settings.noisy:
+        try:
+            return solve_fused(problem)
+        except EngineError as reason:
+            if settings.engine == "fused":
+                raise EngineError(
+                    f"The fused engine cannot run this {what}: {reason}. Pass engine='auto' or "
+                    "'batched', which take any module."
+                ) from None
+    engine = _engine_in_torch(problem)
     result = engine.solve()
-    if isinstance(engine, BatchedEngine):
-        check_rows_are_independent(problem, result)
+    check_rows_are_independent(problem, result)
     return engine, result
 
 
-def _choose_engine(problem: Problem, what: str) -> Engine:
+def _engine_in_torch(problem: Problem) -> BatchedEngine:
     # These two are imported late because they load SciPy, which takes half a second.
     if problem.settings.noisy:
         from haltode.solvers.torchsde import TorchsdeEngine
 
         return TorchsdeEngine(problem)
-    if (name := problem.settings.engine) == "torchdiffeq":
+    if problem.settings.engine == "torchdiffeq":
         from haltode.solvers.torchdiffeq import TorchdiffeqEngine
 
         return TorchdiffeqEngine(problem)
-    if name != "batched":
-        try:
-            return fused_engine(problem)
-        except EngineError as reason:
-            if name == "fused":
-                raise EngineError(
-                    f"The fused engine cannot run this {what}: {reason}. Pass engine='auto' or "
-                    "'batched', which take any module."
-                ) from None
     return BatchedEngine(problem)

@@ -15,6 +15,7 @@ from haltode.sensitivity.first_order import with_tangents
 from haltode.sensitivity.fused import run_kernel
 from haltode.solvers.engine import Engine, EngineResult
 from haltode.solvers.fused import native
+from haltode.solvers.fused.comparison import check_when_due
 from haltode.solvers.fused.gpu import nvrtc
 from haltode.solvers.fused.gpu.emitted import device_problem
 from haltode.solvers.fused.gpu.engine import TritonEngine
@@ -28,8 +29,29 @@ _NOT_BUILT = (
 )
 
 
-def fused_engine(problem: Problem) -> Engine:
-    """The one for the problem's device. Raises `EngineError`, with the reason, if it has none."""
+def solve_fused(problem: Problem) -> tuple[Engine, EngineResult]:
+    """Raises `EngineError`, with the reason, if there is no result that can be trusted."""
+    engine = _engine_for(problem)
+    result, traced = engine.solve(), engine.trace
+    failed = result.h_at_failure is not None
+    if failed and traced.model.has_requirements and problem.settings.engine == "auto":
+        raise EngineError("a row may have met an index or an integer that is out of range")
+    check_when_due(_kernel_for(problem), problem, traced, result)
+    if traced.counters is not None:
+        traced.counters.settle(result.stats.evaluations)
+    return engine, result
+
+
+def _kernel_for(problem: Problem) -> native.NativeLibrary:
+    """The CPU's, which checks a program that is to run on a GPU too."""
+    if (library := native.kernel(problem.y0.dtype)) is None:
+        if problem.settings.engine == "auto":
+            _warn_once_that_the_kernel_is_missing()
+        raise EngineError(_NOT_BUILT)
+    return library
+
+
+def _engine_for(problem: Problem) -> "KernelEngine | TritonEngine":
     adjoint = problem.settings.adjoint
     if adjoint.name not in ("gauss", "quadrature"):
         raise EngineError(f"it has the gauss and quadrature adjoints, not {adjoint.name}")
@@ -56,10 +78,7 @@ class KernelEngine:
         settings = problem.settings
         if settings.implicit and problem.y0.shape[1] > MOST_STIFF_STATE:
             raise EngineError(f"it has radau5 for states of up to {MOST_STIFF_STATE} numbers")
-        if (library := native.kernel(problem.y0.dtype)) is None:
-            if settings.engine == "auto":
-                _warn_once_that_the_kernel_is_missing()
-            raise EngineError(_NOT_BUILT)
+        library = _kernel_for(problem)
         self.problem, self.trace = problem, trace(problem)
         self.copy: KernelProblem
         if not _is_native(problem.y0):

@@ -34,6 +34,7 @@ from haltode.solvers.fused.tracing.trace import Trace
 _BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
 _DONE_WITH_FAILURES, _UNFINISHED = 1, 2
 _PROBLEM_SPEC, _TIMES_SPEC = Struct("8P P2q 3d"), Struct("P2q")  # The first follows the settings.
+_POINTS = Struct("q8P")
 
 
 class NativeLibrary:
@@ -57,6 +58,7 @@ class NativeLibrary:
         self.free_pass = function("free_pass", None, c_void_p)
         self.free_problem = function("free_problem", None, c_void_p)
         self._advance = function("advance", c_int, c_void_p)
+        self._apply = function("apply", c_int, c_void_p, c_int, c_void_p)
         self._load = function("load", c_void_p, c_void_p, c_void_p)
         self._free_program = function("free_program", None, c_void_p)
         names = function("operations", c_char_p)().decode().split()
@@ -69,6 +71,28 @@ class NativeLibrary:
             self._programs[model] = handle = _allocated(self._load(code.ctypes, literals.ctypes))
             weakref.finalize(model, self._free_program, handle)
         return handle
+
+    def apply(
+        self,
+        model: TracedModel,
+        function: int,
+        shared: Tensor,
+        row_data: Tensor,
+        inputs: Tensor,
+        cotangents: Tensor,
+    ) -> list[Tensor]:
+        """A function's values, and its gradients in `inputs`, `shared` and `row_data`.
+
+        The tensors are as in the struct `Points`.
+        """
+        given = [x.contiguous() for x in (shared, row_data, inputs, cotangents)]
+        values, of_rows, of_inputs = (torch.zeros_like(given[i]) for i in (3, 1, 2))
+        of_shared = torch.zeros_like(shared, dtype=torch.float64)
+        points = _POINTS.pack(
+            len(inputs), *map(address, (*given, values, of_shared, of_rows, of_inputs))
+        )
+        _allocated(self._apply(self.program(model), function, points) >= 0)
+        return [values, of_inputs, of_shared.to(shared.dtype), of_rows]
 
     def complete(self, handle: int) -> bool:
         """Run a pass to its end, heeding Ctrl-C between turns. Returns whether a row failed."""

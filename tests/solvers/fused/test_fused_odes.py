@@ -18,7 +18,6 @@ import haltode
 from haltode import Status
 from haltode.models.fields import as_field
 from haltode.models.nets import mlp
-from haltode.solvers.fused.tracing import trace
 
 both_adjoints = pytest.mark.parametrize("adjoint", ["gauss", "quadrature"])
 TIGHT = {"rtol": 1e-6, "atol": 1e-7}
@@ -322,13 +321,6 @@ def test_only_auto_takes_another_engine_for_what_the_kernel_lacks(change, words)
     assert haltode.solve(**call | change).stats.engine == "batched"
     with pytest.raises(ValueError, match=f"cannot run this solve: .*{words}"):
         haltode.solve(**call | change, engine="fused")
-
-
-def test_auto_does_not_wait_for_a_large_program_to_be_built(monkeypatch):
-    monkeypatch.setattr(trace, "MOST_NUMBERS", 100)
-    call = {"field": lambda t, y: -y, "y0": torch.ones(2, 60), "t1": 0.1}
-    engines = [haltode.solve(**call, engine=name).stats.engine for name in ("auto", "fused") * 2]
-    assert engines == ["batched", "fused"] * 2
 
 
 def test_the_steps_are_those_of_the_batched_engine():

@@ -75,11 +75,14 @@ HALTODE_INLINE Vec round_down(Vec v) {
   return each_lane([](Real x) { return std::floor(x); }, v);
 }
 
+// e^(b ln a) misses by some roundings, which matters where the power is exact, as 10^3 is. Those
+// lanes, and those whose base is not positive and finite, are left to the C library.
 HALTODE_INLINE Vec power(Vec base, Vec exponent) {
-  const Vec size = magnitude(base), half = exponent * Real(0.5);
-  const Vec result = size == Real(1) ? size : exponential(exponent * logarithm(size));
-  const Vec of_negative = round_down(half) == half ? result : round_down(exponent) == exponent ? -result : splat(kNan);
-  return exponent == Real(0) ? splat(1) : base < Real(0) ? of_negative : result;
+  const Vec result = exponential(exponent * logarithm(base)), twice = exponent + exponent;
+  const Vec from_integer = magnitude(result - round_down(result + Real(0.5)));
+  const Mask plain = (from_integer > result * (128 * kEpsilon)) & (round_down(twice) != twice);
+  if (!any(!plain)) return result;
+  return plain ? result : each_lane([](Real a, Real b) { return std::pow(a, b); }, base, exponent);
 }
 
 // sin x, or for one quarter turn, cos x.
@@ -115,20 +118,22 @@ HALTODE_INLINE Vec hyperbolic_tangent(Vec x) {
 }
 
 HALTODE_INLINE Vec sigmoid(Vec x) {
-  if constexpr (kDouble) return Real(1) / (Real(1) + Exponential(-x).value());
+  if constexpr (kDouble) return Real(1) / (Real(1) + exponential(-x));
   // e^-x = 2^n 2^f, and 2^f = (even + f odd) / (even - f odd) by Pade's approximant of degree 3,
-  // whose division is then the only one.
-  constexpr Real ln2 = 0.6931471805599453, log2e = 1.4426950408889634;
-  x = at_most(at_least(x, splat(-Exponential::kNormal)), splat(Exponential::kNormal));
-  const Vec shifted = (kRounder + kExponentBias) - x * log2e, f = ((kRounder + kExponentBias) - shifted) - x * log2e, u = f * f;
-  const Vec even = u * (ln2 * ln2 / 10) + Real(1), odd = u * (ln2 * ln2 * ln2 / 120) + ln2 / 2, below = even - f * odd;
-  return below / (from_bits(bits_of(shifted) << kMantissaBits) * (even + f * odd) + below);
+  // whose division is then the only one. A factor of 2 is moved from 2^n to 2^f, so that only the
+  // product overflows, as e^-x does, and the result is then 0.
+  constexpr Real ln2 = 0.6931471805599453, log2e = 1.4426950408889634, offset = kRounder + (kExponentBias - 1);
+  x = at_most(at_least(x, splat(-89)), splat(Exponential::kNormal));
+  const Vec shifted = offset - x * log2e, f = (offset - shifted) - x * log2e, u = f * f;
+  const Vec even = u * (ln2 * ln2 / 10) + Real(1), odd = u * (ln2 * ln2 * ln2 / 120) + ln2 / 2;
+  const Vec above = even + f * odd, below = even - f * odd;
+  return below / (from_bits(bits_of(shifted) << kMantissaBits) * (above + above) + below);
 }
 
 HALTODE_INLINE Vec softplus(Vec x) {
-  // max(x, 0) + ln(1 + u) for u = e^-|x|, and ln(1 + u) = 2 artanh(u / (2 + u)).
-  const Vec u = Exponential(-magnitude(x)).value(), s = u / (Real(2) + u);
-  return x > Real(20) ? x : at_least(x, Vec{}) + s * artanh_series<1, kDouble ? 33 : 13>(s * s);
+  // max(x, 0) + ln(1 + u) for u = e^-|x|, and ln(1 + u) = 2 artanh(s) for s = u / (2 + u).
+  const Vec u = exponential(-magnitude(x)), scale = Real(1) / (Real(2) + u), s = u * scale;
+  return x > Real(20) ? x : at_least(x, Vec{}) + u * (scale * artanh_series<1, kDouble ? 33 : 13>(s * s));
 }
 
 // The standard normal distribution and its density, which GELU is made of.
@@ -136,7 +141,7 @@ struct Normal {
   Vec below, density;
 
   HALTODE_INLINE explicit Normal(Vec x) {
-    const Vec bell = Exponential(Real(-0.5) * x * x).value();
+    const Vec bell = exponential(Real(-0.5) * x * x);
     density = Real(0.3989422804014327) * bell;
     if constexpr (kDouble) {
       below = Real(0.5) * each_lane([](Real z) { return std::erfc(z); }, x * Real(-0.7071067811865476));

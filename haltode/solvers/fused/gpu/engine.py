@@ -24,7 +24,8 @@ class TritonEngine:
         if obstacle := _obstacle(problem):
             raise EngineError(f"on a GPU {obstacle}")
         system, span, halting = problem.system, problem.span, None
-        field, rate, offset = find_stacks(trace(problem, keep_matrices=True))
+        self.trace = trace(problem, keep_matrices=True)
+        field, rate, offset = find_stacks(self.trace)
         threshold = system.events.threshold if system.events else None
         self.problem, self.x0 = problem, problem.y0
         if (rate is None) != (threshold is None):

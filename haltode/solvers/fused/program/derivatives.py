@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, Matrix, Node, Scalars
-from haltode.solvers.fused.program.operations import OPERATIONS, Scalar
+from haltode.solvers.fused.program.operations import OPERATIONS, STEEP, Scalar
 
 
 class OuterTerm(NamedTuple):
@@ -138,8 +138,13 @@ def push_forward(
             terms = [of_input(scalar) if scalar > 0 else int(of_shared(np.array(scalar)))]
         elif operation in OPERATIONS:
             arguments = [Scalar(graph, s) for s in (scalar, *operands)]
-            pairs = zip(given, OPERATIONS[operation], strict=True)
-            terms = [f(Scalar(graph, d), *arguments).scalar for d, f in pairs if f and d != ZERO]
+            for d, derivative in zip(given, OPERATIONS[operation], strict=True):
+                if derivative and d != ZERO:
+                    tangent = Scalar(graph, d)
+                    term = derivative(tangent, *arguments)
+                    if operation in STEEP:  # What does not move stays still, whatever the slope.
+                        term = tangent.choose(term, 0)
+                    terms.append(term.scalar)
         elif operation == "dot":
             half = len(operands) // 2
             factors = zip(given, operands[half:] + operands[:half], strict=True)

@@ -44,6 +44,9 @@ class TracedModel:
     row_data: Sequence[TensorOutline]
     python_numbers: int
     forward_mode: bool  # whether the program needs pushforwards
+    # Whether a function gives NaN where an index or an integer is out of the program's range.
+    has_requirements: bool
+    resolution: float  # of the narrowest type of floating-point number that it computes in
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 

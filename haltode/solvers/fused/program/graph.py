@@ -4,6 +4,7 @@ A scalar is an integer. One above zero is a node. Zero and below stand for the n
 samples share: −i is the i-th of a zero, the user's tensors, their Python numbers and the literals.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,18 +60,26 @@ class Graph:
 
     Args:
         first_literal: How many shared numbers come before the literals.
-        number_type: The limits of the state's type.
         keep_matrices: Make every product with shared weights a "linear" node, however small.
+        most_work: Where to give up, in the units of `spend`.
     """
 
-    def __init__(self, first_literal: int, number_type: Any, keep_matrices: bool) -> None:
+    def __init__(self, first_literal: int, keep_matrices: bool, most_work: float) -> None:
         self.nodes = [Node("zero")]
-        self.first_literal, self.number_type = first_literal, number_type
-        self.keep_matrices = keep_matrices
+        self.first_literal, self.keep_matrices = first_literal, keep_matrices
+        self.work, self._most_work = 0.0, most_work
+        # What must be true for the function that is being built to give what torch does.
+        self.requirements: set[int] = set()
         self.literals: list[float] = []
         self.matrices: list[Matrix] = []
         self._known: dict[object, int] = {}
         self.one = self.literal(1.0)
+
+    def spend(self, work: float) -> None:
+        """Call this before the work. Its unit is that of building one operation on one number."""
+        self.work += work
+        if self.work > self._most_work:
+            raise UntraceableError("would take too long to build")
 
     def add_node(self, operation: str, operands: tuple[int, ...] = (), detail: Any = None) -> int:
         node = Node(operation, operands, detail)
@@ -80,7 +89,7 @@ class Graph:
         return scalar
 
     def literal(self, value: float) -> int:
-        if value == 0:
+        if value == 0 and math.copysign(1, value) > 0:
             return ZERO
         key = float(value).hex()
         if key not in self._known:
@@ -93,15 +102,13 @@ class Graph:
         return self.nodes[scalar if scalar > 0 else 0]
 
     def apply(self, operation: str, *operands: int) -> int:
-        """The node for an operation, after simplifying it."""
+        """The node for an operation, after simplifications that change no bit of the result."""
         a, b = operands[0], operands[-1]
         left, right = self.node(a), self.node(b)
         if operation == "add" or operation == "sub":
             opposite = "sub" if operation == "add" else "add"
-            if b == ZERO:
+            if b == ZERO and operation == "sub":  # Adding zero would turn −0 into 0.
                 return a
-            if a == ZERO:
-                return b if operation == "add" else self.apply("neg", b)
             if right.operation == "neg":
                 return self.apply(opposite, a, right.operands[0])
             if right.operation == "mul":
@@ -117,9 +124,10 @@ class Graph:
                 return self.apply("neg", self.apply("mul", a, right.operands[0]))
         elif operation == "neg" and left.operation == "neg":
             return left.operands[0]
-        elif (operation == "div" and b == self.one) or (
-            operation == "ne" and b == ZERO and left.operation in COMPARISONS
-        ):
+        elif operation == "div" and b == self.one:
+            return a
+        keeps_truth = operation == "to_float32" or (operation == "ne" and b == ZERO)
+        if keeps_truth and left.operation in COMPARISONS:
             return a
         return self.add_node(operation, operands)
 
@@ -132,14 +140,16 @@ class Graph:
             return False
         return self.node(factor.operands[0]).operation not in ("zero", "cotangent")
 
-    def total(self, terms: Sequence[int]) -> int:
+    def total(self, terms: Sequence[int], from_zero: bool = False) -> int:
+        """A sum that starts `from_zero`, as torch's do, is never −0."""
+        terms = [term for term in terms if term != ZERO]
         if len(terms) <= _LONGEST_CHAIN:
-            result = ZERO
-            for term in terms:
+            result, *others = [ZERO, *terms] if from_zero or not terms else terms
+            for term in others:
                 result = self.apply("add", result, term)
             return result
         signs = {self.node(term).operation == "neg" for term in terms}
-        if signs == {True}:
+        if signs == {True} and not from_zero:
             return self.apply("neg", self.total([self.node(term).operands[0] for term in terms]))
         nodes = map(self.node, terms)
         pairs = [
@@ -157,18 +167,17 @@ class Graph:
             self.matrices.append(Matrix(weights, biases))
         return index
 
-    def linear(self, matrix: int, inputs: Sequence[int]) -> list[int]:
+    def linear(self, matrix: int, inputs: Sequence[int], from_zero: bool = False) -> list[int]:
         """The entries of a matrix times a vector, plus the biases."""
         weights, biases = self.matrices[matrix]
         if self.keep_matrices or (weights.size >= _SMALLEST_MATRIX and len(inputs) > 1):
             product = self.add_node("linear", tuple(inputs), matrix)
             return [self.add_node("output", (product,), i) for i in range(len(weights))]
-        return [
-            self.total(
-                [bias, *(self.apply("mul", *pair) for pair in zip(row, inputs, strict=True))]
-            )
-            for row, bias in zip(weights.tolist(), biases.tolist(), strict=True)
-        ]
+        sums = []
+        for row, bias in zip(weights.tolist(), biases.tolist(), strict=True):
+            products = [self.apply("mul", *pair) for pair in zip(row, inputs, strict=True)]
+            sums.append(self.total([bias, *products], from_zero and bias == ZERO))
+        return sums
 
     def ancestors(self, scalars: Iterable[int]) -> set[int]:
         """These scalars and all that they are computed from, short of the weights of matrices."""

@@ -62,6 +62,16 @@ def _share(g: Scalar, wins: Scalar, ties: Scalar) -> Scalar:
     return wins.choose(g, ties.choose(g * 0.5, 0))
 
 
+def _over_squared_length(x: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    """x / (a² + b²), without squares that may underflow. As in torch it is 0 at the origin."""
+    length = a.hypot(b)
+    return length.eq(0).choose(0, x / length / length)
+
+
+# The slope of these can be infinite.
+STEEP = {"div", "sqrt", "pow", "hypot", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"}
+STEEP |= {"sinh", "cosh", "asin", "acos", "acosh"}
+
 # For each operand, its gradient as a function of the result's gradient g, the result y, and the
 # operands. None means zero. A gradient that torch selects rather than multiplies is selected here
 # too, so that an infinity on the side that is not taken does no harm.
@@ -92,27 +102,34 @@ OPERATIONS: dict[str, tuple[Derivative, ...]] = {
     "floor": (None,),
     "trunc": (None,),
     "round": (None,),
+    "to_float32": (lambda g, y, a: g,),
     "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -(g * (a / b).trunc())),
     "copysign": (lambda g, y, a, b: g * (a.sign() * y.sign()), None),
     "sqrt": (lambda g, y, a: g * (0.5 / y),),
     "sqrt_cubed": (lambda g, y, a: g * (1.5 * a.sqrt()),),
+    "hypot": (lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y)),
     "pow": (
         lambda g, y, a, b: b.eq(0).choose(0, g * (b * a.pow(b - 1))),
         lambda g, y, a, b: g * (a.eq(0) * (b >= 0)).choose(0, y * a.log()),
     ),
     "exp": (lambda g, y, a: g * y,),
+    "exp2": (lambda g, y, a: g * (y * math.log(2)),),
     "expm1": (lambda g, y, a: g * (y + 1),),
     "log": (lambda g, y, a: g / a,),
+    "log2": (lambda g, y, a: g / (a * math.log(2)),),
+    "log10": (lambda g, y, a: g / (a * math.log(10)),),
     "log1p": (lambda g, y, a: g / (a + 1),),
     "sin": (lambda g, y, a: g * a.cos(),),
     "cos": (lambda g, y, a: -(g * a.sin()),),
+    "sinh": (lambda g, y, a: g * a.cosh(),),
+    "cosh": (lambda g, y, a: g * a.sinh(),),
     "tanh": (lambda g, y, a: g.through_tanh(y),),
     "through_tanh": (lambda g, y, a, b: g.through_tanh(b), lambda g, y, a, b: g * (a * (b * -2))),
     "asin": (lambda g, y, a: g / (1 - a * a).sqrt(),),
     "acos": (lambda g, y, a: -(g / (1 - a * a).sqrt()),),
     "atan2": (
-        lambda g, y, a, b: g * (b / (a * a + b * b).maximum(1e-37)),
-        lambda g, y, a, b: -(g * (a / (a * a + b * b).maximum(1e-37))),
+        lambda g, y, a, b: g * _over_squared_length(b, a, b),
+        lambda g, y, a, b: -(g * _over_squared_length(a, a, b)),
     ),
     "asinh": (lambda g, y, a: g / (a * a + 1).sqrt(),),
     "acosh": (lambda g, y, a: g / (a * a - 1).sqrt(),),

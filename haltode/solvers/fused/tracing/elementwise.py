@@ -1,4 +1,4 @@
-"""torch's elementwise functions, in terms of the kernel's operations.
+"""torch's elementwise operators, in terms of the kernel's operations.
 
 Where a function has a kink, its rule has the derivative there that torch chooses.
 """
@@ -7,16 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.program.operations import OPERATIONS
-from haltode.solvers.fused.tracing.rules import (
-    RuleKind,
-    add_rule,
-    first_symbolic,
-    is_number,
-)
+from haltode.solvers.fused.tracing.rules import RuleKind, add_rule, first_symbolic, is_number
 from haltode.solvers.fused.tracing.symbolic import Symbolic
 
 
@@ -25,9 +18,12 @@ def _operation(name: str) -> Callable[..., Symbolic]:
 
 
 def _divide(a: Any, other: Any, rounding_mode: str | None = None) -> Symbolic:
-    if rounding_mode == "floor":  # By way of the remainder, which is exact, as torch does.
-        return ((a - _remainder(a, other)) / other).round()
-    return (a / other).trunc() if rounding_mode == "trunc" else a / other
+    if rounding_mode != "floor":
+        return (a / other).trunc() if rounding_mode == "trunc" else a / other
+    # By way of the remainder, which is exact, as torch does.
+    rest, quotient = _operation("fmod")(a, other), a / other
+    whole = ((a - rest) / other - (rest.sign() * other < 0)).round()
+    return rest.lift(other).eq(0).choose(quotient, whole.copysign(quotient)).detach()
 
 
 def _remainder(a: Any, other: Any) -> Symbolic:
@@ -36,13 +32,13 @@ def _remainder(a: Any, other: Any) -> Symbolic:
 
 
 def _power(base: Any, exponent: Any) -> Symbolic:
-    """A fixed whole or half exponent takes only products and a square root."""
-    if isinstance(exponent, Symbolic) or not isinstance(base, Symbolic):
+    """A small, fixed, whole or half exponent takes only products and a square root."""
+    if isinstance(exponent, Symbolic) or not abs(exponent) <= 20 or exponent % 0.5:
         return _operation("pow")(base, exponent)
     if exponent < 0:
         return _power(1 / base, -exponent)
     if exponent in (0, 1):
-        return base * 1 if exponent else base.apply("where", base, 1, 1)
+        return base if exponent else base.apply("where", base, 1, 1)
     if exponent % 1:
         root = base.sqrt() if exponent == 0.5 else base.apply("sqrt_cubed", base)
         return root if exponent < 2 else root * _power(base, exponent - 1.5)
@@ -51,8 +47,18 @@ def _power(base: Any, exponent: Any) -> Symbolic:
 
 
 def _clamp(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
-    x = x if min is None else (x < min).choose(min, x)
-    return x if max is None else (x > max).choose(max, x)
+    def bounded(x: Symbolic, beyond: Symbolic, bound: Any) -> Symbolic:
+        may_be_nan = isinstance(bound, Symbolic) or math.isnan(bound)
+        return (beyond + x.lift(bound).isnan() if may_be_nan else beyond).choose(bound, x)
+
+    x = x if min is None else bounded(x, x < min, min)
+    return x if max is None else bounded(x, x > max, max)
+
+
+def _lerp(start: Symbolic, end: Symbolic, weight: Any) -> Symbolic:
+    """From the nearer end, so that both ends are exact."""
+    weight, change = start.lift(weight), end - start
+    return (weight.abs() < 0.5).choose(start + weight * change, end - change * (1 - weight))
 
 
 def _hardtanh(x: Symbolic, min_val: Any = -1.0, max_val: Any = 1.0) -> Symbolic:
@@ -65,9 +71,12 @@ def _softplus(x: Symbolic, beta: Any = 1, threshold: Any = 20) -> Symbolic:
     return smooth if is_number(threshold, 20) else (scaled > threshold).choose(x, smooth)
 
 
-def _elu(x: Symbolic, alpha: Any = 1.0) -> Symbolic:
+def _elu(x: Symbolic, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Symbolic:
+    if not is_number(input_scale, 1):
+        below = ((x > 0).choose(0, x) * input_scale).expm1()
+        return (x > 0).choose(x, alpha * below) * scale
     elu = x.apply("elu", x)
-    return elu if is_number(alpha, 1) else (x > 0).choose(x, alpha * elu)
+    return (elu if is_number(alpha, 1) else (x > 0).choose(x, alpha * elu)) * scale
 
 
 def _gelu(x: Symbolic, approximate: str = "none") -> Symbolic:
@@ -76,13 +85,14 @@ def _gelu(x: Symbolic, approximate: str = "none") -> Symbolic:
     return x * (x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi))).sigmoid()
 
 
-def _prelu(x: Symbolic, weight: Symbolic) -> Symbolic:
-    by_channel = weight.reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else weight.reshape(())
-    return (x > 0).choose(x, x * by_channel)
+def _leaky_relu(x: Symbolic, negative_slope: Any = 0.01) -> Symbolic:
+    return (x > 0).choose(x, x * negative_slope)
 
 
-def _sinh(x: Symbolic) -> Symbolic:
-    return (x.expm1() - (-x).expm1()) * 0.5
+def _rrelu(x: Symbolic, noise: Symbolic, lower: Any, upper: Any, training: bool, _: Any) -> Any:
+    if training:
+        raise UntraceableError("draws random numbers, by `rrelu`")
+    return _leaky_relu(x, (lower + upper) / 2)
 
 
 def _sinc(x: Symbolic) -> Symbolic:
@@ -96,131 +106,89 @@ def _logit(x: Symbolic, eps: Any = None) -> Symbolic:
 
 
 def _xlogy(a: Any, b: Any) -> Symbolic:
-    a = first_symbolic(a, b).lift(a)
-    return a * (a.eq(0) * (b <= 0)).choose(1, b).log()
+    a, b = map(first_symbolic(a, b).lift, (a, b))
+    return a * (a.eq(0) * ((b <= 0) + b.eq(math.inf))).choose(1, b).log()
 
 
-def _nan_to_num(x: Symbolic, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Symbolic:
-    largest = x.graph.number_type.max
-    x = x.eq(math.inf).choose(largest if posinf is None else posinf, x)
-    x = x.eq(-math.inf).choose(-largest if neginf is None else neginf, x)
-    return x.ne(x).choose(nan or 0.0, x)
+def _log_add_exp(a: Symbolic, b: Symbolic) -> Symbolic:
+    gap = (a.eq(b) * a.isinf()).choose(0, a - b)
+    return (a < b).choose(b + gap.softplus(), a + (-gap).softplus())
 
 
-def _unless_training(x: Symbolic, p: Any = 0.5, training: bool = False) -> Symbolic:
-    """The recorder has refused a dropout that draws a mask."""
-    return x
+def _nan_to_num(x: Symbolic, nan: Any, posinf: Any, neginf: Any) -> Symbolic:
+    x = x.eq(math.inf).choose(posinf, x.eq(-math.inf).choose(neginf, x))
+    return x.isnan().choose(nan or 0.0, x)
 
 
 def _round(x: Symbolic, decimals: int = 0) -> Symbolic:
+    if decimals < 0:
+        return x.apply("round", x / 10.0**-decimals) * 10.0**-decimals
     return x.apply("round", x * 10.0**decimals) / 10.0**decimals
 
 
-def _where(condition: Symbolic, input: Any = None, other: Any = None) -> Symbolic:
-    if other is None:
-        raise UntraceableError("uses `where` to find indices")
-    return condition.choose(input, other)
-
-
-_FUNCTIONS: dict[str, Callable[..., Symbolic]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _operation(name) for name in OPERATIONS},
     "add": lambda a, other, alpha=1: a + other * alpha,
-    "sub subtract": lambda a, other, alpha=1: a - other * alpha,
+    "sub": lambda a, other, alpha=1: a - other * alpha,
     "rsub": lambda a, other, alpha=1: other - a * alpha,
-    "multiply": _operation("mul"),
-    "div divide true_divide truediv": _divide,
-    "floor_divide floordiv": lambda a, other: _divide(a, other, "floor"),
-    "remainder mod": _remainder,
-    "negative": _operation("neg"),
-    "positive pos": lambda x: x,
-    "absolute": _operation("abs"),
+    "div": _divide,
+    "floor_divide": lambda a, other: _divide(a, other, "floor"),
+    "remainder": _remainder,
     "sgn": _operation("sign"),
-    "addcmul": lambda c, tensor1, tensor2, value=1: c + tensor1 * value * tensor2,
-    "addcdiv": lambda c, tensor1, tensor2, value=1: c + tensor1 * value / tensor2,
-    "lerp": lambda start, end, weight: start + weight * (end - start),
+    "addcmul": lambda c, a, b, value=1: c + a * value * b,
+    "addcdiv": lambda c, a, b, value=1: c + a * value / b,
+    "lerp": _lerp,
     "reciprocal": lambda x: 1 / x,
-    "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "pow": _power,
-    "hypot": lambda a, b: (a * a + b * b).sqrt(),
     "ceil": lambda x: -(-x).floor(),
-    "fix": _operation("trunc"),
     "round": _round,
     "frac": lambda x: x - x.trunc(),
+    "fill": lambda x, value: x.lift(value),
+    "zero": lambda x: x.lift(0),
     # Comparisons and logic
-    "less": _operation("lt"),
-    "less_equal": _operation("le"),
-    "gt greater": lambda a, other: a > other,
-    "ge greater_equal": lambda a, other: a >= other,
-    "not_equal": _operation("ne"),
-    "logical_not": lambda x: x.eq(0),
-    "logical_and": lambda a, b: a.ne(0) * a.lift(b).ne(0),
-    "logical_or": lambda a, b: a.ne(0).maximum(a.lift(b).ne(0)),
-    "logical_xor": lambda a, b: a.ne(0).ne(a.lift(b).ne(0)),
+    "gt": lambda a, other: a > other,
+    "ge": lambda a, other: a >= other,
+    "logical_not bitwise_not": lambda x: x.eq(0),
+    "logical_and bitwise_and": lambda a, b: a.ne(0) * a.lift(b).ne(0),
+    "logical_or bitwise_or": lambda a, b: a.ne(0).maximum(a.lift(b).ne(0)),
+    "logical_xor bitwise_xor": lambda a, b: a.ne(0).ne(a.lift(b).ne(0)),
     "isnan": lambda x: x.ne(x),
     "isinf": lambda x: x.abs().eq(math.inf),
-    "isfinite": lambda x: x.abs() < math.inf,
-    "where": _where,
     "masked_fill": lambda x, mask, value: mask.choose(value, x),
     "heaviside": lambda x, values: x.eq(0).choose(values, x > 0),
-    "clamp clip": _clamp,
+    "clamp": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min=min),
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "fmax": lambda a, b: (b.isnan() + (a >= b)).choose(a, b),
     "fmin": lambda a, b: (b.isnan() + (a <= b)).choose(a, b),
     "nan_to_num": _nan_to_num,
     # The elementary functions
-    "exp2": lambda x: (x * math.log(2)).exp(),
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
     "logit": _logit,
     "xlogy": _xlogy,
-    "logaddexp": lambda a, b: (a < b).choose(b + (a - b).softplus(), a + (b - a).softplus()),
+    "logaddexp": _log_add_exp,
     "tan": lambda x: x.sin() / x.cos(),
     "sinc": _sinc,
-    "arcsin": _operation("asin"),
-    "arccos": _operation("acos"),
-    "atan arctan": lambda x: x.atan2(1),
-    "arctan2": _operation("atan2"),
-    "sinh": _sinh,
-    "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
-    "arcsinh": _operation("asinh"),
-    "arccosh": _operation("acosh"),
-    "atanh arctanh": lambda x: (x.log1p() - (-x).log1p()) * 0.5,
-    "ndtr": lambda x: (x * -math.sqrt(0.5)).erfc() * 0.5,
+    "atan": lambda x: x.atan2(1),
+    "atanh": lambda x: (x.log1p() - (-x).log1p()) * 0.5,
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     # Activations
-    "expit": _operation("sigmoid"),
     "softplus": _softplus,
     "silu": lambda x: x.apply("silu", x, x.sigmoid()),
     "elu": _elu,
-    "celu": lambda x, alpha=1.0: (x > 0).choose(x, alpha * _elu(x / alpha)),
-    "selu": lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
     "gelu": _gelu,
     "mish": lambda x: x * x.softplus().tanh(),
-    "leaky_relu": lambda x, negative_slope=0.01: (x > 0).choose(x, x * negative_slope),
-    "rrelu": lambda x, lower, upper, training: (x > 0).choose(x, x * (lower + upper) * 0.5),
-    "prelu": _prelu,
+    "leaky_relu _prelu_kernel": _leaky_relu,
+    "rrelu_with_noise": _rrelu,
     "hardtanh": _hardtanh,
-    "relu6": lambda x: _hardtanh(x, 0, 6),
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "softsign": lambda x: x / (x.abs() + 1),
-    "logsigmoid": lambda x: (x < 0).choose(x - x.softplus(), -(-x).softplus()),
-    "tanhshrink": lambda x: x - x.tanh(),
+    "log_sigmoid_forward": lambda x: (x < 0).choose(x - x.softplus(), -(-x).softplus()),
     "softshrink": lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
     "hardshrink": lambda x, lambd=0.5: (x.abs() <= lambd).choose(0, x),
     "threshold": lambda x, threshold, value: (x <= threshold).choose(value, x),
-    "dropout dropout1d dropout2d dropout3d alpha_dropout": _unless_training,
-    "data": _operation("detach"),
 }
 for _names, _function in _FUNCTIONS.items():
     add_rule(_names, _function, RuleKind.ELEMENTWISE)
-
-_BITWISE = {"not": "invert", "and": "and", "or": "or", "xor": "xor"}
-for _logical, _operator in _BITWISE.items():
-    add_rule(f"bitwise_{_logical} {_operator}", _FUNCTIONS[f"logical_{_logical}"], RuleKind.LOGICAL)
-add_rule(
-    "where", lambda x, condition, other: condition.choose(x, other), RuleKind.ELEMENTWISE, Tensor
-)

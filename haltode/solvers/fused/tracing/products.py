@@ -5,188 +5,96 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.rearranging import cat, pad, stack
-from haltode.solvers.fused.tracing.rules import add_rule, rule
-from haltode.solvers.fused.tracing.symbolic import ROWS, Symbolic
+from haltode.solvers.fused.tracing.rules import rule
+from haltode.solvers.fused.tracing.symbolic import ROWS, Symbolic, common_mark, pack
 
 _MOST_WRITTEN_OUT = 40_000  # products of one sample's numbers, in one call
 _LARGEST_SYSTEM = 8
 
 
-@rule("matmul mm bmm mv dot")
+@rule("mm bmm")
 def matmul(a: Symbolic, b: Symbolic) -> Symbolic:
-    if a.ndim == 1:
-        return matmul(a[None], b).squeeze(-1 if b.ndim == 1 else -2)
-    if b.ndim == 1:
-        return matmul(a, b[:, None])[..., 0]
-    if a.is_shared and not b.is_shared:
-        return matmul(b.transpose(-1, -2), a.transpose(-1, -2)).transpose(-1, -2)
-    leading, columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), b.transpose(-1, -2)
-    if b.is_shared:
-        a, columns = (x.expand(leading + x.shape[-2:]) for x in (a, columns))
-        products = [a[i].times_matrix(columns[i]) for i in np.ndindex(leading)]
-        return stack(products).reshape(leading + products[0].shape)
-    if math.prod((*leading, *a.shape[-2:], b.shape[-1])) > ROWS * _MOST_WRITTEN_OUT:
+    """Of two matrices, or of two stacks of them."""
+    rows, columns = a, b.transpose(-1, -2)
+    if (columns.scalars <= 0).all():
+        return _times_shared(rows, columns)
+    if (rows.scalars <= 0).all():
+        return _times_shared(columns, rows).transpose(-1, -2)
+    if math.prod((*a.shape, b.shape[-1])) > ROWS * _MOST_WRITTEN_OUT:
         raise UntraceableError("multiplies large matrices that both depend on the sample")
-    return (a[..., :, None, :] * columns[..., None, :, :]).sum_of_last_axis()
+    return (rows[..., :, None, :] * columns[..., None, :, :]).sum_of_last_axis()
 
 
-@rule("linear")
+def _times_shared(x: Symbolic, weights: Symbolic) -> Symbolic:
+    """x weightsᵀ. Shared numbers have the marks of rows if they were repeated for the batch."""
+    if x.ndim > 2:
+        return stack([_times_shared(x[i], weights[i]) for i in range(x.shape[0])])
+    product = x.times_matrix(weights)
+    marks = np.broadcast_arrays(product.marks, common_mark(weights.marks, -1))
+    return x.like(pack(product.scalars, common_mark(np.stack(marks), 0)))
+
+
+@rule("mv dot")
+def times_vector(a: Symbolic, b: Symbolic) -> Symbolic:
+    return matmul(a.reshape(-1, b.shape[0]), b[:, None]).reshape(a.shape[:-1])
+
+
 def linear(x: Symbolic, weight: Symbolic, bias: Symbolic | None = None) -> Symbolic:
     plain_bias = bias is None or (bias.is_shared and bias.shape == weight.shape[:1])
-    if weight.ndim == 2 and weight.is_shared and plain_bias:
+    if weight.is_shared and plain_bias:
         return x.times_matrix(weight, bias)
-    product = matmul(x, weight.t())
+    product = matmul(x.reshape(-1, x.shape[-1]), weight.transpose(0, 1))
+    product = product.reshape(x.shape[:-1] + weight.shape[:1])
     return product if bias is None else product + bias
 
 
-add_rule("addmm baddbmm addmv", lambda c, a, b, beta=1, alpha=1: c * beta + matmul(a, b) * alpha)
-add_rule("outer ger", lambda a, b: a[:, None] * b)
-add_rule("vecdot", lambda a, b, dim=-1: (a * b).sum(dim))
+@rule("addmm baddbmm addmv")
+def add_product(c: Symbolic, a: Symbolic, b: Symbolic, beta: float, alpha: float) -> Symbolic:
+    if b.ndim == 2 and alpha == beta == 1:
+        return linear(a, b.transpose(0, 1), c)
+    product = (times_vector if b.ndim == 1 else matmul)(a, b) * alpha
+    return c * beta + product if beta else product
 
 
-@rule("bilinear")
-def bilinear(a: Symbolic, b: Symbolic, weight: Symbolic, bias: Any = None) -> Symbolic:
-    product = einsum("...i,oij,...j->...o", a, weight, b)
-    return product if bias is None else product + bias
+@rule("_trilinear")
+def bilinear(a: Symbolic, weight: Symbolic, b: Symbolic, *axes: Any) -> Symbolic:
+    if axes[:4] != ([1, 3], [0], [1, 2], [2, 3]):  # Those are what `F.bilinear` passes.
+        raise UntraceableError("uses the operation `_trilinear`")
+    halfway = linear(b, weight.flatten(0, 1)).reshape(-1, *weight.shape[:2])
+    return (halfway * a[:, None]).sum_of_last_axis()
 
 
-def _gates(x: Symbolic, h: Symbolic, *weights: Any) -> tuple[Symbolic, Symbolic]:
-    """Of a recurrent cell, from its input and from its state. The biases follow both weights."""
-    return linear(x, *weights[0::2]), linear(h, *weights[1::2])
-
-
-add_rule("rnn_tanh_cell", lambda *args: Symbolic.__add__(*_gates(*args)).tanh())
-add_rule("rnn_relu_cell", lambda *args: Symbolic.__add__(*_gates(*args)).relu())
-
-
-@rule("gru_cell")
-def gru_cell(x: Symbolic, h: Symbolic, *weights: Any) -> Symbolic:
-    of_x, of_h = (part.chunk(3, 1) for part in _gates(x, h, *weights))
-    reset, update = ((of_x[i] + of_h[i]).sigmoid() for i in (0, 1))
-    return (of_x[2] + reset * of_h[2]).tanh().lerp(h, update)
-
-
-@rule("lstm_cell")
-def lstm_cell(x: Symbolic, state: Sequence[Symbolic], *weights: Any) -> list[Symbolic]:
-    enter, forget, new, leave = Symbolic.__add__(*_gates(x, state[0], *weights)).chunk(4, 1)
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
-    return [leave.sigmoid() * cell.tanh(), cell]
-
-
-@rule("scaled_dot_product_attention")
-def attention(query: Symbolic, key: Symbolic, value: Symbolic, *, scale: Any = None) -> Symbolic:
-    scores = matmul(query, key.transpose(-1, -2))
-    return matmul(
-        (scores * (query.shape[-1] ** -0.5 if scale is None else scale)).softmax(-1), value
-    )
-
-
-@rule("cross")
-def cross(a: Symbolic, b: Symbolic, dim: int = -1) -> Symbolic:
+@rule("linalg_cross")
+def cross(a: Symbolic, b: Symbolic, dim: int) -> Symbolic:
     return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
 
 
-def _legacy_cross(a: Symbolic, b: Symbolic, dim: int | None = None) -> Symbolic:
-    """Without an axis, `torch.cross` takes the first of length 3."""
-    return cross(a, b, a.shape.index(3) if dim is None else dim)
-
-
-for _namespace in (torch, torch.Tensor):
-    add_rule("cross", _legacy_cross, only=_namespace)
-
-
-@rule("tensordot")
-def tensordot(a: Symbolic, b: Symbolic, dims: Any = 2, out: None = None) -> Symbolic:
-    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
-    a, b = a.with_axes_last(list(left)), b.with_axes_last(list(right))
-    return linear(a, b.reshape(-1, b.shape[-1])).reshape(a.shape[:-1] + b.shape[:-1])
-
-
-add_rule("inner", lambda a, b: tensordot(a, b, [[-1], [-1]]))
-
-
-@rule("einsum")
-def einsum(equation: str, *operands: Any) -> Symbolic:
-    """The operands are contracted from left to right, each pair by one `matmul`."""
-    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    # The axes of an ellipsis get letters of their own, counted from the last.
-    hidden = max(x.ndim - len(s) + 3 for s, x in zip(inputs.split(","), operands, strict=True))
-    letters = "".join(chr(0x3B1 + i) for i in range(hidden if "..." in inputs else 0))
-    labels = [
-        s.replace("...", letters[len(letters) - (x.ndim - len(s) + 3) :])
-        for s, x in zip(inputs.split(","), operands, strict=True)
-    ]
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    letters = "".join(c for c in letters if any(c in own for own in labels))
-    output = output.replace("...", letters)
-
-    result, own = _diagonals(operands[0], labels[0])
-    for i in range(1, len(operands)):
-        needed = output + "".join(labels[i + 1 :])
-        result, own = _contract(result, own, *_diagonals(operands[i], labels[i]), needed)
-    summed = [c for c in own if c not in output]
-    return _grouped(result, own, [*output, summed]).sum_of_last_axis()
-
-
-def _diagonals(x: Symbolic, labels: str) -> tuple[Symbolic, str]:
-    """A label that is repeated within one operand picks a diagonal."""
-    for label in dict.fromkeys(labels):
-        while labels.count(label) > 1:
-            x = x.diagonal(0, labels.index(label), labels.rindex(label))
-            labels = labels.replace(label, "", 1)[::-1].replace(label, "", 1)[::-1] + label
-    return x, labels
-
-
-def _grouped(x: Symbolic, labels: str, groups: Sequence[Sequence[str]]) -> Symbolic:
-    """With one axis for each group of labels."""
-    sizes = [math.prod(x.shape[labels.index(c)] for c in group) for group in groups]
-    return x.permute([labels.index(c) for group in groups for c in group]).reshape(sizes)
-
-
-def _contract(a: Symbolic, left: str, b: Symbolic, right: str, needed: str) -> tuple[Symbolic, str]:
-    """The product of two operands, summed over the labels that both have and nothing else needs."""
-    size = dict(zip(left, a.shape, strict=True))
-    size |= {c: max(n, size.get(c, 1)) for c, n in zip(right, b.shape, strict=True)}
-    a, b = a.expand([size[c] for c in left]), b.expand([size[c] for c in right])
-    kept = [c for c in left if c in right and c in needed]
-    summed = [c for c in left if c in right and c not in needed]
-    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
-    product = matmul(
-        _grouped(a, left, [kept, rows, summed]), _grouped(b, right, [kept, summed, columns])
-    )
-    labels = "".join(kept + rows + columns)
-    return product.reshape([size[c] for c in labels]), labels
-
-
-@rule("conv1d conv2d")
+@rule("convolution")
 def convolve(
     x: Symbolic,
     weight: Symbolic,
-    bias: Symbolic | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
+    bias: Symbolic | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
 ) -> Symbolic:
     """For small ones, such as the stencil of a PDE: a linear layer on the patch at each place."""
+    if transposed:
+        raise UntraceableError("uses a transposed convolution")
     axes = weight.ndim - 2
-    stride, dilation = (np.broadcast_to(option, axes).tolist() for option in (stride, dilation))
+    stride, padding, dilation = (
+        np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation)
+    )
     spans = [d * (size - 1) + 1 for d, size in zip(dilation, weight.shape[2:], strict=True)]
-    if padding == "same":
-        sides = [((span - 1) // 2, span // 2) for span in spans]
-    else:
-        sides = [
-            (p, p) for p in np.broadcast_to(0 if padding == "valid" else padding, axes).tolist()
-        ]
-    padded = pad(x, [side for pair in reversed(sides) for side in pair]).elements
+    padded = pad(x, [side for side in reversed(padding) for _ in range(2)]).elements
     windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-axes, 0)))
-    every: Any = [slice(None, None, step) for step in stride + dilation]
+    every: Any = [slice(None, None, step) for step in (*stride, *dilation)]
     picked = windows[..., *every]
     patches = x.like(np.moveaxis(picked, -2 * axes - 1, -axes - 1).copy()).flatten(-axes - 1)
     biases = [None] * groups if bias is None else bias.chunk(groups)
@@ -194,10 +102,12 @@ def convolve(
     return cat([linear(*part) for part in parts], -1).movedim(-1, -axes - 1)
 
 
-@rule("solve")
-def solve_system(a: Symbolic, b: Symbolic) -> Symbolic:
+@rule("_linalg_solve_ex")
+def solve_system(a: Symbolic, b: Symbolic, left: bool = True, check_errors: bool = False) -> Any:
     """For small systems, such as a mass matrix: Gauss–Jordan elimination with partial pivoting."""
     size = a.shape[-1]
+    if not left:
+        raise UntraceableError("solves a linear system from the right")
     if size > _LARGEST_SYSTEM:
         raise UntraceableError(f"solves a linear system of more than {_LARGEST_SYSTEM} equations")
     if b.ndim == 1 or b.shape == a.shape[:-1]:
@@ -219,7 +129,7 @@ def _eliminate(a: Symbolic, b: Symbolic) -> Symbolic:
     return stack(rows, -2)
 
 
-@rule("inv inverse")
-def invert(a: Symbolic) -> Symbolic:
+@rule("linalg_inv_ex")
+def invert(a: Symbolic, check_errors: bool) -> Symbolic:
     identity = a.lift(1).expand(a.shape[-1]).diag_embed()
     return solve_system(a, identity.expand(a.shape))

@@ -1,27 +1,20 @@
-"""The functions that make, convert, move and pick elements, and compute nothing."""
+"""The operators that copy, move and pick elements, and compute nothing. Views need no rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from haltode._torch import tree_leaves, tree_map
-from haltode.core.interpolant import Interpolant, interpolate
+from haltode.core.interpolant import interpolate
 from haltode.solvers.fused.program.graph import LookupTable, UntraceableError
-from haltode.solvers.fused.tracing.rules import (
-    RULES,
-    Rule,
-    RuleKind,
-    add_rule,
-    first_symbolic,
-    rule,
-    spellings,
-)
+from haltode.solvers.fused.tracing.rules import RuleKind, add_rule, first_symbolic, rule
 from haltode.solvers.fused.tracing.symbolic import Symbolic
 
+aten = torch.ops.aten
+SELECTING = RuleKind.SELECTING
 _MOST_CHOICES = 64  # An index that depends on the sample picks among so many, or from a table.
 
 
@@ -39,103 +32,86 @@ def on_elements(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+for _name in ("cat", "stack", "flip", "roll", "rot90", "repeat", "tril", "triu", "diag_embed"):
+    add_rule(_name, on_elements(getattr(aten, _name)), SELECTING)
+add_rule("diagonal_copy", on_elements(aten.diagonal_copy), SELECTING)
+add_rule("clone _to_copy", lambda x, **_: x, SELECTING)
+add_rule("copy", lambda x, source, non_blocking=False: x.lift(source), SELECTING)
+
 for _name in [
-    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"),
-    *("squeeze", "unsqueeze", "atleast_1d", "atleast_2d", "contiguous", "clone"),
-    *("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT"),
-    *("expand", "expand_as", "broadcast_to", "broadcast_tensors", "repeat", "tile"),
-    *("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"),
-    *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind", "narrow", "select"),
-    *("flip", "fliplr", "roll", "rot90", "diag", "diagonal", "diag_embed", "tril", "triu"),
+    *("reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim", "expand"),
+    *("clone", "chunk", "unbind", "narrow", "roll", "diag_embed"),
 ]:
-    for _spelling in spellings(_name):
-        RULES[_spelling] = Rule(_name, on_elements(_spelling), RuleKind.REARRANGING)
-    if hasattr(Tensor, _name):
-        Symbolic.methods[_name] = on_elements(getattr(Tensor, _name))
-RULES[Tensor.unfold] = Rule("unfold", on_elements(Tensor.unfold), RuleKind.REARRANGING)
+    Symbolic.methods[_name] = on_elements(getattr(Tensor, _name))
+Symbolic.methods["to"] = lambda x, like: x  # for `interpolate`
 stack, cat = on_elements(torch.stack), on_elements(torch.cat)
 
-# The replay converts a result to its type.
-add_rule("to type type_as as_tensor float double long int bool cpu", lambda x, *_, **__: x)
-add_rule("copy", lambda x, source, non_blocking=False: x.lift(source))
-add_rule("fill", lambda x, value: x.lift(value))
-add_rule("zero", lambda x: x.lift(0))
 
-for _names, _value in (("zeros empty", 0), ("ones", 1)):
-    for _form in ("{}", "{}_like", "new_{}"):
-        add_rule(
-            " ".join(map(_form.format, _names.split())),
-            lambda *_, x=_value, **__: x,
-            RuleKind.FILLING,
-        )
-add_rule("full", lambda size, fill_value, **_: fill_value, RuleKind.FILLING)
-add_rule("full_like", lambda x, fill_value, **_: fill_value, RuleKind.FILLING)
-add_rule("new_full", lambda x, size, fill_value, **_: fill_value, RuleKind.FILLING)
+@rule("constant_pad_nd", SELECTING)
+def pad(x: Symbolic, sides: Sequence[int], value: Any = 0) -> Symbolic:
+    return on_elements(aten.constant_pad_nd)(x, sides, int(x.lift(value).elements))
 
 
-@rule("pad")
-def pad(x: Symbolic, pad: Any, mode: str = "constant", value: Any = None) -> Symbolic:
-    if mode == "constant":
-        return on_elements(F.pad)(x, pad, value=int(x.lift(value or 0).elements))
-    # torch has the other modes for floating-point numbers only. Elements fit in those exactly.
-    return on_elements(lambda elements: F.pad(elements.double(), pad, mode).long())(x)
+def _by_way_of_floats(operator: Any) -> Callable[..., Any]:
+    """For an operator that torch has for floating-point numbers only. Elements fit in those."""
+    return on_elements(lambda elements, *args: operator(elements.double(), *args).long())
 
 
-@rule("repeat_interleave", RuleKind.INDEXING)
-def repeat_interleave(x: Symbolic, repeats: Any, dim: int | None = None, **_: Any) -> Symbolic:
-    return on_elements(torch.repeat_interleave)(x, _fixed(repeats), dim)
+for _name in ("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"):
+    add_rule(_name, _by_way_of_floats(getattr(aten, _name)), SELECTING)
 
 
-@rule("getitem", RuleKind.INDEXING)
-def get_item(x: Symbolic, index: Any) -> Symbolic:
-    parts = list(index) if isinstance(index, tuple) else [index]
-    moving = [i for i, part in enumerate(parts) if isinstance(part, Symbolic)]
+def _fixed_indices(indices: Sequence[Symbolic | None]) -> list[Any]:
+    return [index if index is None else index.as_indices() for index in indices]
+
+
+@rule("index", SELECTING)
+def get_items(x: Symbolic, given: Sequence[Symbolic | None]) -> Symbolic:
+    indices = _fixed_indices(given)
+    moving = [axis for axis, index in enumerate(indices) if isinstance(index, Symbolic)]
     if not moving:
-        return on_elements(Tensor.__getitem__)(x, index)
-    place = moving[0]
-    before, after = _fixed(parts[:place]), _fixed(parts[place + 1 :])
-    axis = sum(part is not None for part in before)
-    if any(part is ... for part in before):
-        axis = x.ndim - 1 - sum(part is not None for part in after)
+        return on_elements(aten.index)(x, indices)
+    axis, *others = moving
+    if others:
+        raise UntraceableError("indexes along several axes by values that depend on the sample")
+    before, index, after = indices[:axis], indices[axis], indices[axis + 1 :]
+    index = (index < 0).choose(index + x.shape[axis], index)
     if not before and not after:
-        return index_select(x, 0, parts[place])
-    return _pick(x, axis, parts[place], lambda source, i: source[*before, i, *after])
+        return index_select(x, 0, index)
+    return _pick(x, axis, index, lambda source, i: aten.index(source, [*before, i, *after]))
 
 
-@rule("index_select", RuleKind.INDEXING)
-def index_select(x: Symbolic, dim: int, index: Any) -> Symbolic:
-    if not isinstance(index, Symbolic):
-        return on_elements(torch.index_select)(x, dim, index)
-    scalars = x.scalars.ravel()
-    if dim == 0 and x.is_shared and (np.diff(scalars) == -1).all():
-        table = LookupTable(False, -int(scalars[0]), len(scalars) // x.shape[0], x.shape[0])
-        items = (index < 0).choose(index + table.length, index).look_up(table)
-        return items.reshape(index.shape + x.shape[1:])
+@rule("index_select", SELECTING)
+def index_select(x: Symbolic, dim: int, index: Symbolic) -> Symbolic:
     leading: Any = (slice(None),) * (dim % x.ndim)
+    if isinstance(fixed := index.as_indices(), Tensor):
+        return x[(*leading, fixed.numpy())]
+    scalars = x.scalars.ravel()
+    if not leading and x.is_shared and (np.diff(scalars) == -1).all():
+        _require_within(index, x.shape[0])
+        table = LookupTable(False, -int(scalars[0]), len(scalars) // x.shape[0], x.shape[0])
+        return index.look_up(table).reshape(index.shape + x.shape[1:])
     return _pick(x, dim, index, lambda source, i: source[(*leading, i)])
 
 
-@rule("embedding", RuleKind.INDEXING)
-def embedding(index: Any, weight: Symbolic, **options: Any) -> Symbolic:
-    if any(
-        value is not None and value is not False for k, value in options.items() if k != "norm_type"
-    ):
+@rule("embedding", SELECTING)
+def embedding(weight: Symbolic, index: Symbolic, padding: int, scaled: bool, sparse: bool) -> Any:
+    if padding >= 0 or scaled or sparse:
         raise UntraceableError("uses `embedding` with options")
-    return get_item(weight, index)
+    return index_select(weight, 0, index)
 
 
-@rule("gather", RuleKind.INDEXING)
-def gather(x: Symbolic, dim: int, index: Any) -> Symbolic:
-    if isinstance(index, Symbolic):
-        return _pick(x, dim, index, lambda source, i: source.gather(dim, i))
-    return on_elements(torch.gather)(x, dim, index)
+@rule("gather", SELECTING)
+def gather(x: Symbolic, dim: int, index: Symbolic, sparse_grad: bool = False) -> Symbolic:
+    if isinstance(fixed := index.as_indices(), Tensor):
+        return on_elements(torch.gather)(x, dim, fixed)
+    return _pick(x, dim, index, lambda source, i: source.gather(dim, i))
 
 
-@rule("take_along_dim", RuleKind.INDEXING)
-def take_along_dim(x: Symbolic, indices: Any, dim: int) -> Symbolic:
-    if isinstance(indices, Symbolic):
-        return _pick(x, dim, indices, lambda source, i: source.take_along_dim(i, dim))
-    return on_elements(torch.take_along_dim)(x, indices, dim)
+def _require_within(index: Symbolic, size: int) -> None:
+    """torch raises for any other index."""
+    (index >= 0).require()
+    (index < size).require()
 
 
 def _pick(
@@ -145,55 +121,54 @@ def _pick(
     size, count = x.shape[axis], index.elements.size
     if size > _MOST_CHOICES:
         raise UntraceableError(f"picks among more than {_MOST_CHOICES} entries by a computed index")
+    _require_within(index, size)
     # Taking from a tensor that holds the indices along the axis gives each result its own index.
     shape = [count if i == axis % x.ndim else 1 for i in range(x.ndim)]
     indices = index.reshape(shape).expand(
-        [max(pair) if pair[0] == 1 else count for pair in zip(shape, x.shape, strict=True)]
+        [count if i == axis % x.ndim else length for i, length in enumerate(x.shape)]
     )
     places = torch.from_numpy(np.arange(count).reshape(index.shape))
     wanted = on_elements(take)(indices, places)
-    wanted = (wanted < 0).choose(wanted + size, wanted)
     result = x.lift(np.nan)
     for i in range(size):
         result = wanted.eq(i).choose(on_elements(take)(x, torch.full_like(places, i)), result)
     return result
 
 
-def _fixed(index: Any) -> Any:
-    if any(isinstance(leaf, Symbolic) for leaf in tree_leaves(index)):
-        raise UntraceableError("indexes by values that depend on the sample")
-    return index
+@rule("scatter", SELECTING)
+def scatter(x: Symbolic, dim: int, index: Symbolic, source: Any) -> Symbolic:
+    source = x.lift(source)
+    if source.ndim:
+        source = source[tuple(map(slice, index.shape))]
+    source = source.expand(index.shape)
+    if isinstance(fixed := index.as_indices(), Tensor):
+        return on_elements(torch.scatter)(x, dim, fixed, source)
+    _require_within(index, x.shape[dim])
+    x, index, source = (part.movedim(dim, -1) for part in (x, index, source))
+    if index.shape[:-1] != x.shape[:-1]:
+        raise UntraceableError("scatters into a part of a tensor by a computed index")
+    places = stack([x.lift(i) for i in range(x.shape[-1])])
+    for j in range(index.shape[-1]):
+        x = index[..., j, None].eq(places).choose(source[..., j, None], x)
+    return x.movedim(-1, dim)
 
 
-def _set_item(x: Symbolic, index: Any, value: Any) -> Symbolic:
-    value = x.lift(value)
-    if isinstance(index, Symbolic):  # The recorder lets only a mask through here.
-        if value.ndim:
-            raise UntraceableError(
-                "assigns several values through a mask that depends on the sample"
-            )
-        return index.reshape(index.shape + (1,) * (x.ndim - index.ndim)).choose(value, x)
-    elements = torch.from_numpy(x.elements.copy())
-    elements[_fixed(index)] = torch.from_numpy(value.elements)
-    return x.like(elements.numpy())
+@rule("index_put", SELECTING)
+def put_items(x: Symbolic, given: Any, value: Symbolic, accumulate: bool = False) -> Symbolic:
+    indices = _fixed_indices(given)
+    if accumulate or any(isinstance(index, Symbolic) for index in indices):
+        raise UntraceableError("assigns to an index that depends on the sample, or accumulates")
+    return on_elements(aten.index_put)(x.clone(), indices, value)
 
 
-RULES[Tensor.__setitem__] = Rule("setitem", _set_item, RuleKind.INDEXING, in_place=True)
-
-
-@rule("index_add", RuleKind.INDEXING)
-def index_add(x: Symbolic, dim: int, index: Any, source: Symbolic, alpha: Any = 1) -> Symbolic:
+@rule("index_add")
+def index_add(x: Symbolic, dim: int, index: Symbolic, source: Symbolic, alpha: Any = 1) -> Symbolic:
+    if not isinstance(fixed := index.as_indices(), Tensor):
+        raise UntraceableError("adds at an index that depends on the sample")
     result, source = x.clone().movedim(dim, 0), (source * alpha).movedim(dim, 0)
-    for i, target in enumerate(_fixed(index).tolist()):
+    for i, target in enumerate(fixed.reshape(-1).tolist()):
         result.elements[target] = (result[target] + source[i]).elements
     return result.movedim(0, dim)
-
-
-@rule("one_hot")
-def one_hot(x: Symbolic, num_classes: int) -> Symbolic:
-    if num_classes < 0:
-        raise UntraceableError("uses `one_hot` without `num_classes`")
-    return stack([x.eq(i) for i in range(num_classes)], -1)
 
 
 def call_interpolant(
@@ -222,6 +197,3 @@ def call_interpolant(
     piece = piece.minimum(last_knot - 1).maximum(0)
     out = interpolate(kind, derivative, t, piece, times.length - 1, time_at, value_at)
     return out * t.eq(asked) if derivative else out
-
-
-RULES[Interpolant._sample] = Rule("Interpolant", call_interpolant, RuleKind.OTHER)

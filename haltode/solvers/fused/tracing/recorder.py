@@ -5,52 +5,31 @@ cheap because an operation really runs only the first time that it comes at its 
 recording. After that the same result is handed back, whose values nothing reads.
 
 Work that no sample touches is left to torch, which also carries its gradient. Its results become
-inputs of the program, as Python numbers do.
+inputs of the program, as Python numbers do. A tensor that may have been made for the batch, such as
+`zeros(len(y))`, is both: it is recorded, and it is real until a sample is written into it.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import TorchFunctionMode
 
 from haltode import _torch
 from haltode.core.functions import refuse_varying_layer
 from haltode.core.interpolant import Interpolant
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind, spellings
+from haltode.solvers.fused.tracing.arguments import map_tensors, numbers_in, tensors_in
+from haltode.solvers.fused.tracing.number_types import check_type
+from haltode.solvers.fused.tracing.symbolic import ROWS
+from haltode.solvers.fused.tracing.traits import Traits, traits_of
 
-
-def _named(names: str) -> frozenset[Any]:
-    return frozenset(spelling for name in names.split() for spelling in spellings(name))
-
-
-_QUESTIONS = _named(
-    "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cpu is_cuda "
-    "is_mps is_sparse is_nested is_floating_point is_complex is_contiguous stride"
-)
-_RANDOM = _named(
-    "rand randn randint randperm rand_like randn_like randint_like normal normal_ uniform_ random_ "
-    "bernoulli bernoulli_ poisson multinomial exponential_ cauchy_ log_normal_ geometric_ "
-    "gumbel_softmax"
-)
-_INTO_PYTHON = _named("item tolist numpy __bool__ __int__ __float__ __index__ __array__ __repr__")
-# These take only the type and the device of one argument: the second, or the first.
-_TYPED_BY_SECOND, _TYPED_BY_FIRST = _named("to type_as"), _named("new_tensor")
-# If the result of these has an axis for the batch, it is traced although no sample is in it yet.
-_NEW = _named("new_zeros new_ones new_empty new_full")
-_FOR_THE_BATCH = _NEW | _named(
-    "zeros ones empty full expand broadcast_to repeat tile repeat_interleave"
-)
-_SPECIAL = _FOR_THE_BATCH | _TYPED_BY_SECOND | _TYPED_BY_FIRST | {Interpolant._sample}
-_REQUIRES_GRAD: Any = Tensor.requires_grad
 _PLAIN, _SEQUENCES = (Tensor, nn.Parameter), (list, tuple)
-# The state's type holds the values of these.
-_EXACT_TYPES = (torch.float32, torch.bool, torch.int64, torch.int32)
-_INDEXING, _OTHER = RuleKind.INDEXING, RuleKind.OTHER
+_FROM_DATA = ("tensor", "as_tensor", "new_tensor", "asarray", "new")
 
 
 def _count_with_two_lists() -> int:
@@ -67,11 +46,12 @@ class Reference(NamedTuple):
 
     source: str  # "traced", "shared" or "number"
     number: int
-    outline: object = None  # a shared tensor's shape and type, and whether it requires grad
+    # A shared tensor's shape, strides, type and whether it requires grad; or if a number is whole.
+    outline: Any = None
 
 
 class Indices(NamedTuple):
-    """A shared tensor of indices or a mask, whose values are part of the record."""
+    """A shared tensor of indices, sizes or truth values, whose values are part of the record."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -95,8 +75,8 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     detached: bool  # It was made under `no_grad`.
-    # Of each result: its number among the traced tensors, its shape, its strides and its type.
-    results: tuple[tuple[int, torch.Size, tuple[int, ...], torch.dtype], ...]
+    # Of each result: its number among the traced tensors, its shape and its type.
+    results: tuple[tuple[int, torch.Size, torch.dtype], ...]
 
 
 class StopTracing(BaseException):
@@ -111,10 +91,7 @@ class Memo:
         self.new: list[Tensor] = []  # those of its results that no earlier call has returned
         self.container: Any = None  # the type that holds the results, or None for a single tensor
         self.next: dict[object, Memo] = {}
-        # At the end of a recording: its size, its models, and the batches that it is checked for.
-        self.numbers = 0
-        self.built: dict[object, Any] = {}  # by which tensors have tangents
-        self.checked_batch_sizes: set[int] = set()
+        self.known: Any = None  # At the end of a recording, what has been found out about it.
 
 
 class Recorder(TorchFunctionMode):
@@ -122,125 +99,200 @@ class Recorder(TorchFunctionMode):
 
     Args:
         memo, traced: The earlier recordings, and each of their tensors by its id.
-        rows: How many the functions get.
-        for_the_batch: What another recording decided about each new tensor, to do the same.
     """
 
-    def __init__(
-        self,
-        memo: Memo,
-        traced: dict[int, Reference],
-        dtype: torch.dtype,
-        rows: int,
-        for_the_batch: Iterator[bool] | None = None,
-    ) -> None:
+    def __init__(self, memo: Memo, traced: dict[int, Reference], dtype: torch.dtype) -> None:
         self.path = [memo]
         self.shared: list[Tensor] = []
-        self.versions: list[int] = []
         self.numbers: list[float] = []
-        self.decisions: list[bool] = []
         self.reason: str | None = None
         self.row_tables: dict[int, int] = {}  # where each interpolant of `args` is in the data
-        self.rows, self._for_the_batch = rows, for_the_batch
+        # Once the functions know the size of the batch, it may be in any Python number. These are
+        # the ones that they then pass to calls which are not recorded.
+        self.asked_size = False
+        self.other_numbers: list[object] = []
         self._traced, self._dtype, self._dual_level = traced, dtype, _torch.dual_level()
         self._tensors: list[Tensor] = []
         self._shared: dict[int, Reference] = {}
+        # The real tensors that are recorded too, by id; and the ids of those with no sample yet.
+        self._real: dict[int, Tensor] = {}
+        self._without_sample: set[int] = set()
 
     def calls(self) -> tuple[Call, ...]:
         return tuple(memo.call for memo in self.path if memo.call)
+
+    def has_sample(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._traced and id(tensor) not in self._without_sample
 
     def add_input(self, source: tuple[object, ...], make: Callable[[], Tensor]) -> Tensor:
         """`source` says what the tensor is, and must settle its shape and type."""
         return self._remembered(("input", source, (), False), make)
 
     def add_output(self, tensor: Tensor, name: str, number: int) -> None:
-        self._remembered(("output", (self._encode(tensor, _OTHER), name, number), (), False), tuple)
+        self._remembered(("output", (self._encode(tensor), name, number), (), False), tuple)
 
-    def has_leaked(self) -> bool:
-        """Whether the functions have kept any traced tensor. Otherwise just two lists hold each."""
-        return max(map(sys.getrefcount, self._tensors)) > _HELD_BY_TWO_LISTS
+    def finish(self) -> None:
+        """Raises `UntraceableError` if the functions have kept a tensor that has stale values."""
+        written = [weakref.ref(x) for x in self._real.values() if self.has_sample(x)]
+        for identity in self._real:
+            del self._traced[identity]
+        self._real.clear()
+        if max(map(sys.getrefcount, self._tensors)) > _HELD_BY_TWO_LISTS or any(
+            tensor() is not None for tensor in written
+        ):
+            self._show_lost_gradients()
+            raise UntraceableError("keep a tensor for later, such as in a list or an attribute")
+        self._tensors.clear()
+
+    def _show_lost_gradients(self) -> None:
+        """A kept tensor has no graph. If it should have one, let it require grad all the same.
+
+        Should a function use it again, the next engine then sees that it comes from outside.
+        """
+        tracked: set[int] = set()
+        for call in self.calls():
+            references = (x for x in _references(call[1:3]) if not call.detached)
+            if any(
+                x.outline[-1]
+                if x.source == "shared"
+                else x.source == "traced" and x.number in tracked
+                for x in references
+            ):
+                tracked.update(
+                    number for number, _, dtype in call.results if dtype.is_floating_point
+                )
+        with torch.enable_grad():
+            for tensor in (self._tensors[number] for number in tracked):
+                tensor.data = tensor.detach().clone()  # Its entries may have shared memory.
+                tensor.add_(tensor.new_zeros((), requires_grad=True))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _QUESTIONS or self.reason is not None:
+        kwargs, traits = kwargs or {}, traits_of(func)
+        if traits.is_question or self.reason is not None:
+            if traits.tells_size and args and id(args[0]) in self._traced:
+                self.asked_size = True
             return func(*args, **kwargs)
         try:
-            if kwargs or func is torch.dropout:
+            if kwargs or "dropout" in traits.name:
                 _check_options(func, args, kwargs)
-            if func not in _SPECIAL:
-                if self._is_traced(args) or (kwargs and self._is_traced(kwargs.values())):
-                    return self._trace(func, args, kwargs)
-                if func in _RANDOM:
-                    raise UntraceableError(f"draws random numbers, by `{resolve_name(func)}`")
-                if _torch.are_transforms_active() or _torch.dual_level() != self._dual_level:
-                    raise UntraceableError("uses `torch.func` or forward mode, not `autograd.grad`")
-            elif func is Interpolant._sample:
-                if id(args[0]) in self.row_tables or self._is_traced(args):
+            if func is Interpolant._sample:
+                if id(args[0]) in self.row_tables or self._any_traced(args):
                     return self._interpolate(*args)
-            elif self._is_traced(_values_of(func, args, kwargs)):
-                return self._trace(func, args, kwargs)
-            elif func in _FOR_THE_BATCH:
-                return self._maybe_for_the_batch(func, args, kwargs)
+            elif self._any_traced(args[traits.value_arguments]) or (
+                kwargs and self._any_traced(kwargs.values())
+            ):
+                return self._trace(func, traits, args, kwargs)
+            self._check_shared_work(traits, args, kwargs)
         except UntraceableError as error:
             self.reason = str(error)
-        return func(*args, **kwargs)
+        out = func(*args, **kwargs)
+        if self.asked_size and self.reason is None:
+            if traits.may_be_for_the_batch and out.numel() and out.numel() % ROWS == 0:
+                return self._record_real(func, traits, args, kwargs, out)
+            self.other_numbers += numbers_in((args, kwargs))
+        return out
 
-    def _is_traced(self, values: Any) -> bool:
+    def _any_traced(self, values: Iterable[Any]) -> bool:
         for value in values:
             if id(value) in self._traced:
                 return True
             if type(value) is slice:
-                value = (value.start, value.stop)
-            if isinstance(value, _SEQUENCES) and self._is_traced(value):
+                value = (value.start, value.stop, value.step)
+            if isinstance(value, _SEQUENCES) and self._any_traced(value):
                 return True
         return False
 
-    def _maybe_for_the_batch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        out = func(*args, **kwargs)
-        if self._for_the_batch is None:
-            self.decisions.append(out.numel() > 0 and out.numel() % self.rows == 0)
-        else:
-            self.decisions.append(next(self._for_the_batch, False))
-        if not self.decisions[-1]:
-            return out
-        return self._remembered(self._key(func, RULES[func].kind, args, kwargs), lambda: out)
+    def _check_shared_work(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
+        if traits.is_random:
+            raise UntraceableError(f"draws random numbers, by `{traits.name}`")
+        if _torch.are_transforms_active() or _torch.dual_level() != self._dual_level:
+            raise UntraceableError("uses `torch.func` or forward mode, not `autograd.grad`")
+        if not (self.shared and (traits.writes or kwargs.get("inplace"))):
+            return
+        # The program reads each shared tensor once, after the functions have run.
+        for target in tensors_in(args[:1] or kwargs):
+            if traits.name == "requires_grad":
+                wanted = args[1] if args[1:] else kwargs.get("requires_grad", True)
+                changes = wanted != target.requires_grad and id(target) in self._shared
+            else:
+                changes = any(_shares_memory(target, x) for x in self.shared)
+            if changes:
+                raise UntraceableError("changes a tensor that it also uses")
 
-    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _trace(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not _torch.is_forward_mode_enabled():
             raise UntraceableError("has a part with its own gradient, such as an autograd Function")
         if _torch.is_any_autocast_enabled():
             raise UntraceableError("turns on autocast")
-        if (rule := RULES.get(func)) is None:
-            return self._without_rule(func, args, kwargs)
-        if rule.in_place or (kwargs and kwargs.get("inplace")):
-            if id(args[0]) not in self._traced:
-                raise StopTracing("writes into a tensor that is not its own")
-            if not torch.is_grad_enabled():
-                raise UntraceableError("changes a tensor in place under `no_grad`")
-        key = self._key(func, rule.kind, args, kwargs)
-        out = self._remembered(key, self._run, rule, func, args, kwargs)
-        return None if rule.name == "setitem" else out
+        if traits.is_refused or traits.is_random or traits.name == "requires_grad":
+            return self._outside_the_graph(func, traits, args, kwargs)
+        writes = traits.writes or (kwargs and kwargs.get("inplace"))
+        if writes and not (args and id(args[0]) in self._traced):
+            raise StopTracing("writes into a tensor that is not its own")
+        if self._without_sample:
+            leaves = tensors_in((args[traits.value_arguments], kwargs))
+            if not any(map(self.has_sample, leaves)):
+                key = self._key(func, traits, args, kwargs)
+                return self._as_real(key, func(*args, **kwargs), args[0] if writes else None)
+            if writes and id(args[0]) in self._without_sample:
+                self._without_sample -= {
+                    id(x) for x in self._real.values() if _shares_memory(x, args[0])
+                }
+        key = self._key(func, traits, args, kwargs)
+        out = self._remembered(key, self._run, func, traits, args, kwargs)
+        return out if not writes else None if traits.name == "setitem" else args[0]
 
-    def _run(self, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if rule.kind is _INDEXING:
-            self._check_index(rule, args)
-        if rule.kind is RuleKind.LOGICAL and args[0].dtype != torch.bool:
-            raise UntraceableError(f"uses `{rule.name}` on integers")
+    def _run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.name in _FROM_DATA and any(isinstance(x, _SEQUENCES) for x in args):
+            raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
+        if traits.name == "getitem" and any(
+            x.dtype == torch.bool and self.has_sample(x) for x in tensors_in(args[1])
+        ):
+            raise UntraceableError("selects by a mask that depends on the sample")
+        # Unlike a real tensor, its twin in the memo has had the samples written into it.
+        args, kwargs = map_tensors(self._twin, (args, kwargs))
+        writes = traits.writes or kwargs.get("inplace")
+        layout = writes and (args[0].shape, args[0].stride())
         with torch.no_grad():
             out = func(*args, **kwargs)
-        if not (rule.in_place or isinstance(out, (Tensor, *_SEQUENCES))):
-            raise UntraceableError(f"reads a value into Python, by `{rule.name}`")
-        return args[0] if rule.in_place else out
+        if writes and layout != (args[0].shape, args[0].stride()):
+            raise StopTracing(f"changes the shape of a tensor in place, by `{traits.name}_`")
+        return args[0] if writes else _checked(out, traits)
 
-    def _key(self, func: Any, kind: RuleKind, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _twin(self, x: Tensor) -> Tensor:
+        return self._tensors[self._traced[id(x)].number] if id(x) in self._real else x
+
+    def _record_real(self, func: Any, traits: Traits, args: Any, kwargs: Any, out: Tensor) -> Any:
+        try:
+            return self._as_real(self._key(func, traits, args, kwargs), out)
+        except UntraceableError as error:
+            self.reason = str(error)
+            return out
+
+    def _as_real(self, key: tuple[Any, ...], out: Any, target: Tensor | None = None) -> Any:
+        """Record a call with no sample in it, and hand back its real result.
+
+        The result may not be for the batch after all, and the function may keep it.
+        """
+        results = _checked(out if target is None else target, traits_of(key[0]))
+        results = [results] if isinstance(results, Tensor) else list(results)
+
+        twins = self._remembered(key, lambda: list(map(self._twin, results)))
+        for real, twin in zip(results, twins, strict=True):
+            self._traced[id(real)], self._real[id(real)] = self._traced[id(twin)], real
+            self._without_sample.add(id(real))
+        return out
+
+    def _key(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A `Call` without its results."""
-        traced, encode = self._traced.get, self._encode
-        if kind is _INDEXING:  # What is indexed holds values, even if they are integers.
-            encoded = [encode(args[0], _OTHER), *[encode(x, kind) for x in args[1:]]]
-        else:
-            encoded = [traced(id(x)) or encode(x, kind) for x in args]
-        named = tuple([(name, encode(x, kind)) for name, x in kwargs.items()]) if kwargs else ()
-        return func, tuple(encoded), named, not torch.is_grad_enabled()
+        traced, encode, numbers = self._traced.get, self._encode, traits.input_numbers
+        # Integer tensors are indices or sizes, unless they are what the function works on.
+        as_indices = int not in numbers
+        encoded = [
+            traced(id(x)) or encode(x, numbers, as_indices and i > 0) for i, x in enumerate(args)
+        ]
+        named = [(name, encode(x, numbers, as_indices)) for name, x in kwargs.items()]
+        return func, tuple(encoded), tuple(named), not torch.is_grad_enabled()
 
     def _remembered(self, key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -> Any:
         """The result of a call, from the memo if it has come at this place before."""
@@ -256,119 +308,137 @@ class Recorder(TorchFunctionMode):
 
     def _remember(self, key: tuple[Any, ...], out: Any) -> Memo:
         is_one = isinstance(out, Tensor)
-        # Detached, no tensor refers to another, which `has_leaked` relies on.
+        # Detached, no tensor refers to another, which `finish` relies on.
         tensors = tuple(
             x if id(x) in self._traced else x.detach() for x in ([out] if is_one else out)
         )
         for x in tensors:
-            if x.dtype not in (self._dtype, *_EXACT_TYPES):
-                raise UntraceableError(f"computes in {x.dtype}, which is not the state's type")
+            check_type(x.dtype, self._dtype)
         memo = Memo()
         memo.container = None if is_one else type(out)
         memo.new = [x for x in tensors if id(x) not in self._traced]
         for index, x in enumerate(memo.new, len(self._tensors)):
             self._traced[id(x)] = Reference("traced", index)
-        results = tuple((self._traced[id(x)].number, x.shape, x.stride(), x.dtype) for x in tensors)
+        results = tuple((self._traced[id(x)].number, x.shape, x.dtype) for x in tensors)
         memo.call = Call._make((*key, results))
         return memo
 
-    def _encode(self, value: Any, kind: RuleKind) -> Any:
-        """An argument in a form that can be compared and hashed, and that holds no tensor."""
+    def _encode(
+        self, value: Any, numbers: tuple[type, ...] = (), as_indices: bool = False
+    ) -> Hashable:
+        """An argument in a form that can be compared and hashed, and that holds no tensor.
+
+        Args:
+            numbers: The types of Python number that may become inputs.
+            as_indices: Whether the values of a shared tensor of integers are part of the record.
+        """
         if isinstance(value, Tensor):
             if (reference := self._traced.get(id(value))) is not None:
                 return reference
-            if kind is _INDEXING and not value.is_floating_point():
-                return Indices(value.dtype, value.shape, value.cpu().numpy().tobytes())
+            if as_indices and not (value.is_floating_point() or value.is_complex()):
+                return Indices(value.dtype, value.shape, value.cpu().clone().numpy().tobytes())
             return self._shared.get(id(value)) or self._share(value)
         if value is None or value is ...:
             return value
         if type(value) is bool:
             return _TRUTHS[value]
-        if type(value) is int and kind is not RuleKind.ELEMENTWISE:
+        if type(value) is int and int not in numbers:
             return value
         if type(value) is slice:
             ends = value.start, value.stop, value.step
             return Container(
-                slice, tuple([x if x is None else self._encode(x, _INDEXING) for x in ends])
+                slice, tuple([x if x is None else self._encode(x, (), True) for x in ends])
             )
         if isinstance(value, (*_SEQUENCES, range)):
-            items = tuple([self._encode(x, kind) for x in value])
+            items = tuple([self._encode(x, (), as_indices) for x in value])
             return Container(tuple if isinstance(value, tuple) else list, items)
         if isinstance(value, (float, int, Real)):
-            # A round number, such as an exponent, is built into the program. Any other is an
-            # input, so that one that changes between calls builds nothing anew.
-            is_size = isinstance(value, Integral) and kind is not RuleKind.ELEMENTWISE
-            number = float(value)
-            if is_size or (abs(number) <= 20 and number % 0.5 == 0) or abs(number) == torch.inf:
-                return int(value) if isinstance(value, Integral) else Container(float, (number,))
-            self.numbers.append(number)
-            return Reference("number", len(self.numbers) - 1, isinstance(value, Integral))
+            return self._encode_number(value, numbers)
         if isinstance(value, str | torch.dtype | torch.device | torch.memory_format | torch.layout):
             return value
         raise UntraceableError(f"passes torch a {type(value).__name__}")
+
+    def _encode_number(self, value: Any, numbers: tuple[type, ...]) -> Hashable:
+        """A round number, such as an exponent, is built into the program.
+
+        Any other is an input if it can be, so that one that changes builds nothing anew.
+        """
+        is_whole, number = isinstance(value, Integral), float(value)
+        is_round = (abs(number) <= 20 and number % 0.5 == 0) or not abs(number) < torch.inf
+        if is_round or (int if is_whole else float) not in numbers:
+            # As text, −0 is not 0, and NaN is itself.
+            return int(value) if is_whole else Container(float, (repr(number),))
+        self.numbers.append(number)
+        return Reference("number", len(self.numbers) - 1, is_whole)
 
     def _share(self, tensor: Tensor) -> Reference:
         dtype = tensor.dtype
         if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or dtype.is_complex:
             raise UntraceableError("uses a tensor that is not a plain, dense, real one")
-        outline = tensor.shape, dtype, tensor.requires_grad
+        # NumPy may have this memory too, and may write to it unseen. Each use then gets a copy.
+        is_lent = not tensor.untyped_storage().resizable()
+        if is_lent:
+            with _torch.autograd_on():
+                tensor = tensor.clone()
+        outline = tensor.shape, tensor.stride(), dtype, tensor.requires_grad
         reference = self._shared[id(tensor)] = Reference("shared", len(self.shared), outline)
         self.shared.append(tensor)
-        self.versions.append(_torch.version(tensor))
         return reference
 
-    def _check_index(self, rule: Rule, args: Any) -> None:
-        """A mask that depends on the sample can only say where to assign, since it has no size."""
-        parts = args[1] if isinstance(args[1], tuple) else args[1:2]
-        moving = [x for x in parts if id(x) in self._traced and not x.is_floating_point()]
-        if rule.name == "setitem":
-            if moving and not (moving[0] is args[1] and args[1].dtype == torch.bool):
-                raise UntraceableError("assigns to an index that depends on the sample")
-        elif any(x.dtype == torch.bool for x in moving):
-            raise UntraceableError("selects by a mask that depends on the sample")
-
-    def _without_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _outside_the_graph(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
         """Traced tensors claim a graph that they lack, and the replay does the differentiating."""
-        if func == _REQUIRES_GRAD.__get__:
-            return True
-        if func == _REQUIRES_GRAD.__set__:
-            return None
-        if func is Tensor.requires_grad_:
-            return args[0]
+        if traits.name == "requires_grad":
+            if id(args[0]) in self._without_sample:
+                return func(*args, **kwargs)
+            return args[0] if traits.writes else True
         if func is torch.autograd.grad:
-            key = self._key(func, _OTHER, args, kwargs)
+            key = self._key(func, traits, args, kwargs)
             return self._remembered(key, lambda: tuple(map(torch.zeros_like, args[1])))
-        name = resolve_name(func) or getattr(func, "__name__", func)
-        if func in _RANDOM:
-            raise UntraceableError(f"draws random numbers, by `{name}`")
-        if func in _INTO_PYTHON:
-            raise UntraceableError(f"reads a value into Python, by `{name}`")
-        raise UntraceableError(f"uses the operation `{name}`")
+        verb = "draws random numbers, by" if traits.is_random else "uses the operation"
+        raise UntraceableError(f"{verb} `{traits.name}`")
 
     def _interpolate(self, signal: Interpolant, t: Tensor, derivative: bool) -> Tensor:
         times, values = signal.times, signal.values
-        if times.ndim == 1:
-            tables: Any = self._encode(times, _OTHER), self._encode(values, _OTHER)
-        elif id(signal) in self.row_tables and t.shape == (self.rows,):
+        if times.ndim == 1 and not self._any_traced((times, values)):
+            tables: Any = self._encode(times), self._encode(values)
+        elif id(signal) in self.row_tables and t.shape == (ROWS,):
             tables = self.row_tables[id(signal)], self.row_tables[id(signal)] + 1
         else:
             raise UntraceableError("calls an interpolant of each sample that is not in `args`")
-        args = signal.kind, *tables, self._encode(t, _OTHER), derivative
+        args = signal.kind, *tables, self._encode(t), derivative
         key = Interpolant._sample, args, (), not torch.is_grad_enabled()
         return self._remembered(key, signal._sample, t, derivative)
 
 
-def _values_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The arguments whose values a function reads, as opposed to only their type and device."""
-    if func in _TYPED_BY_SECOND:
-        return args[:1]
-    return (*args[func in _TYPED_BY_FIRST or func in _NEW :], *kwargs.values())
+def _references(encoded: Iterable[Any]) -> list[Reference]:
+    found = []
+    for item in encoded:
+        if isinstance(item, Reference):
+            found.append(item)
+        elif isinstance(item, tuple):
+            found += _references(item)
+    return found
+
+
+def _checked(out: Any, traits: Traits) -> Any:
+    is_several = isinstance(out, _SEQUENCES) and all(isinstance(x, Tensor) for x in out)
+    if not (is_several or isinstance(out, Tensor)):
+        raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
+    return out
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    is_dense = a.layout is b.layout is torch.strided
+    return is_dense and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 def _check_options(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Refuse, before it can change anything, a call that updates statistics or fills a buffer."""
     refuse_varying_layer(func, args, kwargs)
-    if kwargs.get("training") and func in RULES and kwargs.get("p", 1) > 0:
-        raise StopTracing(f"uses `{func.__name__}` in training mode")
-    if kwargs.get("out") is not None:
-        raise StopTracing(f"passes `out` to `{func.__name__}`")
+    name = traits_of(func).name
+    if name == "batch_norm" and kwargs.get("training"):
+        raise StopTracing("uses `batch_norm` in training mode")
+    if name == "instance_norm" and kwargs.get("running_mean") is not None:
+        raise StopTracing("uses `instance_norm` with running statistics")
+    if kwargs.get("out") is not None or kwargs.get("max_norm") is not None:
+        raise StopTracing(f"has `{name}` write into a tensor that it is given")

@@ -7,11 +7,10 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
 
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.rearranging import cat, stack
-from haltode.solvers.fused.tracing.rules import add_rule, is_number, rule
+from haltode.solvers.fused.tracing.rearranging import SELECTING, cat, stack
+from haltode.solvers.fused.tracing.rules import RULES, RuleKind, add_rule, rule
 from haltode.solvers.fused.tracing.symbolic import ALL_ROWS, MIXES_ROWS, Symbolic
 
 Axes = int | Sequence[int] | None
@@ -24,7 +23,7 @@ def _axes(x: Symbolic, dim: Axes) -> list[int]:
 
 
 def _reduction(of_last_axis: Callable[[Symbolic], Symbolic]) -> Callable[..., Symbolic]:
-    def reduce(x: Symbolic, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Symbolic:
+    def reduce(x: Symbolic, dim: Axes = None, keepdim: bool = False) -> Symbolic:
         axes = _axes(x, dim)
         out = of_last_axis(x.with_axes_last(axes))
         return out.like(np.expand_dims(out.elements, axes)) if keepdim else out
@@ -56,8 +55,8 @@ def _extreme(operation: str, x: Symbolic) -> Symbolic:
     """As in torch, entries that tie share the gradient equally."""
     value = _fold(operation, x.detach())
     ties = x.eq(value[..., None])
-    change = ties.choose(x - x.detach(), 0).sum_of_last_axis() / ties.sum_of_last_axis()
-    return value.isfinite().choose(value + change, value)
+    change = ties.choose(x.detach() - x, 0).sum_of_last_axis() / ties.sum_of_last_axis()
+    return (value.abs() < math.inf).choose(value - change, value)
 
 
 def _first_extreme(operation: str, x: Symbolic, dim: int, keepdim: bool) -> Sequence[Symbolic]:
@@ -72,19 +71,19 @@ def _first_extreme(operation: str, x: Symbolic, dim: int, keepdim: bool) -> Sequ
     return [part.unsqueeze(dim) if keepdim else part for part in _in_pairs(combine, x, indices)]
 
 
-def _max_or_min(
-    operation: str, x: Symbolic, dim: Any = None, keepdim: bool = False, other: Any = None
-) -> Any:
-    if isinstance(dim, Symbolic) or other is not None:
-        return x.apply(operation, x, dim if other is None else other)
+def _max_or_min(operation: str, x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         return _extreme(operation, x.flatten())
     return _first_extreme(operation, x, dim, keepdim)
 
 
+def _place_of_extreme(operation: str, x: Symbolic, dim: int | None, keepdim: bool) -> Symbolic:
+    return _first_extreme(operation, x.flatten() if dim is None else x, dim or 0, keepdim)[1]
+
+
 def _log_sum_exp(x: Symbolic) -> Symbolic:
     most = _fold("maximum", x.detach())
-    most = most.isfinite().choose(most, 0)
+    most = (most.abs() < math.inf).choose(most, 0)
     return (x - most[..., None]).exp().sum_of_last_axis().log() + most
 
 
@@ -95,149 +94,102 @@ def _square_root(x: Symbolic) -> Symbolic:
 
 total = _reduction(Symbolic.sum_of_last_axis)
 mean = _reduction(_mean)
-add_rule("sum", total)
+add_rule("sum", total, RuleKind.SUMMING)
 add_rule("mean", mean)
 add_rule("prod", _reduction(partial(_fold, "mul")))
-add_rule("all", _reduction(lambda x: _fold("mul", x.ne(0))))
-add_rule("any", _reduction(lambda x: _fold("maximum", x.ne(0))))
+add_rule("all", _reduction(lambda x: _fold("mul", x.ne(0))), SELECTING)
+add_rule("any", _reduction(lambda x: _fold("maximum", x.ne(0))), SELECTING)
 add_rule("logsumexp", _reduction(_log_sum_exp))
 for _name, _operation in (("max", "maximum"), ("min", "minimum")):
-    add_rule(_name, partial(_max_or_min, _operation))
-    add_rule(f"a{_name}", _reduction(partial(_extreme, _operation)))
-    add_rule(
-        f"arg{_name}",
-        lambda x, dim, keepdim=False, of=_operation: _first_extreme(of, x, dim, keepdim)[1],
-    )
+    add_rule(_name, partial(_max_or_min, _operation), SELECTING)
+    add_rule(f"a{_name}", _reduction(partial(_extreme, _operation)), SELECTING)
+    add_rule(f"arg{_name}", partial(_place_of_extreme, _operation), SELECTING)
 
 
 @rule("var")
-def variance(
-    x: Symbolic,
-    dim: Axes = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    correction: Any = None,
-) -> Symbolic:
+def variance(x: Symbolic, dim: Axes, correction: float | None, keepdim: bool) -> Symbolic:
     count = math.prod(x.shape[axis] for axis in _axes(x, dim))
     deviation = x - mean(x, dim, True)
-    lost = int(unbiased) if correction is None else correction
-    return total(deviation * deviation, dim, keepdim) / (count - lost)
+    freedom = max(count - (1 if correction is None else correction), 0)
+    return total(deviation * deviation, dim, keepdim) / freedom
 
 
 add_rule("std", lambda *args, **kwargs: _square_root(variance(*args, **kwargs)))
 
 
-@rule("norm vector_norm")
-def norm(
-    x: Symbolic,
-    p: Any = None,
-    dim: Axes = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-    out: None = None,
-    ord: Any = None,
-) -> Symbolic:
-    p = ord if p is None else p
-    if p is None or is_number(p, 2) or p == "fro":
+@rule("linalg_vector_norm norm")
+def norm(x: Symbolic, p: float | None = 2, dim: Axes = None, keepdim: bool = False) -> Symbolic:
+    if p is None or p == 2:
         return _square_root(total(x * x, dim, keepdim))
-    if isinstance(p, str) or is_number(p, 0):
-        raise UntraceableError(f"uses the {p!r} norm")
-    if is_number(p, math.inf) or is_number(p, -math.inf):
-        return (x.abs().amax if p > 0 else x.abs().amin)(dim, keepdim)
-    powers = total(x.abs().pow(p), dim, keepdim)
-    return powers if is_number(p, 1) else powers.eq(0).choose(0, powers.apply("pow", powers, 1 / p))
+    if p in (0, 1):
+        return total(x.abs() if p else x.ne(0), dim, keepdim)
+    if math.isinf(p):
+        return RULES["amax" if p > 0 else "amin"].function(x.abs(), dim, keepdim)
+
+    def power(base: Symbolic, exponent: float) -> Symbolic:
+        """As in torch, no gradient passes through a zero."""
+        at_zero = 0 if exponent > 0 else math.inf
+        return base.eq(0).choose(at_zero, base.eq(0).choose(1, base).pow(exponent))
+
+    return power(total(power(x.abs(), p), dim, keepdim), 1 / p)
 
 
-def _linalg_norm(x: Symbolic, ord: Any = None, dim: Axes = None, **options: Any) -> Symbolic:
-    """With an order and two axes, `torch.linalg.norm` is a norm of matrices."""
-    if len(_axes(x, dim)) > 1 and ord not in (None, "fro"):
-        raise UntraceableError("uses a matrix norm")
-    return norm(x, ord, dim, **options)
-
-
-add_rule("norm", _linalg_norm, only=torch.linalg)
-
-
-@rule("normalize")
-def normalize(
-    x: Symbolic, p: Any = 2, dim: Axes = 1, eps: Any = 1e-12, out: None = None
-) -> Symbolic:
-    return x / norm(x, p, dim, True).clamp(min=eps)
-
-
-@rule("cosine_similarity")
-def cosine_similarity(a: Symbolic, b: Symbolic, dim: int = 1, eps: Any = 1e-8) -> Symbolic:
-    a, b = (a.like(x) for x in np.broadcast_arrays(a.elements, b.elements))
-    return total(normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps), dim)
-
-
-@rule("cdist")
-def distances(a: Symbolic, b: Symbolic, p: Any = 2.0, compute_mode: Any = None) -> Symbolic:
+@rule("_cdist_forward _euclidean_dist")
+def distances(a: Symbolic, b: Symbolic, p: float = 2, compute_mode: Any = None) -> Symbolic:
     return norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
 
 
-@rule("searchsorted")
+@rule("searchsorted", SELECTING)
 def search_sorted(
-    edges: Symbolic, x: Any, right: bool = False, out_int32: bool = False
+    edges: Symbolic, x: Any, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
 ) -> Symbolic:
+    if sorter is not None:
+        raise UntraceableError("uses `searchsorted` with a `sorter`")
     if edges.shape[-1] > _MOST_EDGES:
         raise UntraceableError(
             f"searches more than {_MOST_EDGES} edges; an `Interpolant` has no limit"
         )
     x, edges = edges.lift(x)[..., None], edges if edges.ndim == 1 else edges[..., None, :]
-    return (edges <= x if right else edges < x).sum_of_last_axis()
+    later = edges > x if right or side == "right" else edges >= x  # None is later than NaN.
+    return edges.shape[-1] - later.sum_of_last_axis()
 
 
-add_rule("bucketize", lambda x, boundaries, **options: search_sorted(boundaries, x, **options))
-
-
-def _pool_globally(axes: int, x: Symbolic, output_size: Any) -> Symbolic:
-    if np.max(output_size) != 1:
-        raise UntraceableError("pools to more than one place")
-    return mean(x, range(-axes, 0), True)
-
-
-add_rule("adaptive_avg_pool1d", partial(_pool_globally, 1))
-add_rule("adaptive_avg_pool2d", partial(_pool_globally, 2))
+add_rule("bucketize", lambda x, edges, **options: search_sorted(edges, x, **options), SELECTING)
 
 
 def _shifted(x: Symbolic, dim: int) -> Symbolic:
-    return x - _reduction(partial(_fold, "maximum"))(x.detach(), int(dim), True)
+    return x - _reduction(partial(_fold, "maximum"))(x.detach(), dim, True)
 
 
-@rule("softmax")
-def softmax(x: Symbolic, dim: int, _stacklevel: int = 0, dtype: Any = None) -> Symbolic:
+@rule("_softmax")
+def softmax(x: Symbolic, dim: int, half_to_float: bool = False) -> Symbolic:
     exponentials = _shifted(x, dim).exp()
     return exponentials * (1 / total(exponentials, dim, True))
 
 
-@rule("log_softmax")
-def log_softmax(x: Symbolic, dim: int, _stacklevel: int = 0, dtype: Any = None) -> Symbolic:
+@rule("_safe_softmax")
+def safe_softmax(x: Symbolic, dim: int, dtype: None = None) -> Symbolic:
+    """That of attention, which is zero where every score is masked."""
+    any_left = total(x.ne(-math.inf), dim, True)
+    return any_left.choose(softmax(any_left.choose(x, 0), dim), 0)
+
+
+@rule("_log_softmax")
+def log_softmax(x: Symbolic, dim: int, half_to_float: bool) -> Symbolic:
     shifted = _shifted(x, dim)
     return shifted - total(shifted.exp(), dim, True).log()
 
 
-add_rule("softmin", lambda x, *args, **kwargs: softmax(-x, *args, **kwargs))
-add_rule("glu", lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid())
+add_rule("glu", lambda x, dim: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid())
 
 
-def _cumulative(operation: str, x: Symbolic, dim: int, dtype: Any = None) -> Symbolic:
-    return stack(list(accumulate(x.unbind(dim), partial(x.apply, operation))), dim)
+def _cumulative(operation: str, start: int, x: Symbolic, dim: int) -> Symbolic:
+    _, *results = accumulate(x.unbind(dim), partial(x.apply, operation), initial=x.lift(start))
+    return stack(results, dim)
 
 
-add_rule("cumsum", partial(_cumulative, "add"))
-add_rule("cumprod", partial(_cumulative, "mul"))
-
-
-@rule("diff")
-def diff(
-    x: Symbolic, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
-) -> Symbolic:
-    x = cat([part for part in (prepend, x, append) if part is not None], dim)
-    for _ in range(n):
-        size = x.shape[dim] - 1
-        x = x.narrow(dim, 1, size) - x.narrow(dim, 0, size)
-    return x
+add_rule("cumsum", partial(_cumulative, "add", 0), RuleKind.SUMMING)
+add_rule("cumprod", partial(_cumulative, "mul", 1))
 
 
 def _affine(x: Symbolic, weight: Any, bias: Any, trailing: int = 0) -> Symbolic:
@@ -247,38 +199,28 @@ def _affine(x: Symbolic, weight: Any, bias: Any, trailing: int = 0) -> Symbolic:
     return x if bias is None else x + bias[index]
 
 
-def _standardised(x: Symbolic, axes: Axes, eps: Any) -> Symbolic:
+def _standardised(x: Symbolic, axes: Axes, eps: float) -> Symbolic:
     deviation = x - mean(x, axes, True)
     return deviation * (mean(deviation * deviation, axes, True) + eps).rsqrt()
 
 
-@rule("layer_norm")
-def layer_norm(
-    x: Symbolic, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> Symbolic:
-    return _affine(_standardised(x, range(-len(normalized_shape), 0), eps), weight, bias)
+@rule("native_layer_norm")
+def layer_norm(x: Symbolic, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Symbolic:
+    return _affine(_standardised(x, range(-len(shape), 0), eps), weight, bias)
 
 
-@rule("rms_norm")
-def rms_norm(x: Symbolic, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Symbolic:
-    squares = mean(x * x, range(-len(normalized_shape), 0), True)
-    eps = x.graph.number_type.eps if eps is None else eps
-    return _affine(x * (squares + eps).rsqrt(), weight, None)
-
-
-@rule("group_norm")
-def group_norm(
-    x: Symbolic, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> Symbolic:
-    groups = _standardised(x.reshape(x.shape[0], num_groups, -1), -1, eps)
+@rule("native_group_norm")
+def group_norm(x: Symbolic, weight: Any, bias: Any, *options: Any) -> Symbolic:
+    *_, count, eps = options
+    groups = _standardised(x.reshape(x.shape[0], count, -1), -1, eps)
     return _affine(groups.reshape(x.shape), weight, bias, x.ndim - 2)
 
 
-@rule("batch_norm")
-def batch_norm(
-    x: Symbolic, running_mean: Symbolic, running_var: Symbolic, *, eps: Any, **others: Any
-) -> Symbolic:
-    """In eval mode. The recorder has refused the other."""
-    scale = (running_var + eps).rsqrt()
-    standardised = _affine(_affine(x, None, -running_mean, x.ndim - 2), scale, None, x.ndim - 2)
-    return _affine(standardised, others["weight"], others["bias"], x.ndim - 2)
+@rule("native_batch_norm")
+def batch_norm(x: Symbolic, weight: Any, bias: Any, *options: Any) -> Symbolic:
+    running_mean, running_var, training, _, eps = options
+    if training:
+        raise UntraceableError("uses batch norm or instance norm in training mode")
+    centred = _affine(x, None, -running_mean, x.ndim - 2)
+    standardised = _affine(centred, (running_var + eps).rsqrt(), None, x.ndim - 2)
+    return _affine(standardised, weight, bias, x.ndim - 2)

@@ -1,6 +1,7 @@
 """Replaying a recording on symbolic tensors, which builds the graph of one sample."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,31 +9,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.overrides import resolve_name
 
+from haltode import _torch
 from haltode.core.interpolant import Interpolant
 from haltode.solvers.fused.program.derivatives import Pullback
 from haltode.solvers.fused.program.encoding import EventColumn, TensorOutline, TracedModel
 from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, UntraceableError
-from haltode.solvers.fused.tracing import elementwise, products, reductions  # noqa: F401
+from haltode.solvers.fused.tracing.arguments import map_tensors
+from haltode.solvers.fused.tracing.batch_size import BatchAxes
+from haltode.solvers.fused.tracing.expansion import Expansion, NoRuleError
+from haltode.solvers.fused.tracing.memory import Memory
+from haltode.solvers.fused.tracing.number_types import NumberTypes
+from haltode.solvers.fused.tracing.rearranging import call_interpolant
 from haltode.solvers.fused.tracing.recorder import Call, Container, Indices, Reference
-from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 from haltode.solvers.fused.tracing.symbolic import (
     ALL_ROWS,
     ANY_ROW,
     MIXES_ROWS,
     ROWS,
+    WORK_OF_A_WEIGHT,
     Symbolic,
     own_marks,
     pack,
 )
-
-_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+from haltode.solvers.fused.tracing.traits import traits_of
 
 
 class Recording(NamedTuple):
     """All that a program depends on. It holds no values of weights, and nothing of the user's."""
 
     calls: tuple[Call, ...]
+    batch_axes: BatchAxes
     shared: tuple[TensorOutline, ...]
     row_data: tuple[TensorOutline, ...]
     numbers: int
@@ -40,21 +49,23 @@ class Recording(NamedTuple):
     quadrature_sizes: tuple[int, ...]
     directions: tuple[int, ...]  # of the events
     dtype: torch.dtype
-    keep_matrices: bool  # as in `Graph`
     forward_mode: bool
+    # As in `Graph`.
+    keep_matrices: bool
+    most_work: float
 
 
 def replay(recording: Recording) -> TracedModel:
     """Raises `UntraceableError`, whose message then begins with the name of the function."""
     state = _Replay(recording)
-    for i, call in enumerate(recording.calls):
-        try:
-            state.apply(call)
-        except UntraceableError as error:
-            name = next(
-                later.args[1] for later in recording.calls[i:] if later.function == "output"
-            )
-            raise UntraceableError(f"`{name}` {error}") from None
+    # The stand-ins are on the CPU whatever the default, and the recording has given any warning.
+    with _torch.without_modes(), warnings.catch_warnings(action="ignore"):
+        for i, call in enumerate(recording.calls):
+            try:
+                state.apply(call)
+            except UntraceableError as error:
+                outputs = (later for later in recording.calls[i:] if later.function == "output")
+                raise UntraceableError(f"`{next(outputs).args[1]}` {error}") from None
     return state.model()
 
 
@@ -67,12 +78,19 @@ class _Replay:
         self.recording = recording
         self.shared_at = _offsets(recording.shared, 1)
         self.columns_at = _offsets(recording.row_data, 0)
-        number_type = torch.finfo(recording.dtype)
-        self.graph = Graph(
-            self.shared_at[-1] + recording.numbers, number_type, recording.keep_matrices
-        )
+        first_literal = self.shared_at[-1] + recording.numbers
+        self.graph = Graph(first_literal, recording.keep_matrices, recording.most_work)
         self.zero = Symbolic(self.graph, pack(ZERO, ANY_ROW))
-        self.values: dict[int, Symbolic] = {}
+        self.types = NumberTypes(recording.dtype)
+        self.memory = Memory(self.graph, self.types)
+        self.expansion = Expansion(self.memory, self.types)
+        self.batch_axes = {
+            (function, shape): axis for function, shape, axis in recording.batch_axes
+        }
+        self.has_requirements = False
+        # The stand-ins of the traced tensors and of the shared ones, by their numbers.
+        self.traced: dict[int, Tensor] = {}
+        self.shared: dict[int, Tensor] = {}
         self.outputs: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         # A tensor that autograd differentiates in needs scalars of its own. As a view, it would
         # also collect the gradient of every other use of the same numbers.
@@ -86,69 +104,107 @@ class _Replay:
 
     def apply(self, call: Call) -> None:
         if call.function == "output":
-            self._add_output(self._decode(call.args[0]), *call.args[1:3])
+            self._add_output(self._as_symbolic(call.args[0]), *call.args[1:3])
             return
-        args = [self._decode(x) for x in call.args]
-        kwargs = {_SYNONYMS.get(name, name): self._decode(x) for name, x in call.kwargs}
-        kind, in_place = RuleKind.OTHER, kwargs.pop("inplace", False)
-        if call.function == "input":
-            out: Any = self._input(call.results[0][1], *args[:2])
-        elif call.function is torch.autograd.grad:
-            out = self._differentiate(*args, **kwargs)
-        else:
-            name, function, kind, is_in_place = RULES[call.function]
-            in_place |= is_in_place
-            if call.function is Interpolant._sample:
-                args[1:3] = self._tables(*call.args[1:3])
-            try:
-                out = function(*args, **kwargs)
-            except (TypeError, ValueError, IndexError, RuntimeError, AttributeError) as error:
-                raise UntraceableError(f"uses `{name}` in a form that has no rule") from error
-        parts = out if isinstance(out, list | tuple) else [out]
-        for part, result in zip(parts, call.results, strict=True):
-            self._store(self.zero.lift(part), result, kind, in_place, call.detached)
+        with torch.set_grad_enabled(not call.detached):
+            stand_ins = self._results(call)
+        outlines = [(x.shape, x.dtype) for x in stand_ins]
+        if outlines != [result[1:] for result in call.results]:
+            raise UntraceableError("makes a tensor whose shape depends on the sample")
+        for stand_in, (number, shape, _) in zip(stand_ins, call.results, strict=True):
+            if number in self.traced and number in self.variables:
+                continue  # The function returned its argument.
+            if (axis := self.batch_axes.get((call.function, shape))) is not None:
+                stand_in = self._with_rows_marked(stand_in, axis)
+            if number in self.variables:
+                stand_in = self._copy_of(stand_in, self._as_variable(self.memory.read(stand_in)))
+            self.traced[number] = stand_in
 
-    def _store(
-        self, value: Symbolic, result: Any, kind: RuleKind, in_place: bool, detached: bool
-    ) -> None:
-        index, shape, strides, dtype = result
-        if index in self.values and not in_place:
-            return  # The function returned its argument.
-        if value.shape != shape and not (in_place or kind is RuleKind.FILLING):
-            raise UntraceableError("uses an operation in a form that has no rule")
-        is_view = kind in (RuleKind.REARRANGING, RuleKind.INDEXING) and not in_place
-        if not dtype.is_floating_point and not is_view:
-            value = value.ne(0) if dtype == torch.bool else value.trunc()
-        if detached:
-            value = value.detach()
-        if in_place:
-            np.copyto(self.values[index].elements, value.elements)
-            return
-        if index in self.variables:
-            value, is_view = self._as_variable(value), False
-        if not is_view:  # The strides decide whether later calls give views or copies.
-            elements = torch.empty_strided(shape, strides, dtype=torch.int64, device="cpu").numpy()
-            np.copyto(elements, value.elements)
-            value = value.like(elements)
-        self.values[index] = value
+    def _results(self, call: Call) -> list[Tensor]:
+        if call.function == "input":
+            values = [self._input(call.results[0][1], *call.args[:2])]
+        elif call.function is Interpolant._sample:
+            kind, times, table, t, derivative = call.args
+            tables = self._tables(times, table)
+            value = call_interpolant(kind, *tables, self._as_symbolic(t), derivative)
+            value = self.types.as_result(value, call.results[0][2])
+            values = [value.detach() if call.detached else value]
+        elif call.function is torch.autograd.grad:
+            args, kwargs = self._as_symbolic(Container(list, call.args)), dict(call.kwargs)
+            values = self._differentiate(
+                *args, **{k: self._as_symbolic(x) for k, x in kwargs.items()}
+            )
+        else:
+            return self._expanded(call)
+        pairs = zip(values, call.results, strict=True)
+        return [self.memory.new(value, dtype) for value, (*_, dtype) in pairs]
+
+    def _expanded(self, call: Call) -> list[Tensor]:
+        traits = traits_of(call.function)
+        args = list(map(self._decode, call.args))
+        kwargs = {name: self._decode(x) for name, x in call.kwargs}
+        try:
+            results = self.expansion.call(call.function, args, kwargs, bool(traits.input_numbers))
+        except UntraceableError:
+            raise
+        except NoRuleError:
+            name = resolve_name(call.function) or traits.name
+            raise UntraceableError(f"uses the operation `{name}`") from None
+        except Exception as error:  # It has run on real rows, so the fault is not the user's.
+            raise UntraceableError(f"uses `{traits.name}` in a form that has no rule") from error
+        return args[:1] if traits.name == "setitem" else results
+
+    def _with_rows_marked(self, stand_in: Tensor, axis: int) -> Tensor:
+        """What is in the place of a row belongs to that row, even if it is the same in all.
+
+        Otherwise a sum over the batch would be taken for a sum of eleven.
+        """
+        elements = self.memory.elements(stand_in)
+        if not (unmarked := elements & 15 == ANY_ROW).any():
+            return stand_in
+        if stand_in.stride(axis) == 0:
+            stand_in = self._copy_of(stand_in, self.memory.read(stand_in))
+            elements = self.memory.elements(stand_in)
+        marks = own_marks(stand_in.ndim - axis).repeat(stand_in.shape[axis] // ROWS, 0)
+        elements[...] = elements + unmarked * marks
+        return stand_in
+
+    def _copy_of(self, stand_in: Tensor, value: Symbolic) -> Tensor:
+        """To take its place. A write into one would not reach the other, so there may be none."""
+        copy = self.memory.new(value, stand_in.dtype)
+        self.memory.forbid_writes(stand_in)
+        self.memory.forbid_writes(copy)
+        return copy
+
+    def _as_symbolic(self, x: Any) -> Any:
+        return map_tensors(self.memory.read, self._decode(x))
 
     def _decode(self, x: Any) -> Any:
         if isinstance(x, Reference):
             if x.source == "traced":
-                return self.values[x.number]
-            if x.source == "number":
-                return self.zero.like(pack(-(self.shared_at[-1] + x.number), ANY_ROW))
-            places = np.arange(*self.shared_at[x.number : x.number + 2])
-            return self.zero.like(
-                pack(-places.reshape(self.recording.shared[x.number].shape), ANY_ROW)
-            )
+                return self.traced[x.number]
+            if x.source == "shared":
+                return self._shared(x)
+            number = self.zero.like(pack(-(self.shared_at[-1] + x.number), ANY_ROW))
+            return self.expansion.placeholder(number, is_whole=x.outline)
         if isinstance(x, Indices):
-            dtype = torch.empty(0, dtype=x.dtype, device="cpu").numpy().dtype
+            dtype = torch.empty(0, dtype=x.dtype).numpy().dtype
             return torch.from_numpy(np.frombuffer(x.values, dtype).reshape(x.shape).copy())
         if isinstance(x, Container):
             items = [self._decode(item) for item in x.items]
             return x.kind(*items) if x.kind in (slice, bool, float) else x.kind(items)
         return x
+
+    def _shared(self, reference: Reference) -> Tensor:
+        number, (shape, strides, dtype, _) = reference.number, reference.outline
+        if number not in self.shared:
+            self.graph.spend(shape.numel() * WORK_OF_A_WEIGHT)
+            places = np.arange(*self.shared_at[number : number + 2]).reshape(shape)
+            # Its axes are in the same order in memory, but no two of its entries share a place.
+            stand_in = torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype))
+            self.shared[number] = self.memory.fill(stand_in, self.zero.like(pack(-places, ANY_ROW)))
+            self.memory.forbid_writes(stand_in)
+        return self.shared[number]
 
     def _input(self, shape: torch.Size, source: str, place: int) -> Symbolic:
         """The time, a part of the state from an entry on, a tensor of `args`, or an impulse's."""
@@ -235,9 +291,14 @@ class _Replay:
         marks, scalars = value.marks, value.scalars
         if ((marks != ANY_ROW) & (marks != own_marks(2))).any() or (scalars != scalars[0]).any():
             raise UntraceableError(MIXES_ROWS)
-        self.outputs[name if name in ("event", "reset", "apply") else "field"][number] += scalars[
-            0
-        ].tolist()
+        first, *others = scalars[0].tolist()
+        if conditions := sorted(self.graph.requirements):
+            graph, self.has_requirements = self.graph, True
+            met = graph.apply("eq", graph.total(conditions), graph.literal(len(conditions)))
+            first = graph.apply("where", met, first, graph.literal(math.nan))
+            graph.requirements.clear()
+        function = name if name in ("event", "reset", "apply") else "field"
+        self.outputs[function][number] += [first, *others]
 
     def model(self) -> TracedModel:
         recording, events, resets = self.recording, self.outputs["event"], self.outputs["reset"]
@@ -262,4 +323,6 @@ class _Replay:
             row_data=recording.row_data,
             python_numbers=recording.numbers,
             forward_mode=recording.forward_mode,
+            has_requirements=self.has_requirements,
+            resolution=self.types.resolution,
         )

@@ -1,15 +1,12 @@
-"""The table from torch's functions to the rules that apply them to symbolic tensors.
+"""The table from torch's core operators to the rules that apply them to symbolic tensors.
 
-`elementwise.py`, `rearranging.py`, `reductions.py` and `products.py` fill it in.
+A rule has the name and the arguments of its operator in `torch.ops.aten`, and serves `name_` too.
+`elementwise.py`, `rearranging.py`, `reductions.py` and `products.py` fill the table in.
 """
 
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from haltode.solvers.fused.tracing.symbolic import Symbolic
 
@@ -17,56 +14,28 @@ RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 
 class RuleKind(Enum):
-    ELEMENTWISE = auto()  # Its integer arguments are values, and not sizes or axes.
-    LOGICAL = auto()  # The same, but the rule holds for truth values only.
-    REARRANGING = auto()  # It only moves elements, and its result may be a view.
-    INDEXING = auto()  # The same, but by shared tensors of indices, whose values then matter.
-    FILLING = auto()  # It gives the value that a new tensor is filled with.
-    OTHER = auto()
+    """It says what becomes of the types of the operands and the result. See `number_types.py`."""
+
+    ELEMENTWISE = auto()  # The operands are first converted to the type that torch computes in.
+    SELECTING = auto()  # Each result is one of the operands' numbers, a place or a truth value.
+    SUMMING = auto()  # Each result is a sum of the first operand's numbers.
+    OTHER = auto()  # It is for floating-point numbers only.
 
 
 class Rule(NamedTuple):
-    name: str
     function: Callable[..., Any]
     kind: RuleKind
-    in_place: bool = False
 
 
-RULES: dict[object, Rule] = {}
-_NAMESPACES = (torch, Tensor, F, torch.special, torch.linalg)
+RULES: dict[str, Rule] = {}
 
 
-def spellings(name: str, only: object = None) -> list[Any]:
-    """The functions, methods and properties of this name, as a `TorchFunctionMode` sees them."""
-    found = (getattr(namespace, name, None) for namespace in ([only] if only else _NAMESPACES))
-    known = (x for x in found if x is not None and not isinstance(x, type | torch.dtype))
-    return [x if callable(x) else x.__get__ for x in known if callable(x) or hasattr(x, "__get__")]
-
-
-def add_rule(
-    names: str, function: Callable[..., Any], kind: RuleKind = RuleKind.OTHER, only: object = None
-) -> None:
-    """Enter a rule under each of the space-separated `names`, with their operators and `name_`.
-
-    A rule for `only` one namespace is for a function whose namesakes take other arguments.
-    """
+def add_rule(names: str, function: Callable[..., Any], kind: RuleKind = RuleKind.OTHER) -> None:
+    """Enter a rule under each of the space-separated `names`."""
     for name in names.split():
-        if only in (None, Tensor):
+        RULES[name] = Rule(function, kind)
+        if kind is RuleKind.ELEMENTWISE:
             Symbolic.methods[name] = function
-        for pattern, in_place in (
-            ("{}", False),
-            ("__{}__", False),
-            ("{}_", True),
-            ("__i{}__", True),
-        ):
-            for spelling in spellings(pattern.format(name), only):
-                RULES[spelling] = Rule(name, function, kind, in_place)
-        for spelling in spellings(f"__r{name}__", only):
-            RULES[spelling] = Rule(name, _reflected(function), kind)
-
-
-def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, b: function(a.lift(b), a)
 
 
 def rule(names: str, kind: RuleKind = RuleKind.OTHER) -> Callable[[RuleFunction], RuleFunction]:

@@ -6,11 +6,14 @@ about can be applied to these integers as it is, and views share them as they sh
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from haltode.solvers.fused.program.graph import Graph, LookupTable, Scalars, UntraceableError
+from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, Scalars, UntraceableError
 from haltode.solvers.fused.program.operations import Arithmetic
 
 # Functions are traced on this many rows, which few other axes are a multiple of.
@@ -19,6 +22,9 @@ ROWS = 11
 # gradient of f in each row, which is how a field gets the gradient of its energy.
 ANY_ROW, ALL_ROWS = 0, 15
 MIXES_ROWS = "mixes the rows of the batch, or uses data of each sample that is not in `args`"
+
+# The work of building, beside that of one operation on one number.
+_WORK_OF_A_TERM, WORK_OF_A_WEIGHT = 0.25, 0.01
 
 
 def pack(scalars: Any, marks: Any) -> Scalars:
@@ -48,7 +54,7 @@ def once_each(function: Callable[[tuple[int, ...]], Any], scalars: Scalars) -> S
 
 
 class Symbolic(Arithmetic):
-    """It has every method of a tensor that the tracer has a rule for."""
+    """It has a tensor's elementwise methods, and those that only move elements about."""
 
     methods: ClassVar[dict[str, Callable[..., Any]]] = {}
 
@@ -84,6 +90,17 @@ class Symbolic(Arithmetic):
         """Whether it is made of shared numbers alone, as a weight is."""
         return bool((self.scalars <= 0).all() and not self.marks.any())
 
+    def as_indices(self) -> "Tensor | Symbolic":
+        """As a tensor of integers if every element is a literal, and otherwise as it is."""
+        places = -self.scalars - self.graph.first_literal
+        if not ((places >= 0) | (self.scalars == ZERO)).all():
+            return self
+        return torch.as_tensor(np.array([*self.graph.literals, 0])[np.maximum(places, -1)]).long()
+
+    def require(self) -> None:
+        """Where any of these truth values is false, the function being built gives NaN."""
+        self.graph.requirements.update(np.unique(self.scalars).tolist())
+
     def like(self, elements: Any) -> "Symbolic":
         return Symbolic(self.graph, np.asarray(elements))
 
@@ -94,7 +111,9 @@ class Symbolic(Arithmetic):
         return self.like(pack(self.graph.literal(value), ANY_ROW))
 
     def apply(self, operation: str, *operands: Any) -> "Symbolic":
-        elements = np.stack(np.broadcast_arrays(*(self.lift(x).elements for x in operands)), -1)
+        broadcast = np.broadcast_arrays(*(self.lift(x).elements for x in operands))
+        self.graph.spend(broadcast[0].size / ROWS)
+        elements = np.stack(broadcast, -1)
         summed = elements & 15 == ALL_ROWS
         if summed.any() and not _keeps_sums(operation, summed):
             raise UntraceableError(MIXES_ROWS)
@@ -108,12 +127,12 @@ class Symbolic(Arithmetic):
         return self.like(moved.reshape(*kept, math.prod(moved.shape[len(kept) :])))
 
     def sum_of_last_axis(self) -> "Symbolic":
+        self.graph.spend(self.elements.size / ROWS * _WORK_OF_A_TERM)
         marks = self.marks
         lowest = np.where(marks == ANY_ROW, ALL_ROWS, marks).min(-1, initial=ALL_ROWS)
         if (lowest >= marks.max(-1, initial=ANY_ROW)).all():
-            return self.like(
-                pack(once_each(self.graph.total, self.scalars), common_mark(marks, -1))
-            )
+            sums = once_each(partial(self.graph.total, from_zero=True), self.scalars)
+            return self.like(pack(sums, common_mark(marks, -1)))
         lines = self.elements.reshape(-1, self.shape[-1])
         totals = [self.graph.total(self.like(line).in_each_row()) for line in lines]
         return self.like(pack(totals, ALL_ROWS).reshape(self.shape[:-1]))
@@ -127,12 +146,17 @@ class Symbolic(Arithmetic):
 
     def times_matrix(self, weights: "Symbolic", biases: "Symbolic | None" = None) -> "Symbolic":
         """As `F.linear`, for shared weights and biases."""
-        matrix = self.graph.add_matrix(weights.scalars, None if biases is None else biases.scalars)
-        scalars = once_each(lambda line: self.graph.linear(matrix, line), self.scalars)
+        graph, (outputs, inputs) = self.graph, weights.shape
+        lines = math.prod(self.shape[:-1]) / ROWS
+        graph.spend(lines * (outputs + inputs * _WORK_OF_A_TERM))
+        graph.spend(max(lines, 1) * weights.elements.size * WORK_OF_A_WEIGHT)
+        matrix = graph.add_matrix(weights.scalars, None if biases is None else biases.scalars)
+        scalars = once_each(lambda line: graph.linear(matrix, line, from_zero=True), self.scalars)
         return self.like(pack(scalars, common_mark(self.marks, -1)[..., None]))
 
     def look_up(self, table: LookupTable, operation: str = "lookup") -> "Symbolic":
         """The items of a table at these indices, along a new last axis. See `Node`."""
+        self.graph.spend(self.elements.size / ROWS * table.stride)
         marks = self.marks
         if table.per_row:
             marks = common_mark(np.stack(np.broadcast_arrays(marks, own_marks(self.ndim))), 0)
@@ -147,4 +171,6 @@ def _keeps_sums(operation: str, summed: Any) -> bool:
     """Whether applying an operation to a sum over the rows is like applying it to each term."""
     if operation == "mul":
         return not summed.all(-1).any()
-    return operation in ("add", "sub", "neg") or (operation == "div" and not summed[..., 1].any())
+    if operation == "div":
+        return not summed[..., 1].any()
+    return operation in ("add", "sub", "neg", "to_float32")

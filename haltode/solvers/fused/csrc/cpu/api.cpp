@@ -1,13 +1,20 @@
 // The entry points, which share the rows among threads.
 #include "api.h"
 
+#include <pthread.h>
+
 #include <system_error>
 #include <thread>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include "../backward.h"
 #include "../forward.h"
 #include "../tangent.h"
 #include "copies.h"
+#include "points.h"
 
 class Pass {
  public:
@@ -16,6 +23,17 @@ class Pass {
 };
 
 namespace {
+
+// A forked child has only the thread that forked. It would wait for ever for OpenMP's others, or
+// for one that held the pool's lock. So the former end here, to be started again when next needed.
+void before_fork() {
+#ifdef _OPENMP
+  omp_pause_resource_all(omp_pause_soft);
+#endif
+  ChunkPool::mutex.lock();
+}
+void after_fork() { ChunkPool::mutex.unlock(); }
+[[maybe_unused]] const int kForkHandlers = pthread_atfork(before_fork, after_fork, after_fork);
 
 // Calls work(0), ..., work(count - 1) in parallel. Each returns whether it has finished, and so does this.
 template <class Work>
@@ -260,6 +278,14 @@ Pass* haltode_tangent(const Pass* forward, const Results* results, const Inputs*
 
 Progress haltode_advance(Pass* pass) try {
   return pass->advance();
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+}
+
+Progress haltode_apply(const void* program, int function, const Points* points) try {
+  // Emitted code is a copy of a program that the interpreter has run.
+  if constexpr (!Model::kEmitted) apply_at(**static_cast<const ProgramHandle*>(program), function, *points);
+  return kDone;
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }

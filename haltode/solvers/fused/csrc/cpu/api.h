@@ -27,6 +27,18 @@ struct ProblemSpec {
   double t0, t1, atol;
 };
 
+// Some points at which to run one of a program's functions, and its pullback.
+struct Points {
+  int64_t count;
+  const Real *shared, *row_data;  // as `Arguments` has them, with a row for each point
+  const Real* inputs;             // (count, state + 2): the state, the item of an impulse, and the time
+  const Real* cotangents;         // (count, results)
+  Real* values;                   // (count, results)
+  // The gradients of the sum of cotangents times values, shaped like their inputs. They must start as zeros.
+  double* shared_gradient;
+  Real *row_gradient, *input_gradient;
+};
+
 // A forward, backward or tangent pass, which works for a short while at each call of haltode_advance, so
 // that Python can answer Ctrl-C in between.
 class Pass;
@@ -54,6 +66,8 @@ HALTODE_EXPORT Pass* haltode_tangent(const Pass* forward, const Results* results
                                      int64_t* status, int threads);
 
 HALTODE_EXPORT Progress haltode_advance(Pass* pass);
+
+HALTODE_EXPORT Progress haltode_apply(const void* program, int function, const Points* points);
 
 // After the forward pass: the most resets of any row, and then their times and events, padded.
 HALTODE_EXPORT int64_t haltode_most_resets(const Pass* forward);

@@ -12,6 +12,7 @@
 class ChunkPool {
  public:
   static constexpr size_t kChunkBytes = 1 << 18;
+  static inline std::mutex mutex;
 
   // Never destroyed, because Python may free a tape after static destructors have run.
   static ChunkPool& instance() {
@@ -21,12 +22,12 @@ class ChunkPool {
 
   // Null if none is left.
   char* take() {
-    const std::lock_guard<std::mutex> lock(mutex_);
+    const std::lock_guard<std::mutex> lock(mutex);
     return count_ ? spare_[--count_] : nullptr;
   }
 
   void give_back(char* chunk) {
-    const std::lock_guard<std::mutex> lock(mutex_);
+    const std::lock_guard<std::mutex> lock(mutex);
     spare_[count_++] = chunk;
   }
 
@@ -40,7 +41,6 @@ class ChunkPool {
     for (; count_ < kChunks; ++count_) spare_[count_] = memory_ + (kChunks - 1 - count_) * kChunkBytes;
   }
 
-  std::mutex mutex_;
   char *const memory_, *spare_[kChunks];
   size_t count_ = 0;
 };

@@ -22,6 +22,7 @@ namespace standard {
 
 using ::ceil, ::copysign, ::floor, ::fmod, ::isfinite, ::isnan, ::memcpy, ::nearbyint, ::sqrt, ::trunc;
 using ::acos, ::acosh, ::asin, ::asinh, ::atan2, ::cos, ::erf, ::erfc, ::sin;
+using ::cosh, ::exp2, ::hypot, ::log10, ::log2, ::pow, ::sinh;
 using ::std::initializer_list;
 
 template <bool kFirst, class A, class B>

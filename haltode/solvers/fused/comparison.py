@@ -1,0 +1,210 @@
+"""Checking a program against the user's own functions, so that a fault in tracing costs only speed.
+
+Both are run on real rows, at the start and at the stop, in value and in one pullback.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haltode import _torch
+from haltode.core.problem import Problem
+from haltode.core.solution import Status
+from haltode.core.substitution import Substituting
+from haltode.core.system import Rows
+from haltode.errors import EngineError
+from haltode.solvers.engine import EngineResult
+from haltode.solvers.fused.native import NativeLibrary
+from haltode.solvers.fused.program.encoding import encode
+from haltode.solvers.fused.tracing.functions import each_function
+from haltode.solvers.fused.tracing.session import history_of
+from haltode.solvers.fused.tracing.symbolic import ROWS
+from haltode.solvers.fused.tracing.trace import Trace
+
+# A weight of zero can hide a fault, so a program is checked again after so many solves.
+_SOLVES_BEFORE_A_CHECK = {0, *(8**n for n in range(1, 10))}
+# In roundings: how far the inputs are moved to see what rounding alone can do, and the error that a
+# result near zero may have. The relative error that any result may have is √ε.
+_PERTURBATION, _ABSOLUTE_ERROR = 64, 32
+_PERTURBED_PAIRS = 4
+
+
+def check_when_due(
+    library: NativeLibrary, problem: Problem, trace: Trace, result: EngineResult
+) -> None:
+    """Raises `EngineError` if the program that gave the `result` is not the user's model."""
+    batch, findings = len(problem.y0), trace.findings
+    # A batch of fewer rows than the recording's is a case of its own, if the functions know of it.
+    case = trace.model, min(batch, ROWS + 1) if trace.asked_size else batch > 0
+    if batch and findings.solves[case] in _SOLVES_BEFORE_A_CHECK:
+        try:
+            with _torch.run_eagerly(), torch.enable_grad():
+                _compare(library, problem, trace, result)
+        except EngineError as reason:
+            findings.refusal = str(reason)
+            raise
+        # What a function stores at each call, such as a weight, is then as a solve leaves it.
+        history_of(problem).record(problem)
+    findings.solves[case] += 1
+
+
+class _Leaves:
+    """A leaf in the place of each tensor that the functions are differentiated in.
+
+    Gradients then stop short of the user's graph, and set off none of its hooks.
+    """
+
+    def __init__(self) -> None:
+        self._of: dict[int, tuple[Tensor, Tensor]] = {}  # A tensor is kept so that its id is.
+        self.all: list[Tensor] = []
+
+    def of(self, x: Tensor, has_rows: bool = False) -> Tensor:
+        with _torch.without_function_modes():
+            if id(x) not in self._of and x.requires_grad:
+                self.all.append(leaf := x.detach().requires_grad_())
+                self._of |= {id(x): (x, leaf), id(leaf): (leaf, leaf)}
+        return self._of[id(x)][1] if id(x) in self._of else x
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            own: dict[int, Tensor] = {}
+            try:
+                return Substituting(lambda x: x if id(x) in own else self.of(x), function, own)(
+                    *args
+                )
+            finally:
+                own.clear()
+
+        call.__wrapped__ = function  # type: ignore[attr-defined]
+        return call
+
+
+def _compare(library: NativeLibrary, problem: Problem, trace: Trace, result: EngineResult) -> None:
+    leaves = _Leaves()
+    problem = problem.map_tensors(leaves.of)
+    problem = replace(problem, system=problem.system.wrapped_in(leaves.around))
+    recorder, row_data = history_of(problem).record(problem, watch=True)
+    if recorder.path[-1].known is not trace.findings:
+        raise EngineError("its functions change between calls")
+    with _torch.set_forward_mode_enabled(False):
+        rows, t, y = _points(problem, result)
+        shared = [*recorder.shared, *trace.shared[len(recorder.shared) :]]
+        row_data += trace.row_data[len(row_data) :]
+        numbers = y.new_tensor([*recorder.numbers, *encode(trace.model, library.opcodes).literals])
+        program = _Program(
+            partial(library.apply, trace.model),
+            shared=_joined([y.new_zeros(1), *shared, numbers], y, 0),
+            row_data=_joined([y[:, :0], *(x[rows.repeat(2)] for x in row_data)], y, 1),
+            resolution=trace.model.resolution,
+        )
+        for number, name, function, items in each_function(problem.system.take(rows)):
+            inputs = torch.cat([y, items.repeat(2)[:, None].to(y), t[:, None]], 1)
+            if difference := program.difference(number, function, inputs, leaves.all):
+                raise EngineError(f"`{name}` {difference}")
+
+
+def _points(problem: Problem, result: EngineResult) -> tuple[Rows, Tensor, Tensor]:
+    """Some rows from all over the batch, and their t and y at the start and then at the stop."""
+    batch, dtype = len(problem.y0), problem.y0.dtype
+    count = batch if batch <= ROWS else 8
+    rows = torch.arange(count, device=problem.y0.device) * (batch - 1) // max(count - 1, 1)
+    t0, y0 = problem.span.t0[rows].to(dtype), problem.whole_y0()[rows]
+    stop = torch.cat([x[rows] for x in (result.y, *result.quadratures)], 1)
+    succeeded = result.status[rows] <= Status.EVENT
+    t1, y1 = result.t[rows].to(dtype).where(succeeded, t0), stop.where(succeeded[:, None], y0)
+    return rows, torch.cat([t0, t1]).detach(), torch.cat([y0, y1]).detach()
+
+
+def _joined(tensors: Sequence[Tensor], like: Tensor, axis: int) -> Tensor:
+    flat = [
+        x.to("cpu", like.dtype).reshape(*x.shape[:axis], x.shape[axis:].numel()) for x in tensors
+    ]
+    return torch.cat(flat, axis)
+
+
+@dataclass(frozen=True)
+class _Program:
+    apply: Callable[..., list[Tensor]]  # as `NativeLibrary.apply`, for this program
+    shared: Tensor
+    row_data: Tensor
+    resolution: float
+
+    def difference(
+        self, number: int, function: Callable[..., Tensor], inputs: Tensor, leaves: list[Tensor]
+    ) -> str:
+        """In words, or nothing if one of its functions agrees with the user's."""
+        inputs = inputs.requires_grad_()
+        try:
+            # The program has no gradient of the field in t, which no adjoint needs.
+            times = inputs[:, -1] if number else inputs[:, -1].detach()
+            halves = zip(times.chunk(2), inputs[:, :-2].chunk(2), strict=True)
+            value = torch.cat([function(t.clone(), y.clone()) for t, y in halves])
+        except Exception as error:  # If it fails in a solve too, that will show the error.
+            return f"raised {error!r} on real rows"
+        cotangent = torch.arange(value.numel(), device=value.device).to(value).cos().view_as(value)
+        wanted: list[Tensor] = [value.detach()]
+        # A row without a value spoils the gradient of all. So does an operation without one.
+        with suppress(RuntimeError):
+            if value.isfinite().all():
+                wanted += _gradients([value], [inputs, *leaves], [cotangent])
+
+        def results(shared: Tensor, row_data: Tensor, inputs: Tensor) -> list[Tensor]:
+            out, of_inputs, *others = self.apply(number, shared, row_data, inputs, cotangent.cpu())
+            of_leaves = _gradients([self.shared, self.row_data], leaves, others)
+            return [x.to(value.device) for x in (out, of_inputs, *of_leaves)]
+
+        given = [x.detach().cpu() for x in (self.shared, self.row_data, inputs)]
+        found = results(*given)
+        spread = [torch.zeros_like(x) for x in found]
+        perturbed = self._perturbed(given)
+        if found[0].isfinite().gt(value.isfinite()).any():
+            return "has no finite value on real rows where its trace has one"
+        while not all(agree := list(map(self._agree, found, wanted, spread))):
+            if (moved := next(perturbed, None)) is None:
+                what = "gradient" if agree[0] else "value"
+                return f"has another {what} on real rows than its trace has"
+            changes = (
+                (a - b).abs().nan_to_num(0.0) for a, b in zip(results(*moved), found, strict=True)
+            )
+            spread = list(map(torch.maximum, spread, changes))
+        return ""
+
+    def _perturbed(self, given: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """The program's inputs, moved by some roundings. Opposite moves cross any nearby switch."""
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(_PERTURBED_PAIRS):
+            moves = [
+                x * (2 * torch.rand(x.shape, generator=generator, device="cpu") - 1) for x in given
+            ]
+            # Whole numbers may be indices, and so is an impulse's item.
+            moves[:2] = [move * (x % 1 != 0) for move, x in zip(moves[:2], given, strict=False)]
+            moves[2][:, -2] = 0
+            for sign in (1, -1):
+                size = sign * _PERTURBATION * self.resolution
+                yield [
+                    x + size * move.nan_to_num(0.0, 0.0, 0.0)
+                    for x, move in zip(given, moves, strict=True)
+                ]
+
+    def _agree(self, found: Tensor, wanted: Tensor, spread: Tensor) -> bool:
+        if not wanted.numel():
+            return True
+        finite = wanted.isfinite()
+        size = wanted.abs().where(finite, 0)
+        relative = max(self.resolution**0.5, 1e-7)  # torch has float32 constants in some slopes.
+        allowed = (
+            relative * (size + size.max() / 10) + _ABSOLUTE_ERROR * self.resolution + 2 * spread
+        )
+        return bool((((found - wanted).abs() <= allowed) | ~finite).all())
+
+
+def _gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]
+) -> list[Tensor]:
+    found = zip(inputs, _torch.vjp(outputs, inputs, seeds), strict=True)
+    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in found]

@@ -1,0 +1,262 @@
+"""Applying a call of torch's to symbolic tensors, by way of the core operators that it expands to.
+
+The call really runs, on stand-ins. So it is torch that reads its keywords, promotes its types,
+makes its views, and breaks it up if it is made of others. Only the operators left need a rule.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from haltode import _torch
+from haltode.solvers.fused.program.graph import UntraceableError
+from haltode.solvers.fused.tracing import elementwise, products, reductions  # noqa: F401
+from haltode.solvers.fused.tracing.arguments import map_tensors, tensors_in
+from haltode.solvers.fused.tracing.memory import Memory
+from haltode.solvers.fused.tracing.number_types import NumberTypes, check_type, is_integer
+from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind
+from haltode.solvers.fused.tracing.symbolic import ROWS, Symbolic
+
+# Views that their schemas do not declare, and changes of a tensor's shape in place.
+_OTHER_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "as_strided_"}
+_OTHER_VIEWS |= {"squeeze_", "unsqueeze_", "transpose_", "t_"}
+# These take only the shape or the type of their first argument.
+_NEW = {"zeros_like", "ones_like", "full_like", "empty_like"}
+_NEW |= {"new_zeros", "new_ones", "new_full", "new_empty"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+# A placeholder is a whole number that every type of 32 bits holds, and that no function means.
+_FIRST_PLACEHOLDER = 7_340_033
+_WORK_OF_A_CALL, _WORK_OF_A_COPY = 3, 0.0005  # as in `Graph.spend`
+
+
+class NoRuleError(Exception):
+    """A call expands to an operator that has no rule, and that torch does not decompose."""
+
+
+def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        raise UntraceableError("uses `one_hot` without `num_classes`")
+    return indices.new_zeros(*indices.shape, num_classes).scatter(-1, indices[..., None], 1)
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def direction(x: Tensor) -> Tensor:
+        length = x.norm(dim=dim, keepdim=True)
+        return x / (length + (length.clamp(min=eps) - length).detach())
+
+    a, b = map(direction, torch.broadcast_tensors(x1, x2))
+    return (a * b).sum(dim)
+
+
+# torch's own read their arguments' values, or write behind autograd's back.
+_REWRITTEN: dict[object, Callable[..., Tensor]] = {
+    F.one_hot: _one_hot,
+    F.cosine_similarity: _cosine_similarity,
+}
+
+
+class Expansion(_torch.DispatchMode):
+    def __init__(self, memory: Memory, types: NumberTypes) -> None:
+        super().__init__()
+        self._memory, self._types = memory, types
+        self._passes_numbers_on = False
+
+    def placeholder(self, value: Symbolic, is_whole: bool) -> float:
+        """The Python number to give the next call in the place of an input of the program."""
+        number = _FIRST_PLACEHOLDER + len(self._memory.placeholders)
+        self._memory.placeholders[number] = value
+        return number if is_whole else float(number)
+
+    def call(self, function: Any, args: Any, kwargs: Any, passes_numbers_on: bool) -> list[Tensor]:
+        """The tensors that the function returns."""
+        self._passes_numbers_on = passes_numbers_on
+        with self:
+            results = tensors_in(_REWRITTEN.get(function, function)(*args, **kwargs))
+        for result in results:  # From here on none is a constant.
+            self._memory.elements(result)
+        self._memory.placeholders.clear()
+        return results
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        memory, kwargs = self._memory, kwargs or {}
+        if "device" in kwargs:
+            kwargs["device"] = torch.device("cpu")
+        name = operator.overloadpacket.__name__
+        if operator.namespace != "aten":
+            raise NoRuleError
+        if torch.Tag.nondeterministic_seeded in operator.tags and name not in RULES:
+            return self._decomposed(operator, args, kwargs)
+        if operator.is_view or name in _OTHER_VIEWS:
+            return self._view(operator, name, args, kwargs)
+        if name in _NEW or all(map(memory.is_constant, tensors_in([args, kwargs]))):
+            out = operator(*args, **kwargs)
+            return out.zero_() if "empty" in name else out
+        if name == "_local_scalar_dense":
+            return self._as_number(args[0])
+        if name == "_linalg_check_errors":  # A singular system gives infinities.
+            return None
+        if any(is_output for *_, is_output in _torch.parameters_of_operator(operator)):
+            raise UntraceableError(f"uses `{name}` with an `out`")
+        if name in ("index", "index_put", "index_put_"):
+            if (out := self._put_by_mask(name, *args)) is not None:
+                return out
+            args = args[0], self._without_masks(args[1]), *args[2:]
+        if name.removesuffix("_") not in RULES:
+            return self._decomposed(operator, args, kwargs)
+        return self._by_rule(operator, name, args, kwargs)
+
+    def _view(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        out = operator(*args, **kwargs)
+        detaches = name == "detach" or not torch.is_grad_enabled()
+        for view in tensors_in(out):
+            if view.dtype != args[0].dtype or view.is_neg():
+                raise UntraceableError(f"uses `{name}` to read a tensor's memory as other numbers")
+            if detaches or self._memory.is_detached(args[0]):
+                self._memory.detach(view)
+        return out
+
+    def _as_number(self, tensor: Tensor) -> float:
+        """A tensor that was passed in the place of a Python number, which has no gradient."""
+        value = self._memory.read(tensor).reshape(())
+        if not (self._passes_numbers_on and value.is_shared):
+            raise UntraceableError("passes a tensor where torch reads a number")
+        return self.placeholder(value.detach(), not tensor.is_floating_point())
+
+    def _put_by_mask(self, name: str, x: Tensor, indices: Any, *others: Any) -> Tensor | None:
+        """`x[mask] = number`, which is all that a mask that depends on the sample can do."""
+        mask = indices[0]
+        if name == "index" or len(indices) > 1 or mask.dtype != torch.bool:
+            return None
+        value, *accumulate = others
+        if self._memory.is_constant(mask) or value.numel() != 1 or any(accumulate):
+            return None
+        with self:
+            mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+            out = torch.where(mask, value.reshape(()), x)
+            return x.copy_(out) if name.endswith("_") else out
+
+    def _without_masks(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+        found: list[Tensor | None] = []
+        for index in indices:
+            if index is None or index.dtype not in (torch.bool, torch.uint8):
+                found.append(index)
+            elif self._memory.is_constant(index):
+                found += index.nonzero(as_tuple=True)
+            else:
+                raise UntraceableError("selects by a mask that depends on the sample")
+        return found
+
+    def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch has many of its rarer operators written in terms of the others."""
+        decomposition = _torch.decomposition_of(operator)
+        if decomposition is None or _torch.mutates(operator):
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                raise UntraceableError("draws random numbers")
+            raise NoRuleError
+        with self:
+            parts = _torch.tree_leaves(decomposition(*args, **kwargs))
+        # They may be views, or have other strides than the operator's own results.
+        values = [None if part is None else self._memory.read(part) for part in parts]
+        return self._filled(operator(*args, **kwargs), values)
+
+    def _by_rule(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        in_place, name = name.endswith("_"), name.removesuffix("_")
+        out = args[0] if in_place else self._run(operator, name, args, kwargs)
+        dtypes = [result.dtype for result in tensors_in(out)]
+        check_type(dtypes[0], self._types.state_type)
+        self._memory.graph.spend(_WORK_OF_A_CALL + tensors_in(out)[0].numel() * _WORK_OF_A_COPY)
+        args, kwargs = _with_defaults(operator, args, kwargs)
+        rule = RULES[name]
+        apply = self._elementwise if rule.kind is RuleKind.ELEMENTWISE else self._other
+        values = apply(rule, name, args, kwargs, dtypes[0])
+        if not torch.is_grad_enabled():
+            values = [value.detach() for value in values]
+        if not in_place:
+            return self._filled(out, values)
+        self._memory.write(out, values[0])
+        return out
+
+    def _run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For the shapes, the strides and the types of the results."""
+        if name in _DIVISIONS:  # An integer stand-in is zero.
+            args = [torch.ones_like(x) if isinstance(x, Tensor) else x for x in args]
+        return operator(*args, **kwargs)
+
+    def _filled(self, out: Any, values: Sequence[Symbolic | None]) -> Any:
+        """A rule leaves out the further results that are only for torch's backward pass."""
+        for i, fresh in enumerate(_torch.tree_leaves(out)):
+            if fresh is not None:
+                self._memory.fill(fresh, values[i] if i < len(values) else None)
+        return out
+
+    def _elementwise(
+        self, rule: Rule, name: str, args: list[Any], kwargs: dict[str, Any], result: torch.dtype
+    ) -> list[Symbolic]:
+        types, dtype = self._types, result
+        if name in _COMPARISONS:
+            dtype = torch.result_type(*args[:2])
+        elif name.startswith(("logical", "is")):
+            dtype = types.state_type
+        elif name.startswith("bitwise") and dtype != torch.bool:
+            raise UntraceableError(f"uses `{name}` on integers")
+        elif name == "nan_to_num":
+            limits = torch.finfo(dtype) if dtype.is_floating_point else torch.finfo()
+            ends = zip(args[2:], (limits.max, limits.min), strict=True)
+            args[2:] = [limit if given is None else given for given, limit in ends]
+        check_type(dtype, types.state_type)
+
+        def operand(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                value = self._memory.read(x)
+                if is_integer(dtype) and is_integer(x.dtype):
+                    types.require_small(value, dtype)
+                    return value
+                return types.convert(value, x.dtype, dtype)
+            if isinstance(x, int | float) and x in self._memory.placeholders:
+                return types.convert(self._memory.placeholders[x], torch.float64, dtype)
+            return types.convert_number(x, dtype)
+
+        value = rule.function(*map(operand, args), **{k: operand(x) for k, x in kwargs.items()})
+        if name == "pow" and is_integer(dtype):
+            value = value.trunc()
+        return [types.as_result(value, result)]
+
+    def _other(
+        self, rule: Rule, name: str, args: list[Any], kwargs: dict[str, Any], result: torch.dtype
+    ) -> list[Symbolic]:
+        types, given = self._types, {x.dtype for x in tensors_in(args)}
+        is_conversion = name in ("_to_copy", "copy")
+        for dtype in () if is_conversion else given:
+            check_type(dtype, types.state_type)
+        if rule.kind is RuleKind.OTHER and not result.is_floating_point:
+            raise UntraceableError(f"uses `{name}` on integers")
+        first_type = tensors_in(args)[0].dtype
+        source = args[1].dtype if name == "copy" else first_type
+        operands = map_tensors(self._memory.read, args)
+        if kwargs.pop("dtype", None) is not None or is_conversion:
+            place = name == "copy"
+            operands[place] = types.convert(operands[place], source, result)
+        if rule.kind is RuleKind.SUMMING and is_integer(result) and source != torch.bool:
+            types.require_small(operands[0], result, terms=args[0].numel() // ROWS)
+        out = rule.function(*operands, **kwargs)
+        first, *others = out if isinstance(out, list | tuple) else [out]
+        # What only moves numbers of its own type about changes none.
+        if rule.kind is not RuleKind.SELECTING or not (is_conversion or given == {result}):
+            first = types.as_result(first, result)
+        return [first, *others]
+
+
+def _with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = list(args), dict(kwargs)
+    for name, default, by_name, _ in _torch.parameters_of_operator(operator)[len(args) :]:
+        if by_name:
+            kwargs.setdefault(name, default)
+        else:
+            args.append(default)
+    return args, kwargs
