@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from haltode.registry import register
     from haltode.training.prediction import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Adjoint",
     "Client",
