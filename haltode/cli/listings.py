@@ -28,8 +28,7 @@ def jobs(found: list[Json], as_json: bool) -> None:
     def row(job: Json) -> list[str]:
         submitted = job["created_at"][:19].replace("T", " ")
         progress = f"{job['step']}/{job['run']['total_steps']}" if job["run"] else ""
-        name = job.get("name") or job["config"]["name"] or ""  # An older server has no `name`.
-        return [job["id"], job["state"], submitted, progress, _score(job), name]
+        return [job["id"], job["state"], submitted, progress, _score(job), job["name"]]
 
     head = ["ID", "STATE", "SUBMITTED (UTC)", "STEP", "RESULT", "NAME"]
     _print(found, as_json, [head, *map(row, found)])
@@ -52,14 +51,14 @@ def _score(job: Json) -> str:
 
 
 def sweep_table(points: list[Json], as_json: bool) -> None:
-    searched = any(point.get("best") is not None for point in points)
+    searched = any(point["best"] is not None for point in points)
     shown = _SEARCHED if searched else _SHOWN
     names = [name for name in shown if any(name in point["metrics"] for point in points)]
 
     def row(point: Json) -> list[str]:
         values = [_value(x, searched) for x in point["values"].values()]
         done = f"{point['jobs']['succeeded']}/{sum(point['jobs'].values())}"
-        note = "best" if point.get("best") else "stopped early" * bool(point.get("stopped_early"))
+        note = "best" if point["best"] else "stopped early" * bool(point["stopped_early"])
         figures = (_spread(point["metrics"].get(name)) for name in names)
         return [*values, done, *figures, *[note] * searched]
 

@@ -69,7 +69,7 @@ def _find(target: str, server: str | None) -> History | list[dict[str, object]]:
             raise HaltodeError(f"No job of sweep {target} has succeeded yet.")
         return client.table(target)
     else:
-        name = f"{status.get('name', 'job')} ({target[:6]})"
+        name = f"{status['name']} ({target[:6]})"
         halting, fit = client._snapshot(target, "halting"), client._snapshot(target, "fit")
         run = History(name, status["config"], client.metrics(target), halting, fit)
     if not any(record["type"] == "step" for record in run.records):

@@ -70,11 +70,13 @@ class Connection:
             return response
         try:
             detail = response.json()["detail"]
+            problems = [(p["field"], p["msg"]) for p in detail] if isinstance(detail, list) else []
         except (ValueError, LookupError, TypeError):
             advice = _TOO_LARGE if response.status_code == 413 else "Is it a haltode server?"
             detail = f"{self.url} answered {response.status_code}. {advice}"
-        if isinstance(detail, list):
-            raise ConfigError([(p.get("field", p["loc"][-1]), p["msg"]) for p in detail])
+            problems = []
+        if problems:
+            raise ConfigError(problems)
         raise _ERRORS.get(response.status_code, ServiceError)(str(detail))
 
     def address(self, *path: str) -> str:

@@ -4,6 +4,7 @@ import os
 import time
 from itertools import islice
 
+import httpx
 import nbformat
 import numpy as np
 import pytest
@@ -88,6 +89,13 @@ def test_each_kind_of_failure_has_its_own_exception(client, folder):
         store.finish(failed := stand_in(store), "failed", "It diverged.")
     assert raises(errors.JobError, client.wait, failed.id).status["error"] == "It diverged."
     assert "sesame" not in repr(client)
+
+
+def test_a_refusal_in_another_programs_form_is_not_taken_for_a_bad_config(monkeypatch):
+    refusal = httpx.Response(422, json={"detail": [{"loc": ["query", "x"], "msg": "Required"}]})
+    monkeypatch.setattr(httpx, "request", lambda *_, **__: refusal)
+    with pytest.raises(errors.ServiceError, match=r"answered 422\. Is it a haltode server"):
+        Client().jobs()
 
 
 def test_a_url_may_have_its_scheme_in_capitals(client, folder):

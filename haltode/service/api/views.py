@@ -100,9 +100,7 @@ class Checked(BaseModel):
     jobs: int
 
 
-class InvalidField(BaseModel, title="Problem"):
-    __qualname__ = "Problem"  # This is its published name in the OpenAPI schema.
-
+class Problem(BaseModel):
     loc: list[str]
     field: str
     line: int | None = Field(description="Of the body, counted from 1.")
@@ -111,7 +109,7 @@ class InvalidField(BaseModel, title="Problem"):
 
 
 class Refusal(BaseModel):
-    detail: str | list[InvalidField]
+    detail: str | list[Problem]
 
 
 REFUSALS: dict[int | str, dict[str, Any]] = {
