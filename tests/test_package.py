@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,14 @@ def source(tmp_path, monkeypatch):
     for folder in ("haltode", "configs"):
         built = shutil.ignore_patterns("*.so", "__pycache__")
         shutil.copytree(ROOT / folder, copy / folder, ignore=built)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in (
+        "pyproject.toml",
+        "setup.py",
+        "MANIFEST.in",
+        "README.md",
+        "CHANGELOG.md",
+        "LICENSE",
+    ):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -96,6 +104,8 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
     build = (sys.executable, "-m", "build", source, "--no-isolation", "--outdir", tmp_path)
     run(*build, env=os.environ | {"CXX": str(compiler)})
     shutil.rmtree(source)
+    with tarfile.open(tmp_path / f"haltode-{haltode.__version__}.tar.gz") as sdist:
+        assert f"haltode-{haltode.__version__}/CHANGELOG.md" in sdist.getnames()
     command = install(next(tmp_path.glob("haltode-*.whl")), tmp_path)
 
     coarse = ("--set", "solver.dt=1", "--set", "data.test_samples=300")  # For that slow kernel.

@@ -1,11 +1,14 @@
 """What a release offered to programs is still offered, and what it pickled still runs."""
 
 import json
+import re
 
 import pytest
 import torch
-from support import STORED, pickles, surface
+from support import ROOT, STORED, pickles, surface
 from torch.testing import assert_close
+
+import haltode
 
 
 def broken_promises(released, current):
@@ -16,6 +19,12 @@ def broken_promises(released, current):
         for fact in set(facts).symmetric_difference(current[subject]):
             if fact.startswith(surface.REQUIRES) == (fact not in facts):
                 yield f"{subject} {'lost' if fact in facts else 'now'}: {fact}"
+
+
+def test_the_changelog_begins_with_this_version_and_names_each_release_once():
+    versions = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert versions[0] == haltode.__version__
+    assert len(set(versions)) == len(versions)
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("surface-*.json")), ids=lambda file: file.name)
