@@ -80,11 +80,10 @@ def follow(records: Iterable[Record], as_json: bool) -> bool:
 
 def _warn(record: Record, standing: dict[str, str]) -> None:
     """Show the warnings that a record gives or withdraws, and note which of them stand."""
-    if "warning" in record:
-        say(f"Warning at step {record['step']}: {record['warning']}", aside=True)
     for name, text in record.get("warnings", {}).items():
         if text:
             standing[name] = text
+            say(f"Warning at step {record['step']}: {text}", aside=True)
         else:
             standing.pop(name, None)
             news = _WITHDRAWN.get(name, "it no longer holds")

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 Record = dict[str, Any]
@@ -28,6 +28,25 @@ def checkpoint_file(name: Checkpoint) -> str:
 
 def state_record(state: str, error: str | None = None) -> Record:
     return {"type": "state", "state": state} | ({} if error is None else {"error": error})
+
+
+def with_named_warnings(stored: Iterable[Record]) -> Iterator[Record]:
+    """A run's stored records, in order, with their warnings in `warnings` alone.
+
+    Release 0.1.0 stored the bare text in `warning`. Where `warnings` is not beside it, the warning
+    is `t_max`, which ended without a record at the first step in which 90% of the batch halted.
+    """
+    stands = False
+    for original in stored:
+        record = dict(original)
+        text = record.pop("warning", None)
+        if text and "warnings" not in record:
+            record["warnings"] = {"t_max": text}
+            stands = True
+        elif stands and record["type"] == "step" and record.get("halted_fraction", 0) >= 0.9:
+            record["warnings"] = record.get("warnings", {}) | {"t_max": None}
+            stands = False
+        yield record
 
 
 def histogram(times: Sequence[float], span: tuple[float, float] | None = None) -> Record:

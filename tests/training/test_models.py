@@ -127,7 +127,7 @@ def test_a_fixed_time_model_is_fused_and_has_no_ponder_term(tmp_path):
     assert (step["engine"], step["loss"], step["ponder_loss"]) == ("fused", step["task_loss"], 0)
     assert (step["halt_time_mean"], step["solver_steps_mean"]) == (2.5, 25)
     assert 100 <= step["evaluations_mean"] <= 101
-    assert "warning" not in step
+    assert "warnings" not in step
 
 
 def test_a_convolution_on_a_table_is_refused(tmp_path):

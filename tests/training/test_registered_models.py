@@ -61,7 +61,7 @@ def test_a_model_without_a_block_trains_and_a_metric_sees_the_datas_units(tmp_pa
     data = {"path": str(path), "targets": "length", "test_fraction": 0}
     job = {"data": data, "model": {"kind": "plain"}, "train": {"metrics": ["median_error"]}}
     steps, (evaluation,) = run(tmp_path, job)
-    assert not {"ponder_weight", "warning"} & set(steps[0])
+    assert not {"ponder_weight", "warnings"} & set(steps[0])
     errors = haltode.load(tmp_path).predict(columns).outputs[:, 0].numpy() - columns["length"]
     assert evaluation["metrics"]["median_error"] == pytest.approx(np.median(abs(errors)), rel=1e-5)
 

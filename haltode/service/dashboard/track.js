@@ -43,10 +43,9 @@ export class Track {
         : "validation did not improve for train.patience epochs";
     }
     if (record.validation) append(this.validation, record.step, record.validation);
-    // The records of release 0.1.0 have only `warning`, and never withdraw it.
-    for (const [name, text] of Object.entries(record.warnings ?? { "": record.warning })) {
+    for (const [name, text] of Object.entries(record.warnings ?? {})) {
       if (text) this.warnings.set(name, `At step ${record.step}: ${text}`);
-      else if (name) this.warnings.delete(name);
+      else this.warnings.delete(name);
     }
     if (record.halt_histogram) {
       this.histograms.push({

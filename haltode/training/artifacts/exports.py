@@ -14,7 +14,7 @@ from haltode.training.artifacts.tables import csv_lines
 from haltode.training.records import Record
 
 _NOT_METRICS = ("seq", "step", "epoch")
-_NOT_COLUMNS = ("run", "halt_histogram", "by_difficulty", "warnings")
+_NOT_COLUMNS = ("run", "halt_histogram", "by_difficulty")
 _MLFLOW_BATCH, _MLFLOW_PARAMETERS, _MLFLOW_TEXT = 1000, 100, 6000
 
 

@@ -21,6 +21,7 @@ from haltode.training.records import (
     Record,
     checkpoint_file,
     encode,
+    with_named_warnings,
 )
 
 
@@ -63,7 +64,7 @@ def _records(file: Path) -> list[Record]:
             raise HaltodeError(
                 f"{file}, line {number}, is not a record of a run. Remove that line."
             )
-    return records
+    return list(with_named_warnings(records))
 
 
 def _config(folder: Path) -> Record:
@@ -123,7 +124,7 @@ def read_records(folder: Path, count: int) -> list[Record]:
         with path.open("rb") as file:
             records = [json.loads(line) for line in islice(file, count)]
         if [record.pop("seq") for record in records] == list(range(1, count + 1)):
-            return records
+            return list(with_named_warnings(records))
     except (OSError, ValueError, KeyError):
         pass
     raise TrainingError(

@@ -48,7 +48,7 @@ class Progress:
     def from_json(cls, text: str) -> Self:
         saved = json.loads(text)
         health = Health(**saved.pop("health", {}))
-        if saved.pop("warned_of_t_max", False):  # The only warning of release 0.1.0.
+        if saved.pop("warned_of_t_max", False):  # Stored before there was `health`.
             health.standing.append("t_max")
         return cls(health=health, **saved)
 

@@ -32,10 +32,9 @@ class Health:
         changes = self._blow_up(step, model)
         if halts:
             changes |= self._t_max(step, model) | self._collapse(step)
-        texts = {name: text for name, text in changes.items() if text}
-        self.standing = [*(name for name in self.standing if name not in changes), *texts]
-        record: Record = {"warnings": changes} if changes else {}
-        return record | ({"warning": " ".join(texts.values())} if texts else {})
+        given = [name for name, text in changes.items() if text]
+        self.standing = [*(name for name in self.standing if name not in changes), *given]
+        return {"warnings": changes} if changes else {}
 
     def _t_max(self, step: Record, model: ModelConfig) -> Changes:
         halted = step["halted_fraction"]

@@ -51,7 +51,7 @@ def test_the_main_job_streams_every_step_and_learns(server, main_job):
     run = steps[0]["run"]
     assert [step["step"] for step in steps] == list(range(1, run["total_steps"] + 1))
     for step in steps:
-        assert set(step) - {"run", "warning", "warnings", "halt_histogram"} == STEP_KEYS
+        assert set(step) - {"run", "warnings", "halt_histogram"} == STEP_KEYS
         assert step["engine"] == "fused"
         assert step["loss"] == pytest.approx(step["task_loss"] + step["ponder_loss"])
         assert step["ponder_loss"] == pytest.approx(0.01 * step["halt_time_mean"])

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 from playwright.sync_api import expect
 from support.pages import TOKEN, card, downloaded, guarded, press, traces, visit
+from support.releases import restore, warned_job
 from support.runs import configure
 from support.servers import opened, report, stand_in
 
@@ -188,6 +189,17 @@ def test_a_search_marks_its_best_trial_whose_page_has_work_against_difficulty(br
             report(store, job, 1, [second | {"warnings": {"t_max": None}}])
             expect(notes).to_have_text(["At step 1: Too large."])
             store.cancel(id=job.id)
+
+
+@pytest.mark.parametrize("stored", ["service-0.1.0-256b35a", "service-0.1.0-c5388f5"])
+def test_a_warning_that_a_release_stored_is_shown(browser, tmp_path, stored):
+    job = warned_job(restore(stored, tmp_path), "cancelled")
+    with (
+        guarded(tmp_path, "--workers", "0") as server,
+        visit(browser, server, f"jobs/{job}") as page,
+    ):
+        note = page.locator("p.note", has_text="At step")
+        expect(note).to_contain_text("At step 1: 100% of the samples ran to t_max")
 
 
 def test_a_visitors_text_and_place_survive_back_reload_and_the_token(browser, tmp_path):

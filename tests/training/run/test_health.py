@@ -54,7 +54,7 @@ def reviewed(*stretches):
 
 def test_a_collapse_on_a_hard_task_is_warned_of_and_not_without_the_ponder_term(tmp_path):
     steps = run(tmp_path, PARITY).steps
-    (warned,) = (step for step in steps if "warning" in step)
+    (warned,) = (step for step in steps if "warnings" in step)
     assert "Lower loss.ponder_weight" in warned["warnings"]["collapse"]
     assert warned["halt_time_mean"] < 0.1 * steps[0]["halt_time_mean"]
     assert changes(run(tmp_path, PARITY | {"loss": {"ponder_weight": 0}}).steps) == []
@@ -65,7 +65,7 @@ def test_a_state_that_blows_up_is_warned_of_though_the_loss_is_finite(tmp_path):
     first, second = run(tmp_path, *job, "train.max_steps=2").steps
     assert 4e8 < first["state_growth"] < 6e8  # e²⁰
     assert "Lower model.t_max" in first["warnings"]["blow_up"]
-    assert "warning" not in second
+    assert "warnings" not in second
 
 
 def test_each_warning_is_withdrawn_once_it_is_well_past():

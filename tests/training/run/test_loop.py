@@ -132,7 +132,7 @@ def test_another_run_in_the_folder_sets_those_checkpoints_aside(tmp_path, capsys
 def test_the_warning_about_t_max_comes_once(tmp_path):
     for t_max, warned in ((0.1, [1]), (1, [])):
         steps, _ = run(tmp_path, "annuli_2d", *SGD, "train.max_steps=3", f"model.t_max={t_max}")
-        assert [step["step"] for step in steps if "warning" in step] == warned
+        assert [step["step"] for step in steps if "warnings" in step] == warned
 
 
 @haltode.register("field", "root")
