@@ -192,6 +192,13 @@ def parameters_of_operator(operator: Any) -> list[tuple[str, Any, bool, bool]]:
     return [(x.name, x.default_value, x.kwarg_only, x.is_out) for x in operator._schema.arguments]
 
 
+@cache
+def is_composite(operator: Any) -> bool:
+    """Whether torch itself runs the operator as a sequence of others."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
 def mutates(operator: Any) -> bool:
     return operator._schema.is_mutable
 

@@ -20,6 +20,7 @@ from haltode.solvers.fused.gpu import nvrtc
 from haltode.solvers.fused.gpu.emitted import device_problem
 from haltode.solvers.fused.gpu.engine import TritonEngine
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
+from haltode.solvers.fused.threads import safe_threads
 from haltode.solvers.fused.tracing.trace import Trace, trace
 
 MOST_STIFF_STATE = 128  # Its factorisations are not blocked, so their matrices must fit in cache.
@@ -31,12 +32,14 @@ _NOT_BUILT = (
 
 def solve_fused(problem: Problem) -> tuple[Engine, EngineResult]:
     """Raises `EngineError`, with the reason, if there is no result that can be trusted."""
-    engine = _engine_for(problem)
-    result, traced = engine.solve(), engine.trace
-    failed = result.h_at_failure is not None
-    if failed and traced.model.has_requirements and problem.settings.engine == "auto":
-        raise EngineError("a row may have met an index or an integer that is out of range")
-    check_when_due(_kernel_for(problem), problem, traced, result)
+    library = _kernel_for(problem)
+    with safe_threads():
+        engine = _engine_for(problem)
+        result, traced = engine.solve(), engine.trace
+        failed = result.h_at_failure is not None
+        if failed and traced.model.has_requirements and problem.settings.engine == "auto":
+            raise EngineError("a row may have met an index or an integer that is out of range")
+        check_when_due(library, problem, traced, result)
     if traced.counters is not None:
         traced.counters.settle(result.stats.evaluations)
     return engine, result

@@ -28,6 +28,7 @@ from haltode.solvers.fused.passes import (
     pack_inputs,
 )
 from haltode.solvers.fused.program.encoding import TracedModel, encode
+from haltode.solvers.fused.threads import thread_count
 from haltode.solvers.fused.tracing.trace import Trace
 
 # By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
@@ -139,7 +140,7 @@ def compiled_kernel(
     """The kernel with this model's own code; or, after a warning, the interpreter."""
     settings, y0 = problem.settings, problem.y0
     vectors = interpreter.tile_vectors(
-        interpreter.program(model), settings.implicit, len(y0), torch.get_num_threads()
+        interpreter.program(model), settings.implicit, len(y0), thread_count()
     )
     return _compiled_kernel(
         interpreter, model, y0.dtype, settings.method, settings.adjoint.name, vectors
@@ -238,7 +239,7 @@ class _NativePasses(KernelPasses):
         library, saved = self._library, _TIMES_SPEC.pack(*_times_spec(self._t_eval))
         where = results, self.counts.data_ptr()
         self._handle = handle = _allocated(
-            library.forward(self._problem.handle, request, saved, *where, torch.get_num_threads())
+            library.forward(self._problem.handle, request, saved, *where, thread_count())
         )
         return library.complete(handle), library.most_resets(handle)
 
@@ -249,9 +250,9 @@ class _NativePasses(KernelPasses):
         library, tensors = self._library, array("Q", map(address, gradients[5:]))
         where = pack_inputs(gradients), tensors.buffer_info()[0], status.data_ptr()
         return library.run_once(
-            library.backward(self._handle, upstream, *where, torch.get_num_threads())
+            library.backward(self._handle, upstream, *where, thread_count())
         )
 
     def _tangent(self, results: bytes, tangents: bytes, status: Tensor) -> bool:
         given = self._handle, results, tangents, status.data_ptr()
-        return self._library.run_once(self._library.tangent(*given, torch.get_num_threads()))
+        return self._library.run_once(self._library.tangent(*given, thread_count()))

@@ -14,6 +14,7 @@ from haltode.errors import SolveError, TrainingError
 from haltode.models.network import Network
 from haltode.models.trajectory import Trajectory
 from haltode.solvers.fused import native
+from haltode.solvers.fused.tracing.budget import expecting_many_solves
 from haltode.training.artifacts.fit_snapshot import ForecastSnapshot, SamplesSnapshot
 from haltode.training.artifacts.halting_snapshot import HaltingSnapshot
 from haltode.training.artifacts.history import Journal
@@ -172,6 +173,7 @@ class Run:
             if epoch % settings.eval_every == 0 or end == self._total:
                 yield self._evaluate(epoch)
 
+    @expecting_many_solves()
     def _take_step(self, batch: Split, epoch: int) -> Record:
         start, config, total = time.perf_counter(), self._config, self._total
         self._step = step = self._progress.step + 1
@@ -224,6 +226,7 @@ class Run:
             )
         self._progress.engine = engine
 
+    @expecting_many_solves()
     def _evaluate(self, epoch: int) -> Record:
         record: Record = {"type": "eval", "step": self._step, "epoch": epoch}
         record |= self._objective.evaluate(self._test) | {"split": self._test_name}

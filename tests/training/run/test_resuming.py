@@ -114,7 +114,7 @@ def test_a_run_goes_on_when_auto_no_longer_takes_its_model_to_fused(tmp_path, mo
     config = configure("annuli_2d", *BRIEF, "train.max_steps=4")
     abandon(config, tmp_path / "cut", 2)
     assert checkpoints.read_last(tmp_path / "cut", config).progress.engine == "fused"
-    monkeypatch.setattr("haltode.solvers.fused.tracing.trace.MOST_NUMBERS", 10)
+    monkeypatch.setattr("haltode.solvers.fused.tracing.budget.MOST_WORK", 10)
     *records, outcome = run_to_the_end(config, tmp_path / "resumed", tmp_path / "cut")
     last = [record for record in records if record["type"] == "step"][-1]
     assert (last["step"], last["engine"], outcome["state"]) == (4, "batched", "succeeded")

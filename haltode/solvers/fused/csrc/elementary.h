@@ -52,7 +52,9 @@ HALTODE_INLINE Vec exponential(Vec x) {
   return (power_of_two(half) * e.rest + power_of_two(half)) * power_of_two(e.n - half);
 }
 
-HALTODE_INLINE Vec exponential_minus_one(Vec x) { return x > Real(40) ? exponential(x) : Exponential(x).minus_one(); }
+HALTODE_INLINE Vec exponential_minus_one(Vec x) {
+  return x > Real(40) ? exponential(x) : x == Real(0) ? x : Exponential(x).minus_one();
+}
 
 HALTODE_INLINE Vec logarithm(Vec x) {
   const Mask subnormal = x < kTiny;
@@ -106,7 +108,7 @@ HALTODE_INLINE Vec sine(Vec x) {
 HALTODE_INLINE Vec hyperbolic_tangent(Vec x) {
   if constexpr (kDouble) {
     const Vec e = Exponential(Real(2) * x, 40).minus_one();
-    return e / (e + Real(2));
+    return x == Real(0) ? x : e / (e + Real(2));
   }
   // x P(x^2) / Q(x^2): a minimax fit of the relative error (2e-08) on [0, 9], beyond which
   // tanh rounds to 1. It takes half the operations of the other way.

@@ -24,6 +24,12 @@ HALTODE_INLINE Vec rounded_product(Vec a, Vec b) {
 #endif
 }
 
+// Without `volatile`, GCC 12 drops the two conversions from a loop that it vectorises.
+inline Real nearest_float32(Real x) {
+  const volatile float narrow = x;
+  return narrow;
+}
+
 // For functions that are too rare in a field to be worth a vector form.
 #define HALTODE_FROM_LIBM(function, ...) each_lane([](auto... x) { return std::function(x...); }, __VA_ARGS__)
 
@@ -48,7 +54,7 @@ HALTODE_INLINE Vec rounded_product(Vec a, Vec b) {
   X(floor, round_down(a))                                                      \
   X(trunc, HALTODE_FROM_LIBM(trunc, a))                                        \
   X(round, HALTODE_FROM_LIBM(nearbyint, a))                                    \
-  X(to_float32, each_lane([](Real x) { return Real(float(x)); }, a))           \
+  X(to_float32, each_lane(nearest_float32, a))                                 \
   X(fmod, HALTODE_FROM_LIBM(fmod, a, b))                                       \
   X(copysign, from_bits(bits_of(magnitude(a)) | (bits_of(b) & kSignBit)))      \
   X(sqrt, square_root(a))                                                      \
@@ -76,7 +82,7 @@ HALTODE_INLINE Vec rounded_product(Vec a, Vec b) {
   X(erf, HALTODE_FROM_LIBM(erf, a))                                            \
   X(erfc, HALTODE_FROM_LIBM(erfc, a))                                          \
   X(relu, at_least(a, Vec{}))                                                  \
-  X(elu, a > Real(0) ? a : Exponential(a).minus_one())                         \
+  X(elu, a >= Real(0) ? a : Exponential(a).minus_one())                        \
   X(sigmoid, sigmoid(a))                                                       \
   X(softplus, softplus(a))                                                     \
   X(silu, rounded_product(a, b)) /* These two are given b = sigmoid(a). */     \

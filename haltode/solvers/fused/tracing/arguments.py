@@ -7,6 +7,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -41,3 +42,8 @@ def numbers_in(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | range):
         return [x for item in value for x in numbers_in(item)]
     return [value if value == value else "nan"] if isinstance(value, int | float | Real) else []
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    is_dense = a.layout is b.layout is torch.strided
+    return is_dense and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()

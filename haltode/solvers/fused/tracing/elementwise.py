@@ -107,7 +107,8 @@ def _logit(x: Symbolic, eps: Any = None) -> Symbolic:
 
 def _xlogy(a: Any, b: Any) -> Symbolic:
     a, b = map(first_symbolic(a, b).lift, (a, b))
-    return a * (a.eq(0) * ((b <= 0) + b.eq(math.inf))).choose(1, b).log()
+    product = a * (a.eq(0) * ((b <= 0) + b.eq(math.inf))).choose(1, b).log()
+    return a.eq(0).choose(product + 0, product)
 
 
 def _log_add_exp(a: Symbolic, b: Symbolic) -> Symbolic:
@@ -185,7 +186,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "log_sigmoid_forward": lambda x: (x < 0).choose(x - x.softplus(), -(-x).softplus()),
+    "log_sigmoid_forward": lambda x: (x < 0).choose(x - x.softplus(), 0 - (-x).softplus()),
     "softshrink": lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
     "hardshrink": lambda x, lambd=0.5: (x.abs() <= lambd).choose(0, x),
     "threshold": lambda x, threshold, value: (x <= threshold).choose(value, x),

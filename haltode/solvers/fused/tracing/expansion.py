@@ -14,7 +14,7 @@ from torch import Tensor
 from haltode import _torch
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing import elementwise, products, reductions  # noqa: F401
-from haltode.solvers.fused.tracing.arguments import map_tensors, tensors_in
+from haltode.solvers.fused.tracing.arguments import map_tensors, shares_memory, tensors_in
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes, check_type, is_integer
 from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind
@@ -90,6 +90,9 @@ class Expansion(_torch.DispatchMode):
         name = operator.overloadpacket.__name__
         if operator.namespace != "aten":
             raise NoRuleError
+        if _torch.is_composite(operator):  # Within a decomposition, torch leaves those whole.
+            with self:
+                return operator.decompose(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags and name not in RULES:
             return self._decomposed(operator, args, kwargs)
         if operator.is_view or name in _OTHER_VIEWS:
@@ -115,8 +118,8 @@ class Expansion(_torch.DispatchMode):
         out = operator(*args, **kwargs)
         detaches = name == "detach" or not torch.is_grad_enabled()
         for view in tensors_in(out):
-            if view.dtype != args[0].dtype or view.is_neg():
-                raise UntraceableError(f"uses `{name}` to read a tensor's memory as other numbers")
+            if view.dtype != args[0].dtype or view.is_neg() or not shares_memory(view, args[0]):
+                raise NoRuleError
             if detaches or self._memory.is_detached(args[0]):
                 self._memory.detach(view)
         return out

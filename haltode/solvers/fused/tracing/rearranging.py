@@ -34,7 +34,6 @@ def on_elements(function: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in ("cat", "stack", "flip", "roll", "rot90", "repeat", "tril", "triu", "diag_embed"):
     add_rule(_name, on_elements(getattr(aten, _name)), SELECTING)
-add_rule("diagonal_copy", on_elements(aten.diagonal_copy), SELECTING)
 add_rule("clone _to_copy", lambda x, **_: x, SELECTING)
 add_rule("copy", lambda x, source, non_blocking=False: x.lift(source), SELECTING)
 

@@ -23,7 +23,7 @@ from haltode import _torch
 from haltode.core.functions import refuse_varying_layer
 from haltode.core.interpolant import Interpolant
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.arguments import map_tensors, numbers_in, tensors_in
+from haltode.solvers.fused.tracing.arguments import map_tensors, numbers_in, shares_memory, tensors_in
 from haltode.solvers.fused.tracing.number_types import check_type
 from haltode.solvers.fused.tracing.symbolic import ROWS
 from haltode.solvers.fused.tracing.traits import Traits, traits_of
@@ -215,7 +215,7 @@ class Recorder(TorchFunctionMode):
                 wanted = args[1] if args[1:] else kwargs.get("requires_grad", True)
                 changes = wanted != target.requires_grad and id(target) in self._shared
             else:
-                changes = any(_shares_memory(target, x) for x in self.shared)
+                changes = any(shares_memory(target, x) for x in self.shared)
             if changes:
                 raise UntraceableError("changes a tensor that it also uses")
 
@@ -236,7 +236,7 @@ class Recorder(TorchFunctionMode):
                 return self._as_real(key, func(*args, **kwargs), args[0] if writes else None)
             if writes and id(args[0]) in self._without_sample:
                 self._without_sample -= {
-                    id(x) for x in self._real.values() if _shares_memory(x, args[0])
+                    id(x) for x in self._real.values() if shares_memory(x, args[0])
                 }
         key = self._key(func, traits, args, kwargs)
         out = self._remembered(key, self._run, func, traits, args, kwargs)
@@ -425,11 +425,6 @@ def _checked(out: Any, traits: Traits) -> Any:
     if not (is_several or isinstance(out, Tensor)):
         raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
     return out
-
-
-def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    is_dense = a.layout is b.layout is torch.strided
-    return is_dense and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 def _check_options(func: Any, args: Any, kwargs: dict[str, Any]) -> None:

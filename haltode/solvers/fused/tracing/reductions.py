@@ -117,9 +117,9 @@ def variance(x: Symbolic, dim: Axes, correction: float | None, keepdim: bool) ->
 add_rule("std", lambda *args, **kwargs: _square_root(variance(*args, **kwargs)))
 
 
-@rule("linalg_vector_norm norm")
-def norm(x: Symbolic, p: float | None = 2, dim: Axes = None, keepdim: bool = False) -> Symbolic:
-    if p is None or p == 2:
+@rule("linalg_vector_norm")
+def norm(x: Symbolic, p: float = 2, dim: Axes = None, keepdim: bool = False) -> Symbolic:
+    if p == 2:
         return _square_root(total(x * x, dim, keepdim))
     if p in (0, 1):
         return total(x.abs() if p else x.ne(0), dim, keepdim)

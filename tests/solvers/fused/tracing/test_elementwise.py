@@ -1,6 +1,5 @@
 """Each elementwise function that can be traced, and its first two derivatives, against torch's."""
 
-import inspect
 import math
 from itertools import product
 
@@ -48,15 +47,23 @@ CALLS = {
     "hardtanh": lambda f, a: f(a) + f(a, -2, 3),
     "threshold": lambda f, a: f(a, 0.5, 7.7),
     "dropout": lambda f, a: f(a, 0.5, training=False),
-    "data": lambda f, a: a * a.data,
-    "detach": lambda f, a: a * f(a),
+    "fill": lambda f, a: f(a, 0.3) + a.clone().zero_(),
+    "detach": lambda f, a: a * f(a) * a.data,
+    "lerp": lambda f, a, b, c: f(a, b, c),
 }
-BINARY = "mul lt le eq ne maximum minimum fmod copysign pow atan2 multiply less less_equal"
-BINARY += " not_equal arctan2"
-# These rules are those of another name, or of an operator that `test_operators` has.
-OTHER_NAMES = {"truediv", "floordiv", "mod", "pos", "alpha_dropout"}
-OTHER_NAMES |= {f"dropout{n}d" for n in (1, 2, 3)}
-ELEMENTWISE = {r.name: r.function for r in RULES.values() if r.kind is RuleKind.ELEMENTWISE}
+BINARY = """mul lt le gt ge eq ne maximum minimum fmax fmin fmod floor_divide copysign pow atan2
+multiply less less_equal greater greater_equal not_equal arctan2 subtract rsub divide true_divide
+hypot logical_and logical_or logical_xor heaviside xlogy logaddexp"""
+# Functions that torch expands to the operators which have rules.
+EXPANDED = """multiply less less_equal greater greater_equal not_equal arctan2 subtract divide
+true_divide negative positive absolute square fix isfinite clip arcsin arccos arctan arcsinh arccosh
+arctanh ndtr expit selu rrelu prelu relu6 softsign logsigmoid tanhshrink dropout"""
+# Operators that only the kernel has, or that one of those functions or `test_operators` uses.
+INTERNAL = """add_product sub_product sqrt_cubed through_tanh silu_slope gelu_slope alias to_float32
+zero _prelu_kernel rrelu_with_noise log_sigmoid_forward bitwise_not bitwise_and bitwise_or
+bitwise_xor"""
+WITH_A_RULE = {name for name, rule in RULES.items() if rule.kind is RuleKind.ELEMENTWISE}
+ELEMENTWISE = WITH_A_RULE - set(INTERNAL.split()) | set(EXPANDED.split())
 # torch has no derivative for these, and the kernel's is zero.
 STEPS = {"floor_divide", "heaviside"}
 # torch itself has a float32 constant, or a slope of exactly 1 beyond a threshold.
@@ -68,9 +75,8 @@ def call_for(name):
     spaces = (F, torch, torch.special, torch.Tensor)
     function = next(getattr(space, name) for space in spaces if hasattr(space, name))
     call = CALLS.get(name, lambda f, *x: f(*(y.detach() if name in STEPS else y for y in x)))
-    parameters = inspect.signature(CALLS.get(name) or ELEMENTWISE[name]).parameters.values()
-    count = sum(p.default is p.empty for p in parameters) - (name in CALLS)
-    return (lambda *x: call(function, *x)), 2 if name in BINARY.split() else count
+    count = CALLS[name].__code__.co_argcount - 1 if name in CALLS else 1 + (name in BINARY.split())
+    return (lambda *x: call(function, *x)), count
 
 
 def grid(count, values, dtype):
@@ -92,7 +98,7 @@ def within_range(function, inputs):
 
 
 @pytest.mark.usefixtures("build")
-@pytest.mark.parametrize("name", sorted(ELEMENTWISE.keys() - OTHER_NAMES))
+@pytest.mark.parametrize("name", sorted(ELEMENTWISE))
 def test_the_value_and_the_slope_over_the_whole_range(name):
     function, count = call_for(name)
     values = KINKS + SIZES if count < 3 else SIZES[2:6]
@@ -107,7 +113,7 @@ def test_the_value_and_the_slope_over_the_whole_range(name):
     assert_as_in_torch(function, within_range(function, inputs), tolerance=3e-6)
 
 
-@pytest.mark.parametrize("name", sorted(ELEMENTWISE.keys() - OTHER_NAMES - {"hardsigmoid"}))
+@pytest.mark.parametrize("name", sorted(ELEMENTWISE - {"hardsigmoid"}))
 def test_the_second_derivative(name):
     function, count = call_for(name)
     inputs = within_range(function, grid(count, SIZES[2:6], torch.float64))

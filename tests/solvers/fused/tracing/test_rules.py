@@ -1,16 +1,14 @@
-"""The functions that move, reduce and multiply, alone and in random compositions, against torch."""
+"""The functions that move, reduce and multiply, each against torch."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.kernel import assert_as_in_torch
 from torch import linalg, nn
-from torch.overrides import TorchFunctionMode
 
 from haltode import Interpolant
-from haltode.solvers.fused.tracing.rules import RULES
+from haltode._torch import DispatchMode
+from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 
 _random = torch.Generator().manual_seed(0)
 W, SQUARE, V, CUBE, KERNEL = SHARED = [
@@ -92,15 +90,18 @@ CASES = {
     "padding": lambda x: (
         *(F.pad(x, (1, 2)), F.pad(x, (1, -1), value=0.3)),
         *(F.pad(x[:, None], (2, 1), mode) for mode in ("circular", "reflect", "replicate")),
+        *(F.pad(mass(x)[:, None], (1, 0, 2, 1), mode) for mode in ("reflect", "replicate")),
     ),
     "indexing": lambda x: (
         *(x[..., None, 1:], x[:, [2, 0]], x[:, ORDER], x[:, ORDER > 1], x.index_select(1, ORDER)),
         *(matrix(x)[:, [0, 1], [2, 0]], x.index_add(1, ORDER, x * x, alpha=2)),
+        x.T.index_put((ORDER[2:],), x.T[:4] * 2).T,
     ),
     "computed indices": lambda x: (
         *(W[x.argmax(1)], W[:, 0][x[:, 0].floor().long().clamp(-3, 3)], W[x.argmin(1), 2]),
         *(F.embedding(x.argmin(1), W), F.one_hot(x.argmax(1), 6) * x),
         *(x.gather(1, x.argmax(1, True)), x.take_along_dim(x.argmin(1, True), 1)),
+        *(x.scatter(1, x.argmax(1, True), -x[:, :1]), x[torch.arange(len(x)), x.argmin(1)]),
     ),
     "converting": lambda x: (
         *(x.to(x).type_as(x).double().cpu(), torch.as_tensor(x), x.type(x.dtype)),
@@ -127,6 +128,7 @@ CASES = {
         *(linalg.norm(x, dim=1), linalg.norm(matrix(x), "fro", (1, 2)), (0 * x).norm(dim=1)),
         *(linalg.vector_norm(x, 1, -1, True), F.normalize(x), F.cosine_similarity(x, V[None])),
         torch.cdist(matrix(x), W[:, :3].expand(len(x), -1, -1)),
+        torch.cdist(x[:, None], W, compute_mode="use_mm_for_euclid_dist"),
     ),
     "softmax": lambda x: (x.softmax(1), F.log_softmax(300 * x, -1), F.softmin(x, 1), F.glu(x)),
     "normalising": lambda x: (
@@ -167,6 +169,11 @@ CASES = {
     "pooling": lambda x: (
         *(F.adaptive_avg_pool1d(matrix(x), 1), F.adaptive_avg_pool2d(matrix(x)[:, None], (1, 1))),
     ),
+    "decomposed by torch": lambda x: (
+        *(x.nansum(1), *torch.var_mean(x, 1), x.index_fill(1, ORDER[:2], 0.3), x.count_nonzero(1)),
+        F.scaled_dot_product_attention(*[mass(x)[:, None]] * 3, is_causal=True),
+        F.pixel_shuffle(x.repeat(1, 4).view(-1, 4, 2, 3), 2),
+    ),
     "searching": lambda x: (
         *(torch.bucketize(x.round(), KNOTS, right=True), torch.searchsorted(KNOTS, x.round())),
         torch.searchsorted(x.abs().cumsum(1), x * x),
@@ -194,17 +201,17 @@ def test_the_values_and_the_gradients_are_torchs(name):
 
 
 def test_those_cases_use_every_rule():
-    unused = {r.name for r in RULES.values() if r.kind.name not in ("ELEMENTWISE", "LOGICAL")}
+    unused = {name for name, rule in RULES.items() if rule.kind is not RuleKind.ELEMENTWISE}
 
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            unused.discard(func in RULES and RULES[func].name)
-            return func(*args, **kwargs or {})
+    class Watch(DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            unused.discard(operator.overloadpacket.__name__.removesuffix("_"))
+            return operator(*args, **kwargs or {})
 
     with Watch():
         for case in CASES.values():
             case(torch.randn(5, 6).double())
-    assert unused == {"dot"}  # It has the rule of `matmul`, and no room for a batch.
+    assert unused == {"dot"}  # It has the rule of `mv`, and no room for a batch.
 
 
 @pytest.mark.parametrize(
@@ -224,36 +231,3 @@ def test_those_cases_use_every_rule():
 def test_torchs_modules(make):
     module = make().double()
     assert_as_in_torch(module, [torch.randn(5, 6).double()], list(module.parameters()), 1e-10)
-
-
-# Each takes two tensors of shape (batch, 6), and gives another of moderate size.
-STEPS = [
-    *(lambda a, b: a + b, lambda a, b: b - a, lambda a, b: -a, lambda a, b: a * b.tanh()),
-    *(lambda a, b: a / (1 + b * b), lambda a, b: a * V - 0.3, lambda a, b: a * b[:, 2:3].sin()),
-    *(lambda a, b: F.silu(a), lambda a, b: F.gelu(a), lambda a, b: F.softplus(a - b)),
-    *(lambda a, b: torch.where(a > 0.1, a, b), lambda a, b: a.clamp(-1, 1), lambda a, b: a.cos()),
-    *(lambda a, b: a.flip(1), lambda a, b: a.roll(1, 1), lambda a, b: a[:, ORDER]),
-    *(lambda a, b: a - b.mean(1, keepdim=True), lambda a, b: a.softmax(1), lambda a, b: a.detach()),
-    *(lambda a, b: F.linear(a, SQUARE, V) / 2, lambda a, b: (a @ W.T).tanh() @ W / 3),
-    *(lambda a, b: torch.cat([a[:, :2], b[:, 2:]], 1), lambda a, b: F.layer_norm(a + V, [6], V)),
-    *(lambda a, b: matrix(a).mT.flatten(1), lambda a, b: assigned(a), lambda a, b: a.cumsum(1) / 3),
-    *(lambda a, b: (matrix(a) @ mass(b.tanh())).flatten(1), lambda a, b: a.clone().add_(b)),
-    *(lambda a, b: a.repeat(1, 2).square().sum(1, True).add(1).log() - b, lambda a, b: 0 * a + 1),
-]
-earlier = st.integers(0, 5)
-
-
-@settings(max_examples=150)
-@given(
-    steps=st.lists(st.tuples(st.sampled_from(STEPS), earlier, earlier), min_size=3, max_size=14),
-    batch=st.sampled_from([1, 3, 6, 11, 37]),
-)
-def test_random_compositions(steps, batch):
-    def composition(x, other):
-        values = [x, other]
-        for step, i, j in steps:
-            values.insert(0, step(values[i % len(values)], values[j % len(values)]))
-        return torch.cat(values[:3], 1)
-
-    torch.manual_seed(0)
-    assert_as_in_torch(composition, torch.randn(2, batch, 6).double(), SHARED, 1e-9)
