@@ -18,7 +18,7 @@ from haltode.core.stepper import (
     StepBlock,
     StepResult,
     nan_unless_finite,
-    rms,
+    step_error,
     weighted_sum,
 )
 from haltode.core.system import Stage, States, System, Times
@@ -53,7 +53,8 @@ class ExplicitRungeKutta(Method):
         self._nodes, self._c = nodes, t.new_tensor(nodes)[:, None]
         # The weights that are applied to all the stages at once: b for q, and those of the error.
         weights = [tableau.matrix[-1].tolist()] if x_size else []
-        self._weights = y.new_tensor([*weights, tableau.error] if tableau.error else weights)
+        weights += tableau.error_weights.tolist() if tableau.adaptive else []
+        self._weights = y.new_tensor(weights)
 
     def step(
         self, field: Any, t: Times, end: Times, h: Tensor, y: States, f: States, atol: Any
@@ -64,18 +65,19 @@ class ExplicitRungeKutta(Method):
             y1, k, k_of_x = states[-1], torch.stack(stages), None
             if not self.controller.adaptive:
                 return StepResult(y1, k, nan_unless_finite(y1 + stages[-1]), evaluations)
-            estimate = weighted_sum(self._weights[0], k).mul_(h)
+            estimates = weighted_sum(self._weights, k).mul_(h)
         else:
             times = times.to(y.dtype)
             states, stages = self._stages(FieldOfX(field), times, h, y[:, :size], f[:, :size])
             k_of_q = field.dq_dt(times.flatten(), torch.cat(states)).unflatten(0, times.shape)
             k_of_x = torch.stack(stages)
             k = torch.cat([k_of_x, torch.cat([f[None, :, size:], k_of_q])], 2)
-            sums = weighted_sum(self._weights, k).mul_(h).unbind()
-            y1, estimate = y + sums[0], sums[-1]
+            sums = weighted_sum(self._weights, k).mul_(h)
+            y1, estimates = y + sums[0], sums[1:]
             if not self.controller.adaptive:
                 return StepResult(y1, k, nan_unless_finite(y1 + k[-1]), evaluations, k_of_x)
-        error = rms(estimate / self.controller.tolerance(y, y1, atol), self.settings.norm_weights)
+        tolerance = self.controller.tolerance(y, y1, atol)
+        error = step_error(estimates / tolerance, self.settings.norm_weights)
         return StepResult(y1, k, error + nan_unless_finite(y1), evaluations, k_of_x)
 
     def block(

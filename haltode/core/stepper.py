@@ -108,9 +108,13 @@ class StepController:
         trial = torch.minimum(trial, (limit - t).abs())
         signed = trial.copysign(limit - t)
         ahead = rhs(t + signed, torch.addcmul(y, f, signed.to(y.dtype)[:, None]))
-        change = torch.maximum(speed, rms((ahead - f) / scale) / trial)
+        acceleration = rms((ahead - f) / scale) / trial
+        change = torch.maximum(speed, acceleration)
         # The book has 100 and 0.01, with which the step is far inside the tolerance, and is wasted.
         h = torch.minimum(1000 * trial, (10 / change) ** (1 / self.settings.order))
+        # That ignores the unit of time. So stay within half the time in which f changes by its own
+        # size, or if the state starts from rest, in which it moves by a tolerance.
+        h = torch.fmin(h, 0.5 * torch.maximum(speed, acceleration.sqrt()) / acceleration)
         # If a norm overflowed or the trial left the field's domain, rejections find the step.
         return torch.where(h > 0, h, 1e-6).maximum(100 * shortest_step(t, y.dtype))
 
@@ -261,6 +265,21 @@ class Stepper:
         self.move(attempt.accepted, attempt.end, block.y.index_select(0, index), attempt.k[-1])
         self.spent = self.spent + last + 1
         return attempt
+
+
+def step_error(
+    sums: Float[Tensor, "sums rows state"], weights: Tensor | None
+) -> Float[Tensor, " rows"]:
+    """The error of an explicit step, from the sums of `Tableau.error_weights`, in tolerances.
+
+    The embedded estimate is one sum of the stages, so it passes through zero at some step sizes,
+    whatever the true error is. The null rules N do not vanish with it (Berntsen and Espelid judge
+    quadrature so). They are of lower order, so N is scaled by the rate N / h|f₁ − f₀| at which the
+    solution's Taylor terms fall. In a short step that leaves it below the embedded estimate.
+    """
+    norms = rms(sums, weights)
+    null = torch.linalg.vector_norm(norms[2:], dim=0)
+    return torch.maximum(norms[0], null * (null / norms[1]).nan_to_num_(1.0).clamp_(max=1))
 
 
 def failure_status(stuck: Tensor, error: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class Tableau:
     Every step ends with one more stage, f(t + h, y₁). It completes the dense output and is the
     first stage of the next step, so it is free. `c`, `a` and `b` leave it out; `error` (b − b̂,
     for adaptive methods) and `middle` (the weights that give y(t + h/2)) include it.
+    `null_rule_norms` are the lengths of the `null_rules`.
     """
 
     order: int
@@ -26,6 +27,7 @@ class Tableau:
     b: tuple[float, ...]
     error: tuple[float, ...] | None = None
     middle: tuple[float, ...] | None = None
+    null_rule_norms: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         sums = [*zip(self.a, self.c[1:], strict=True), (self.b, 1.0)]
@@ -63,6 +65,24 @@ class Tableau:
         later = self.nodes[1:].tolist()
         distinct = sorted(set(later))
         return distinct, [distinct.index(c) for c in later]
+
+    @cached_property
+    def null_rules(self) -> NDArray[np.float64]:
+        """Weights for the stages that, like `error`, give zero for a solution of low degree.
+
+        They are orthogonal to `error` and to each other, so they do not vanish when it does. The
+        first is the one that sees most of the solution's next derivative.
+        """
+        c = self.nodes
+        conditions = [c**0, c] if self.order == 3 else [c**0, c, c**2, self.matrix @ c]
+        basis, _ = np.linalg.qr(np.array([*conditions, self.error, c**3]).T, mode="complete")
+        return np.diag(self.null_rule_norms) @ basis.T[len(conditions) + 1 :]
+
+    @cached_property
+    def error_weights(self) -> NDArray[np.float64]:
+        """The sums of stages that `step_error` reads: `error`, f₁ − f₀, and the null rules."""
+        first, last = np.eye(self.stages)[[0, -1]]
+        return np.array([self.error, last - first, *self.null_rules])
 
     @cached_property
     def dense(self) -> NDArray[np.float64]:
@@ -114,7 +134,12 @@ BOSH3 = Tableau(
     a=((1 / 2,), (0, 3 / 4)),
     b=(2 / 9, 1 / 3, 4 / 9),
     error=(-5 / 72, 1 / 12, 1 / 9, -1 / 8),
+    null_rule_norms=(1.0,),
 )
+
+# On equations with closed forms, over dense sweeps of their rates, longer null rules cost steps
+# and gain nothing, and shorter ones let through steps that are a hundred tolerances off.
+_FIFTH_ORDER_NULL_RULE_NORMS = (0.5, 0.2)
 
 # fmt: off
 # Dormand and Prince (1980), with the midpoint of Shampine (1986).
@@ -134,6 +159,7 @@ DOPRI5 = Tableau(
         6025192743 / 60171106304, 0, 51252292925 / 130801643196, -2691868925 / 90256659456,
         187940372067 / 3189068634112, -1776094331 / 39487288512, 11237099 / 470086768,
     ),
+    null_rule_norms=_FIFTH_ORDER_NULL_RULE_NORMS,
 )
 
 # Tsitouras (2011). `middle` is his interpolant at θ = 1/2.
@@ -154,6 +180,7 @@ TSIT5 = Tableau(
            -0.5823571654525552, 0.45808210592918697, -1 / 66),
     middle=(0.1074123523009687, 0.01135625, 0.395609030560453, -0.3447521435259355,
             1.31618536495816, -1.01706085429365, 0.03125),
+    null_rule_norms=_FIFTH_ORDER_NULL_RULE_NORMS,
 )
 # fmt: on
 

@@ -9,6 +9,7 @@ This is the only file that uses torchdiffeq's private names, which is why its ve
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from torchdiffeq._impl.solvers import FixedGridODESolver
 
 from haltode.core.integrate import StepperFactory
 from haltode.core.runge_kutta import ExplicitRungeKutta
-from haltode.core.stepper import Attempt, Stepper, nan_unless_finite, rms, shortest_step
+from haltode.core.stepper import Attempt, Stepper, nan_unless_finite, shortest_step, step_error, weighted_sum
 from haltode.core.system import Rhs, Stage, States, Times, VectorField
 from haltode.core.tableaus import TSIT5
 from haltode.options import Settings
@@ -86,7 +87,10 @@ _SOLVERS = {
 
 
 class _Rescaled:
-    """The field over one step of the shared clock, from 0 to `dt`. It keeps each stage's k."""
+    """The field over one step of the shared clock, from 0 to `dt`. It keeps each stage's k.
+
+    `y` is the state of the latest stage, which after the last is that at the step's end.
+    """
 
     def __init__(self, stages: Sequence[Stage], pace: Tensor, f: States) -> None:
         self.stages, self.pace, self.k = iter(stages), pace, [f]
@@ -95,6 +99,7 @@ class _Rescaled:
         # The fixed-step solvers first ask for the k that the last step ended with.
         if isinstance(s, Tensor) or s != 0:
             self.k.append(next(self.stages)(y))
+            self.y = y
         return self.k[-1] * self.pace
 
     def callback_step(self, *_: Tensor) -> None:
@@ -103,27 +108,18 @@ class _Rescaled:
     callback_accept_step = callback_reject_step = callback_step
 
 
-class _WorstRow:
-    """The norm that holds every row to the tolerance. It remembers each row's own error."""
-
-    def __init__(self, weights: Tensor | None) -> None:
-        self.weights = weights
-
-    def __call__(self, scaled_error: States) -> Tensor:
-        self.errors = rms(scaled_error, self.weights).nan_to_num_(math.inf, math.inf)
-        return self.errors.max()
-
-
 class TorchdiffeqStepper(Stepper):
     """Its `method` only supplies the dense output, and the steps that `backprop` takes again."""
 
     def __init__(self, settings: Settings, t: Times, y: States, x_size: int | None) -> None:
         super().__init__(ExplicitRungeKutta(settings, t, y))
         self.takes_blocks = self.may_roll_back = False
-        self._norm, self._zero = _WorstRow(settings.norm_weights), t.new_zeros(())
+        self._zero = t.new_zeros(())
+        if settings.adaptive:
+            self._error_weights = y.new_tensor(settings.tableau.error_weights)
         nodes, self._node_of_stage = settings.tableau.distinct_nodes
         self._c = t.new_tensor(nodes)[:, None]
-        options = {"norm": self._norm, "dtype": t.dtype, "step_t": [], "jump_t": []}
+        options = {"norm": None, "dtype": t.dtype, "step_t": [], "jump_t": []}
         self._solver = _SOLVERS[settings.method](
             None, y, rtol=settings.rtol, atol=0.0, **(options if settings.adaptive else {})
         )
@@ -154,19 +150,21 @@ class TorchdiffeqStepper(Stepper):
         rescaled = _Rescaled([fields[i] for i in self._node_of_stage], pace, self.f)
 
         if self.settings.adaptive:
-            self._solver.func, self._solver.atol = rescaled, atol
+            self._solver.func = rescaled
+            self._solver.norm = partial(self._worst_error, rescaled, pace * dt, atol)
             f = self.f * pace
             state = _RungeKuttaState(y, f, self._zero, self._zero, self._zero + dt, None)
             state = self._solver._adaptive_step(state)
+            self._solver.norm = None  # It refers to this stepper, which would wait for the collector.
             y1, taken = state.y1, state.interp_coeff is not None
             h = float(state.dt)
             if taken and all_land:
                 h = math.inf if self.controller.follow else max(h, self._h)
             self._share_step(h)
             # torchdiffeq aborts the whole batch if it is handed a state that is not finite.
-            error = self._norm.errors + nan_unless_finite(y1)
+            error = self._errors + nan_unless_finite(y1)
             stuck = error.isnan() | ((self._h < shortest_step(t, y.dtype)) & (error == error.max()))
-            self.spent += self._share_of_step(self._norm.errors, dt)
+            self.spent += self._share_of_step(self._errors, dt)
         else:
             y1, taken = y + self._solver._step_func(rescaled, 0.0, dt, dt, y)[0], True
             error = nan_unless_finite(y1 + rescaled(dt, y1))
@@ -180,6 +178,14 @@ class TorchdiffeqStepper(Stepper):
         landed = accepted & (end == limit)
         k, span = torch.stack(rescaled.k), pace * dt
         return Attempt(t, end, y, k, span, accepted, landed, stuck & ~landed, error)
+
+    def _worst_error(self, stages: _Rescaled, h: Tensor, atol: float | Tensor, _: States) -> Tensor:
+        """In the place of torchdiffeq's norm, the error of the other engines in the worst row."""
+        sums = weighted_sum(self._error_weights, torch.stack(stages.k)).mul_(h)
+        tolerance = self.controller.tolerance(self.y, stages.y, atol)
+        errors = step_error(sums / tolerance, self.settings.norm_weights)
+        self._errors = errors.nan_to_num_(math.inf, math.inf)
+        return self._errors.max()
 
     def _share_of_step(self, error: Tensor, dt: float) -> Tensor:
         """How much of a step of its own each row took, so that one stiff row exhausts only itself.

@@ -51,6 +51,8 @@ class Jumps:
         limits = torch.finfo(self._dtype)
         ends = ends.clamp(limits.min, limits.max).to(self._dtype)
         window = ends + (2 * limits.eps * ends.abs() + limits.tiny) * ends.new_tensor([1, -1])
+        # Where the state's type has no time between two jumps, the field sees the side before them.
+        window[:, 1] = torch.where(direction < 0, window.amax(1), window[:, 1])
         return torch.where(at_jump, following * direction, t1), at_jump, window
 
     def apply_impulses(

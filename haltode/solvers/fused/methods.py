@@ -51,7 +51,9 @@ def _rule(adjoint: str, order: int, adaptive: bool) -> quadrature.QuadratureRule
 
 def _explicit(name: str) -> tuple[Any, ...]:
     tableau = TABLEAUS[name]
-    errors = [tableau.error] if tableau.error else []
+    errors = [tableau.error, *tableau.null_rules] if tableau.adaptive else []
+    # The kernel always reads two null rules.
+    errors += [np.zeros(tableau.stages)] * (len(errors) == 2)
     return tableau.order, tableau.nodes, tableau.matrix, errors, tableau.dense
 
 

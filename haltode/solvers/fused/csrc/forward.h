@@ -126,6 +126,8 @@ class ForwardTile {
       return rounded + inwards * (2 * kEpsilon * std::abs(rounded) + kTiny);
     };
     clocks_.earliest[lane] = inside(std::min(before, after), 1), clocks_.latest[lane] = inside(std::max(before, after), -1);
+    // Where the state's type has no time between two jumps, the field sees the side before them.
+    if (row.direction < 0) clocks_.latest[lane] = std::max(clocks_.latest[lane], clocks_.earliest[lane]);
   }
 
   // Gives the rows that are new, or have just passed a jump, an impulse or a reset, their first stage and step.
@@ -202,8 +204,10 @@ class ForwardTile {
     evaluate(lanes, 1, false, velocity_);
     LaneValues guess = norm([&](int i, int v) { return velocity_[i][v] - f[i][v]; });
     for (int v = 0; v < solve_.vectors; ++v) {
-      const Vec change = at_least(guess.vectors[v] / magnitude(trial.vectors[v]), speed.vectors[v]);
-      guess.vectors[v] = exponential(logarithm(Real(10) / change) / Real(method_.order));
+      const Vec acceleration = guess.vectors[v] / magnitude(trial.vectors[v]);
+      const Vec change = at_least(acceleration, speed.vectors[v]);
+      const Vec time_scale = at_least(speed.vectors[v], square_root(acceleration)) / acceleration;
+      guess.vectors[v] = at_most(exponential(logarithm(Real(10) / change) / Real(method_.order)), Real(0.5) * time_scale);
     }
     for (int lane : each(lanes)) {
       Row& row = rows_[lane];

@@ -28,7 +28,9 @@ struct Method {
   Known<Model::kErrorEstimates> error_estimates;
   Known<Model::kImplicit> implicit;
   double c[kMostStages];
-  StageWeights a[kMostStages], errors[2], dense[kMostDegree];
+  StageWeights a[kMostStages], dense[kMostDegree];
+  StageWeights defects[2];             // Radau IIA's two estimates of its error
+  Real error_weights[3][kMostStages];  // an explicit method's embedded estimate, and its null rules
 
   // The rule's nodes are strictly inside (0, 1). A check has weights for those, and then for 0 and 1.
   Known<Model::kNodes> nodes;
@@ -46,7 +48,10 @@ struct Method {
     auto read = [&](auto* out, int count) { std::copy_n(next, count, out), next += count; };
     read(c, stages);
     for (int i = 0; i < stages; ++i) a[i] = StageWeights(next, stages);
-    for (int i = 0; i < error_estimates; ++i) errors[i] = StageWeights(next, stages);
+    for (int i = 0; i < error_estimates; ++i) {
+      if (implicit) defects[i] = StageWeights(next, stages);
+      else read(error_weights[i], stages);
+    }
     for (int i = 0; i < degree; ++i) dense[i] = StageWeights(next, stages);
     nodes = *next++, checks = *next++, steps_in_a_panel = *next++;
     read(node, nodes), read(weight, nodes);

@@ -28,7 +28,7 @@ class Stepper {
  public:
   HALTODE_NOINLINE Stepper(const Method& method, int size, int x_size, int vectors)
       : y(size, vectors), y1(size, vectors), method_(method), size_(size), x_size_(x_size), vectors_(vectors),
-        k_(int64_t{method.stages} * size, vectors), spare_(size, vectors),
+        k_(int64_t{method.stages} * size, vectors), spare_(method.implicit ? size : 0, vectors),
         jacobian_(method.implicit ? int64_t{size} * x_size : 0, vectors), at_nodes_(method.implicit ? 3 * size : 0, vectors),
         eigenbasis_(method.implicit ? 3 * size : 0) {
     for (int v = 0; method.implicit && v < vectors; ++v) real_.emplace_back(size, x_size), complex_.emplace_back(size, x_size);
@@ -58,12 +58,15 @@ class Stepper {
       for (int v = 0; v < vectors_; ++v) error.vectors[v] += of_derivative.vectors[v];
       return;
     }
-    for (int i = 0; i < method_.error_estimates; ++i) {
-      combine(spare_, nullptr, method_.errors[i], 0, size_);
-      if (method_.implicit) filter(spare_);
+    if (method_.implicit) {
+      for (const StageWeights& defect : method_.defects) {
+        combine(spare_, nullptr, defect, 0, size_);
+        filter(spare_);
+        for_each_vector(vectors_, error, [this](int v) { return with_error(v, mean_square(spare_, v)); });
+      }
+    } else {
       for_each_vector(vectors_, error, [this](int v) {
-        const Vec size = square_root(mean_square(spare_, v));
-        return size != size ? size : at_least(error.vectors[v], size);
+        return with_error(v, method_.stages == 4 ? squared_step_error<4>(v) : squared_step_error<kMostStages>(v));
       });
     }
     for (int v = 0; v < vectors_; ++v) {
@@ -139,15 +142,46 @@ class Stepper {
     });
   }
 
-  // In tolerances.
+  // The larger of the error so far and another, which is given as its square. A NaN in either stays.
+  HALTODE_INLINE Vec with_error(int v, Vec square) const {
+    const Vec size = square_root(square);
+    return size != size ? size : at_least(error.vectors[v], size);
+  }
+
+  HALTODE_INLINE Vec in_tolerances(Vec x, int i, int v) const {
+    const Vec scale = at_least(magnitude(y[i][v]), magnitude(y1[i][v]));
+    return tolerance.weights[i] * x / (tolerance.atol[i] * tolerance.lane_atol.vectors[v] + tolerance.rtol * scale);
+  }
+
   HALTODE_INLINE Vec mean_square(Entries x, int v) const {
     Vec sum{};
     for (int i = 0; i < size_; ++i) {
-      const Vec scale = at_least(magnitude(y[i][v]), magnitude(y1[i][v]));
-      const Vec scaled = tolerance.weights[i] * x[i][v] / (tolerance.atol[i] * tolerance.lane_atol.vectors[v] + tolerance.rtol * scale);
+      const Vec scaled = in_tolerances(x[i][v], i, v);
       sum += scaled * scaled;
     }
     return sum * (Real(1) / tolerance.count);
+  }
+
+  // As `step_error` in core/stepper.py, in one pass over the stages.
+  template <int kCount>
+  HALTODE_INLINE Vec squared_step_error(int v) const {
+    Vec embedded{}, null{}, change{};
+    for (int i = 0; i < size_; ++i) {
+      Vec sums[3] = {};
+#pragma GCC unroll 7
+      for (int s = 0; s < kCount; ++s) {
+        const Vec stage = k(s)[i][v];
+        for (int j = 0; j < 3; ++j) sums[j] += method_.error_weights[j][s] * stage;
+      }
+      // A tolerance can be so near to zero that this overflows, and zero times that must stay zero.
+      const Vec unit = at_most(magnitude(in_tolerances(h.vectors[v], i, v)), splat(std::numeric_limits<Real>::max()));
+      auto square = [unit](Vec sum) { return (sum * unit) * (sum * unit); };
+      embedded += square(sums[0]);
+      null += square(sums[1]) + square(sums[2]);
+      change += square(k(kCount - 1)[i][v] - k(0)[i][v]);
+    }
+    const Vec extrapolated = null < change ? null * (null / change) : null;
+    return at_least(embedded, extrapolated) * (Real(1) / tolerance.count);
   }
 
   // Finds the stages 1 to 3 of Radau IIA, k = f(y + hAk), by simplified Newton iteration from zero.

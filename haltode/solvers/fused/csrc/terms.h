@@ -14,6 +14,16 @@ inline std::vector<Real> random_direction(size_t count) {
   return direction;
 }
 
+// The same for the items of a table, which may be very many. Neighbours have opposite signs, and
+// the sizes come from a multiplicative hash.
+HALTODE_INLINE Vec direction_of_item(Vec item) {
+  const Bits index = bits_of(item + kRounder);
+  Bits hash = index * Unsigned(0x9E3779B97F4A7C15);
+  hash = (hash ^ hash >> 4 * sizeof(Real)) * Unsigned(0xBF58476D1CE4E5B9);
+  const Vec size = from_bits(bits_of(splat(1)) | hash >> (8 * sizeof(Real) - kMantissaBits)) - Real(0.5);
+  return from_bits(bits_of(size) | index << (8 * sizeof(Real) - 1));
+}
+
 // The scalar s by which the error of the parameter integral is judged: one point's gradient, along
 // a fixed direction. In a matrix the direction has rank one, so that s takes two dot products.
 class Projection {
@@ -22,7 +32,6 @@ class Projection {
       : frame_(frame), program_(program), direction_(random_direction(frame.routine.terms.size())) {
     const Routine& routine = frame.routine;
     single_terms_ = routine.shared_terms.size() + routine.row_terms.size();
-    for (size_t i = 0; i < routine.table_terms.size(); ++i, single_terms_ += 2) direction_[single_terms_ + 1] = 0;
   }
 
   // After the frame has run kTerms.
@@ -30,6 +39,11 @@ class Projection {
     for_each_vector(frame_.entries.vectors, s, [this](int v) {
       Vec total = dot(0, single_terms_, v);
       int next = single_terms_;
+      // A term of a table is a value and the index of its item, and the direction depends on both.
+      const int32_t* terms = frame_.routine.terms.data();
+      for (size_t i = 0; i < frame_.routine.table_terms.size(); ++i, next += 2) {
+        total += direction_[next] * frame_.entries[terms[next]][v] * direction_of_item(frame_.entries[terms[next + 1]][v]);
+      }
       for (int index : frame_.routine.outer_terms) {
         const Matrix& matrix = program_.matrices[index];
         total += dot(next, matrix.rows, v) * dot(next + matrix.rows, matrix.columns, v);
