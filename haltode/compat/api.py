@@ -1,6 +1,7 @@
 """The signatures, and the choice between haltode's solver and torchdiffeq's."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from haltode._torch import in_forward_mode, is_replica, never_compiled
 from haltode.choices import AdjointName
+from haltode.compat.knots import JUMPING_METHODS, landing_on_knots
 from haltode.compat.one_system import (
     Function,
     OdeintCall,
@@ -17,7 +19,9 @@ from haltode.compat.one_system import (
     is_real,
     with_moving_root,
 )
+from haltode.core.interpolant import listening
 from haltode.errors import SolveError, UnsuitableLayerError
+from haltode.frontend.signals import SignalCalled, stop_at_signal
 from haltode.options import Adjoint
 
 
@@ -175,4 +179,15 @@ def _hand_on(call: OdeintCall, name: str, **extra: Any) -> Any:
     # Imported here because it loads SciPy, which takes half a second.
     import torchdiffeq
 
-    return getattr(torchdiffeq, name)(**vars(call), **extra)
+    solver = getattr(torchdiffeq, name)
+    try:
+        with listening(stop_at_signal if call.method in JUMPING_METHODS else None):
+            return solver(**vars(call), **extra)
+    except SignalCalled as stop:
+        first_call = stop.call
+    # Only haltode's solver gives the times of a signal their gradient.
+    if name == "odeint" and call.obstacle() is None and not call.differs_in_haltode:
+        with suppress(SolveError, UnsuitableLayerError):
+            return call.solve(Adjoint("backprop"), None)
+    with listening(None):
+        return solver(**vars(landing_on_knots(call, first_call)), **extra)

@@ -1,7 +1,9 @@
 """A sampled input, as a function of each row's own time."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
@@ -12,12 +14,27 @@ from haltode._torch import unwrapped
 from haltode.choices import check_choice
 
 Kind = Literal["linear", "cubic", "hold"]
+# (signal, argument, whether its derivative is wanted) → the argument to use
+Listener = Callable[["Interpolant", Tensor, bool], Tensor]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Within this, each call of a signal goes to the listener first. So a solve finds its knots."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class Interpolant:
     """A signal known at some times. `u(t)` maps times (B,) to values (B, ...), differentiably.
 
-    Pass it in `args`, and its times as `jump_t`. Outside them it keeps its first or last value.
+    A solve lands on its times by itself. Outside them it keeps its first or last value. Pass it in
+    `args` if each sample has its own.
 
     Args:
         times: Increasing; (N,) for a signal that the samples share, or (B, N) for one each. A row
@@ -55,14 +72,18 @@ class Interpolant:
         self._rows: Tensor | None = None
 
     def __call__(self, t: Tensor) -> Tensor:
-        return self._sample(t, False)
+        return self._sample(self._announced(t, False), False)
 
     def derivative(self, t: Tensor) -> Tensor:
         """du/dt, as a controlled differential equation needs it. It is zero outside the times.
 
         At one of the times it is that of the piece that starts there, or ends there if it is last.
         """
-        return self._sample(t, True)
+        return self._sample(self._announced(t, True), True)
+
+    def _announced(self, t: Tensor, derivative: bool) -> Tensor:
+        listener = None if torch.compiler.is_compiling() else _listener.get()
+        return t if listener is None else listener(self, t, derivative)
 
     def _sample(self, t: Tensor, derivative: bool) -> Tensor:
         if has_torch_function((t,)):  # This is how the tracer sees a call as one operation.

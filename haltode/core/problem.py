@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +24,14 @@ HORIZON = 1e30
 def clock_type(device: torch.device) -> torch.dtype:
     """Time is kept in float64 whatever the state's type, on every device that has it."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+class Ties(Enum):
+    """What is known of the entries of a user's `jump_t` that share a time."""
+
+    HARMLESS = auto()  # There are none, or they have the same derivatives.
+    REPEATS = auto()  # The others each repeat the entry before them, and may be padding.
+    DISTINCT = auto()
 
 
 @dataclass
@@ -64,6 +73,7 @@ class Problem:
     seed: int = 0
     quadrature_sizes: tuple[int, ...] = ()  # of the tensors that those are handed back in
     detach_time: bool = False  # Treat each event's time as a constant.
+    ties: Ties = Ties.HARMLESS
     # These three are for the functions that stand in for torchdiffeq's.
     only_params: bool = False  # A continuous adjoint gives no other tensor a gradient.
     grid: Tensor | None = None  # where each fixed step ends, if not after `dt`

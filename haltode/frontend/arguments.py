@@ -14,6 +14,7 @@ from haltode.core.interpolant import Interpolant
 from haltode.core.problem import Problem
 from haltode.core.system import ArgsLayout, Rows, System
 from haltode.frontend.events import as_list, read_events, read_impulses
+from haltode.frontend.jumps import find_ties
 from haltode.frontend.times import read_saved_times, read_span, read_times
 from haltode.options import Settings, check_count, check_number
 
@@ -59,7 +60,9 @@ def build_problem(
     events = read_events(listed, layout if integrand is None else _FLAT)
     span = read_span(t0, t1, y0, events is not None)
     jumps, impulses = read_impulses(listed, layout, y0, span)
-    jumps += [] if jump_t is None else [read_times("jump_t", jump_t, span)]
+    if jump_t is not None:
+        jumps.append(read_times("jump_t", jump_t, span))
+        flags["ties"] = find_ties(jumps[-1], span, y0.dtype)
     system = System(
         UserFunction("field", field, layout, one_system),
         *(_all_rows(y0.shape[0], y0.device), integrand, events),

@@ -20,6 +20,8 @@ from haltode.frontend.diagnosis import diagnose
 from haltode.frontend.engines import solve_on_best_engine
 from haltode.frontend.events import Event, Impulse
 from haltode.frontend.fixed_layers import with_fixed_layers
+from haltode.frontend.jumps import with_jumps_after_impulses, with_ties_checked
+from haltode.frontend.signals import solve_on_knots
 from haltode.frontend.times import read_saved_times
 from haltode.frontend.transformed import TransformedEngine
 from haltode.options import DEFAULT_ADJOINT, DEFAULT_METHOD, Adjoint, Settings
@@ -76,7 +78,8 @@ def solve(
         rtol, atol: The error allowed in one step. `atol` may have one entry for each component.
         dt: The step of a fixed-step method, or the first step of an adaptive one.
         dt_max: The longest step allowed.
-        jump_t: Times at which the field is discontinuous, (J,) or (B, J).
+        jump_t: Times at which the field is discontinuous, (J,) or (B, J). Those of an
+            `Interpolant` are found without it.
         t_eval: Times at which to save the state in `ys`, (N,) or (B, N).
         args: Per-sample data, given last to every function: (B, ...) tensors or `Interpolant`s,
             alone or in a tuple or dict.
@@ -155,6 +158,11 @@ def _run_engine(problem: Problem, what: str) -> tuple[Engine, EngineResult]:
     if _torch.are_transforms_active():
         transformed = TransformedEngine(problem, partial(_solve_plainly, what))
         return transformed, transformed.solve()
+    return solve_on_knots(with_ties_checked(problem), partial(_solve_with_all_jumps, what))
+
+
+def _solve_with_all_jumps(what: str, problem: Problem) -> tuple[Engine, EngineResult]:
+    problem = with_jumps_after_impulses(problem)
     engine, result = solve_on_best_engine(problem, what)
     settings = problem.settings
     if result.h_at_failure is not None and settings.throw:

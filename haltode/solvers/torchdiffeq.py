@@ -27,7 +27,14 @@ from torchdiffeq._impl.solvers import FixedGridODESolver
 
 from haltode.core.integrate import StepperFactory
 from haltode.core.runge_kutta import ExplicitRungeKutta
-from haltode.core.stepper import Attempt, Stepper, nan_unless_finite, shortest_step, step_error, weighted_sum
+from haltode.core.stepper import (
+    Attempt,
+    Stepper,
+    nan_unless_finite,
+    shortest_step,
+    step_error,
+    weighted_sum,
+)
 from haltode.core.system import Rhs, Stage, States, Times, VectorField
 from haltode.core.tableaus import TSIT5
 from haltode.options import Settings
@@ -155,7 +162,9 @@ class TorchdiffeqStepper(Stepper):
             f = self.f * pace
             state = _RungeKuttaState(y, f, self._zero, self._zero, self._zero + dt, None)
             state = self._solver._adaptive_step(state)
-            self._solver.norm = None  # It refers to this stepper, which would wait for the collector.
+            self._solver.norm = (
+                None  # It refers to this stepper, which would wait for the collector.
+            )
             y1, taken = state.y1, state.interp_coeff is not None
             h = float(state.dt)
             if taken and all_land:
