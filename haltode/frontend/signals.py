@@ -149,7 +149,9 @@ def _with_knots(problem: Problem, uses: list[_Use]) -> Problem:
         return problem
     attempts = _ATTEMPTS_FOR_A_KNOT * (table.shape[1] - given.shape[1])
     settings = replace(problem.settings, max_steps=problem.settings.max_steps + attempts)
-    return jumps.with_jumps(replace(problem, settings=settings), impulses, table)
+    # A step that sets the quadrature variables apart would not keep the field inside its segment.
+    system = replace(problem.system, saves_states=True)
+    return jumps.with_jumps(replace(problem, system=system, settings=settings), impulses, table)
 
 
 def _is_listed(use: _Use, table: TimeTable) -> bool:

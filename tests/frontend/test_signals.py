@@ -103,10 +103,10 @@ def test_a_periodic_signal_counts_in_every_period(engine, tensor, dtype):
     period = tensor(24.0).to(dtype).requires_grad_()
     times, levels = tensor([0, 0.25, 23.5, 23.75]).to(dtype), tensor([4.0, 0, 2, 0]).to(dtype)
     u = Interpolant(times, levels, "hold")
-    sol = haltode.solve(lambda t, y: u(t % period) * t, times[:1], t1=970.0, engine=engine)
-    starts = period * torch.arange(41).to(times)
+    sol = haltode.solve(lambda t, y: u(t % period) * t, times[:1], t1=130.0, engine=engine)
+    starts = period * torch.arange(6).to(times)
     exact = (starts + 0.125).sum() + 0.5 * (starts[:-1] + 23.625).sum()
-    same_gradients(sol.y, exact[None], period, rtol=1e-3)
+    same_gradients(sol.y, exact[None], period)
 
 
 def test_a_table_of_the_state_is_no_signal(engine, tensor):
@@ -119,13 +119,13 @@ def test_a_table_of_the_state_is_no_signal(engine, tensor):
     assert sol.stats.steps.tolist() == plain.stats.steps.tolist()
 
 
-def test_a_signal_built_in_the_field_from_args(tensor):
+def test_a_signal_built_in_the_field_from_args(device, tensor):
     times, levels = tensor([TIMES, [t + 1 for t in TIMES]]), tensor([LEVELS, LEVELS])
     field = lambda t, y, data: Interpolant(*data, "hold")(t)  # noqa: E731
     close(haltode.solve(field, tensor([0.0, 0.0]), t1=40.0, args=(times, levels)).y, AREA)
 
 
-def test_a_signal_in_a_later_branch_of_one_sample(tensor):
+def test_a_signal_in_a_later_branch_of_one_sample(device, tensor):
     u = pulses(tensor)
     sol = haltode.solve(lambda t, y: u(t - 1) if t > 10 else 0 * y, tensor([0.0]), t1=40.0)
     close(sol.y, 0.5)
@@ -154,7 +154,7 @@ def test_a_halting_block_with_a_signal_as_an_attribute(engine, tensor):
         close(block(tensor([[0.0], [1.0]])).state[:, 0], [AREA, 1 + AREA])
 
 
-def test_fixed_steps_and_noise_land_on_the_knots(tensor):
+def test_fixed_steps_and_noise_land_on_the_knots(device, tensor):
     u = pulses(tensor)
     for options in ({"method": "rk4"}, {"diffusion": lambda t, y: 0 * y}):
         close(haltode.solve(lambda t, y: u(t), tensor([0.0]), t1=40.0, dt=7.0, **options).y, AREA)
@@ -166,7 +166,7 @@ def test_fixed_steps_and_noise_land_on_the_knots(tensor):
     ids=str,
 )
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_stand_ins_for_torchdiffeq_land_on_the_knots(tensor, options, sign):
+def test_the_stand_ins_for_torchdiffeq_land_on_the_knots(device, tensor, options, sign):
     u, gain = pulses(tensor), tensor(2.0, True)
     field = lambda t, y: gain * u(t - 1).expand_as(y)  # noqa: E731
     t = tensor([0.0, 40.0][::sign])
@@ -226,7 +226,7 @@ def test_knots_do_not_use_up_max_steps(engine, tensor):
     close(sol.y, values[:-1].sum())
 
 
-def test_a_field_without_a_signal_is_called_only_by_the_steps(tensor):
+def test_a_field_without_a_signal_is_called_only_by_the_steps(device, tensor):
     calls = []
 
     def field(t, y):

@@ -17,7 +17,10 @@ def describe_method(name: str, adjoint: str) -> "array[float]":
     rule = _rule(adjoint, order, len(errors) > 0)
     # The ends have no weight. The kernel takes them last, and for the checks alone.
     inside = rule.inside
-    checks = () if rule.checks is None else rule.checks[:, np.argsort(~inside, kind="stable")]
+    order_of_nodes = np.argsort(~inside, kind="stable")
+    checks = (
+        () if rule.checks is None else np.vstack([rule.checks, _roughness(rule)])[:, order_of_nodes]
+    )
     parts = [sizes[:5], c, a, errors, dense, sizes[5:], rule.nodes[inside], rule.weights[inside]]
     parts += [checks, *(_eigenbasis() if implicit else ())]
     return array("d", np.concatenate([np.ravel(part) for part in parts], dtype=np.float64))
@@ -47,6 +50,13 @@ def _rule(adjoint: str, order: int, adaptive: bool) -> quadrature.QuadratureRule
     return (
         quadrature.gauss_kronrod() if adjoint == "quadrature" else quadrature.gauss(order, adaptive)
     )
+
+
+def _roughness(rule: quadrature.QuadratureRule) -> Any:
+    """The nodes' highest divided difference that is odd about the middle, with a 1-norm of 1."""
+    x = rule.nodes - 0.5
+    weights = x / np.prod(x[:, None] - x + np.eye(len(x)), 1)
+    return weights / np.abs(weights).sum()
 
 
 def _explicit(name: str) -> tuple[Any, ...]:

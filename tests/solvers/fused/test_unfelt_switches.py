@@ -17,7 +17,7 @@ on_fused = pytest.mark.only(engine=["fused"])
 
 
 @on_fused
-@pytest.mark.parametrize("count", [2, 7, 40])
+@pytest.mark.parametrize("count", [2, 7, 60])
 @pytest.mark.parametrize("pick", PICKS)
 def test_each_entry_gets_the_time_for_which_it_is_picked(setup, tensor, pick, count):
     rates = tensor([0.1] * count, True)

@@ -258,6 +258,10 @@ class Integral {
         for (int n = 0; n < nodes + 2; ++n) difference += method_.check[i][n] * s_[n].vectors[v];
         worst = at_least(worst, magnitude(difference));
       }
+      // Two jumps in a panel can cancel in a check, but not in this too. It is negligible if s is smooth.
+      Vec roughness{};
+      for (int n = 0; n < nodes + 2; ++n) roughness += method_.roughness[n] * s_[n].vectors[v];
+      worst = at_least(worst, Real(0.1) * roughness * (roughness / (typical + kTiny)));
       total_.vectors[v] = sum, size_.vectors[v] = typical * magnitude(width_.vectors[v]), raw_miss_.vectors[v] = worst;
       // The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
       const Vec distrust = at_most(at_least(Real(100) * worst / (typical + kTiny), splat(1)), splat(10));

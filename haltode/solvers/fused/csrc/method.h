@@ -38,6 +38,7 @@ struct Method {
   Known<Model::kStepsInAPanel> steps_in_a_panel;
   double node[kMostNodes];
   Real weight[kMostNodes], check[kMostChecks][kMostNodes + 2];
+  Real roughness[kMostNodes + 2];  // like a check, but of lower order and odd about the middle
 
   // Radau IIA's matrix is T diag(gamma, lambda, conj lambda) T^-1. These are the real one and then
   // the two parts of the complex one: of the eigenvalues, of the rows of T^-1, and of the columns of T.
@@ -56,6 +57,7 @@ struct Method {
     nodes = *next++, checks = *next++, steps_in_a_panel = *next++;
     read(node, nodes), read(weight, nodes);
     for (int i = 0; i < checks; ++i) read(check[i], nodes + 2);
+    if (checks) read(roughness, nodes + 2);
     if (!implicit) return;
     read(eigenvalues, 3);
     for (auto& row : to_eigenbasis) read(row, 3);

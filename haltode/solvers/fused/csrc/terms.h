@@ -3,13 +3,16 @@
 
 #include "frame.h"
 
-// Random signs, and sizes from 0.5 to 1.5, spread by the golden ratio: none vanishes, and no two cancel.
+// Sizes from 0.5 to 1.5, spread by the golden ratio: none vanishes, and no two cancel. The signs
+// alternate, so that a switch from one entry of a tensor to the next is a large jump.
 inline std::vector<Real> random_direction(size_t count) {
   std::vector<Real> direction(count);
-  uint32_t sign = 0, size = 0;
+  uint32_t size = 0;
+  Real sign = 1;
   for (Real& entry : direction) {
-    sign = sign * 1664525 + 1013904223, size += 2654435769;  // A linear congruential generator, and 2^32 / phi.
-    entry = (sign >> 29 & 1 ? 1 : -1) * (Real(0.5) + size * Real(0x1p-32));
+    size += 2654435769;  // 2^32 / phi
+    sign = -sign;
+    entry = sign * (Real(0.5) + size * Real(0x1p-32));
   }
   return direction;
 }
