@@ -28,7 +28,9 @@ struct Method {
   Known<Model::kErrorEstimates> error_estimates;
   Known<Model::kImplicit> implicit;
   double c[kMostStages];
-  StageWeights a[kMostStages], errors[2], dense[kMostDegree];
+  StageWeights a[kMostStages], dense[kMostDegree];
+  StageWeights defects[2];             // Radau IIA's two estimates of its error
+  Real error_weights[3][kMostStages];  // an explicit method's embedded estimate, and its null rules
 
   // The rule's nodes are strictly inside (0, 1). A check has weights for those, and then for 0 and 1.
   Known<Model::kNodes> nodes;
@@ -36,6 +38,7 @@ struct Method {
   Known<Model::kStepsInAPanel> steps_in_a_panel;
   double node[kMostNodes];
   Real weight[kMostNodes], check[kMostChecks][kMostNodes + 2];
+  Real roughness[kMostNodes + 2];  // like a check, but of lower order and odd about the middle
 
   // Radau IIA's matrix is T diag(gamma, lambda, conj lambda) T^-1. These are the real one and then
   // the two parts of the complex one: of the eigenvalues, of the rows of T^-1, and of the columns of T.
@@ -46,11 +49,15 @@ struct Method {
     auto read = [&](auto* out, int count) { std::copy_n(next, count, out), next += count; };
     read(c, stages);
     for (int i = 0; i < stages; ++i) a[i] = StageWeights(next, stages);
-    for (int i = 0; i < error_estimates; ++i) errors[i] = StageWeights(next, stages);
+    for (int i = 0; i < error_estimates; ++i) {
+      if (implicit) defects[i] = StageWeights(next, stages);
+      else read(error_weights[i], stages);
+    }
     for (int i = 0; i < degree; ++i) dense[i] = StageWeights(next, stages);
     nodes = *next++, checks = *next++, steps_in_a_panel = *next++;
     read(node, nodes), read(weight, nodes);
     for (int i = 0; i < checks; ++i) read(check[i], nodes + 2);
+    if (checks) read(roughness, nodes + 2);
     if (!implicit) return;
     read(eigenvalues, 3);
     for (auto& row : to_eigenbasis) read(row, 3);
