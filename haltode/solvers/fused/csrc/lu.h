@@ -28,13 +28,17 @@ HALTODE_INLINE void swap_where(Mask mask, Complex& a, Complex& b) { swap_where(m
 // Calls `work(rows, n)`. A small square system gets its size as a constant, which unrolls the loops.
 template <class Rows, class Work>
 HALTODE_INLINE void with_sizes(Rows rows, XSize n, Work work) {
-  if constexpr (Model::kEmitted && int(Rows{}) == Model::kXSize) return work(n, n);
-  else if constexpr (Model::kEmitted) return work(int(rows), int(n));
-  else switch (rows == n ? int(n) : 0) {
-    case 2: return work(Constant<2>{}, Constant<2>{});
-    case 3: return work(Constant<3>{}, Constant<3>{});
-    case 4: return work(Constant<4>{}, Constant<4>{});
-    default: return work(int(rows), int(n));
+  if constexpr (Model::kEmitted && int(Rows{}) == Model::kXSize) {
+    return work(n, n);
+  } else if constexpr (Model::kEmitted) {
+    return work(int(rows), int(n));
+  } else {  // NVRTC 12 rejects a discarded `switch` that has no braces around it.
+    switch (rows == n ? int(n) : 0) {
+      case 2: return work(Constant<2>{}, Constant<2>{});
+      case 3: return work(Constant<3>{}, Constant<3>{});
+      case 4: return work(Constant<4>{}, Constant<4>{});
+      default: return work(int(rows), int(n));
+    }
   }
 }
 

@@ -71,13 +71,15 @@ def compile_kernel(text: str, name: str, architecture: str, *options: str) -> tu
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"model.cu", 0, [], []))
     try:
         (code,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-        log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        # The bindings would write into `bytes` too, but Python shares those between variables.
+        buffer = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, buffer))
+        log = buffer.rstrip(b"\0").decode()
         if int(code) != 0:
-            raise EngineError(f"NVRTC failed: {log.decode().strip()[:500]}")
-        cubin = b" " * _checked(nvrtc.nvrtcGetCUBINSize(program))
+            raise EngineError(f"NVRTC failed: {log.strip()[:500]}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin, log.decode()
+        return bytes(cubin), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
