@@ -3,9 +3,8 @@
 The host waits for the device once in each pass, to learn if the heap sufficed and a row failed.
 """
 
-import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from struct import pack
 
 import torch
@@ -16,6 +15,7 @@ from haltode.core.problem import Problem, TimeTable
 from haltode.core.solution import Status
 from haltode.solvers.fused.building import emitted_text
 from haltode.solvers.fused.gpu import nvrtc
+from haltode.solvers.fused.gpu.heap import HeapPlanner, capacity
 from haltode.solvers.fused.gpu.workers import Worker, worker_for
 from haltode.solvers.fused.methods import describe_method
 from haltode.solvers.fused.passes import (
@@ -31,7 +31,7 @@ from haltode.solvers.fused.program.encoding import EncodedModel, TracedModel
 from haltode.solvers.fused.tracing.trace import Trace
 
 _MOST_GRADIENT_NUMBERS = 2**25  # in the workers' own gradients together
-_HEADER_WORDS, _FIRST_STEPS = 4, 32
+_FIRST_STEPS = 32
 
 
 def cuda_text(
@@ -58,13 +58,13 @@ class DeviceKernel:
         self.module = nvrtc.CudaModule(text, like.device, self.worker.helpers)
         self.method = self.upload(describe_method(method, adjoint), torch.float64)
         self.literals = self.upload(encoded.literals.tolist(), like.dtype)
-        # What each kind of launch is expected to take from its heap: for each row in the forward
-        # pass, whose tape is most of it, and otherwise for each worker.
         tape = _FIRST_STEPS * (24 + 5 * encoded.x_size * like.dtype.itemsize)
-        self._bytes_for_each = dict.fromkeys(("backward", "tangent"), self.worker.backward_bytes)
-        self._bytes_for_each |= {
-            "forward": tape + self.worker.forward_bytes // self.worker.tile,
-            "load": 16 * len(encoded.code),
+        self.heaps = {
+            "forward": HeapPlanner(
+                self.device, for_a_worker=self.worker.forward_bytes, for_a_row=tape
+            ),
+            "backward": HeapPlanner(self.device, for_a_worker=self.worker.backward_bytes),
+            "tangent": HeapPlanner(self.device, for_a_worker=self.worker.backward_bytes),
         }
         code, literals = (
             self.upload(encoded.code.tolist(), torch.int32),
@@ -75,34 +75,18 @@ class DeviceKernel:
             self.launch("load", heap, 1, pack("2P", code.data_ptr(), literals.data_ptr()))
             return []
 
-        self.program, _ = self.with_enough_memory("load", 1, load)
+        self.program, _ = HeapPlanner(self.device, fixed=16 * len(encoded.code)).run(load, 1)
 
     def upload(self, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
         return torch.tensor(numbers, dtype=dtype, device="cpu").to(self.device, non_blocking=True)
 
     def launch(self, name: str, heap: Tensor, workers: int, fields: bytes) -> None:
         shared = min(self.worker.fast_bytes(name), self.module.most_shared_bytes)
-        head = pack("P3q", heap.data_ptr(), 8 * (len(heap) - _HEADER_WORDS), workers, shared)
+        head = pack("P3q", heap.data_ptr(), capacity(heap), workers, shared)
         self.module.launch(name, workers, shared, head + fields)
 
     def workers_for(self, batch: int) -> int:
         return min(batch, self.worker.for_a_processor * self.module.processors)
-
-    def with_enough_memory(
-        self, kind: str, count: int, run: Callable[[Tensor], list[Tensor]]
-    ) -> tuple[Tensor, list[int]]:
-        """Call `run(heap)`, with a larger heap each time until one suffices. Returns both."""
-        size = 2**16 + self._bytes_for_each[kind] * count
-        while True:
-            heap = torch.empty(_HEADER_WORDS + size // 8 + 1, dtype=torch.int64, device=self.device)
-            heap[:_HEADER_WORDS].zero_()
-            numbers = run(heap)
-            used, *found = torch.stack([heap[0], *numbers]).tolist()
-            if used <= size:
-                self._bytes_for_each[kind] = math.ceil(1.25 * used / count)
-                return heap, found
-            del heap
-            size = 3 * size
 
 
 class DeviceProblem(KernelProblem):
@@ -170,19 +154,15 @@ class _DevicePasses(KernelPasses):
         kernel, problem, counts = self._kernel, self._problem, self.counts
         if problem.batch == 0:
             return False, 0
+        workers = kernel.workers_for(problem.batch)
 
         def run(heap: Tensor) -> list[Tensor]:
             model = pack("2P", kernel.program.data_ptr(), kernel.method.data_ptr())
             kernel.launch("prepare", heap, 1, model + problem.packed + request + self._saved)
-            kernel.launch(
-                "forward",
-                heap,
-                kernel.workers_for(problem.batch),
-                results + pack("P", counts.data_ptr()),
-            )
+            kernel.launch("forward", heap, workers, results + pack("P", counts.data_ptr()))
             return [counts[0].max(), counts[5].max()]
 
-        self._tape, (worst, most_resets) = kernel.with_enough_memory("forward", problem.batch, run)
+        self._tape, (worst, most_resets) = kernel.heaps["forward"].run(run, workers, problem.batch)
         return worst > Status.EVENT, most_resets
 
     def _write_resets(self, times: Tensor, events: Tensor) -> None:
@@ -211,7 +191,7 @@ class _DevicePasses(KernelPasses):
             )
             return [status.max()]
 
-        (worst,) = kernel.with_enough_memory("backward", workers, run)[1] if problem.batch else [0]
+        (worst,) = kernel.heaps["backward"].run(run, workers)[1] if problem.batch else [0]
         row_shapes, shared_shapes = (
             problem.shapes[: problem.row_tensors],
             problem.shapes[problem.row_tensors :],
@@ -236,4 +216,4 @@ class _DevicePasses(KernelPasses):
             kernel.launch("tangent", heap, workers, fields)
             return [status.max()]
 
-        return workers > 0 and kernel.with_enough_memory("tangent", workers, run)[1][0] > 0
+        return workers > 0 and kernel.heaps["tangent"].run(run, workers)[1][0] > 0

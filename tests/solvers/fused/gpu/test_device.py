@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import benchmark_models, devices
 from support.numerics import close, everything, grads, make_block, needs_cuda, same_gradients
+from torch import nn
 
 import haltode
 from haltode.solvers.fused.gpu import device as launcher
@@ -135,6 +136,51 @@ def test_a_heap_that_runs_out_grows_and_is_remembered(host):
         same_gradients(sol.y, y0 * (-k).exp(), k)
         assert host.launches.count("forward") in attempts
         assert host.launches.count("backward") in attempts
+
+
+@pytest.fixture
+def forward_heaps(host, monkeypatch):
+    """For each forward launch, the bytes that its heap has and the bytes that it takes."""
+    launch, sizes = launcher.DeviceKernel.launch, []
+
+    def measured(self, name, heap, *rest):
+        launch(self, name, heap, *rest)
+        if name == "forward":
+            sizes.append((heap.nbytes, int(heap[0])))
+
+    monkeypatch.setattr(launcher.DeviceKernel, "launch", measured)
+    return sizes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("batches", [(1, 100), (100, 1)])
+def test_a_heap_fits_its_batch_whatever_batch_came_before(forward_heaps, dtype, batches):
+    # The kernel's copy of the weights is far larger than a row's tape.
+    net = nn.Sequential(nn.Linear(2, 200), nn.Linear(200, 200), nn.Linear(200, 2)).to(dtype)
+    for batch in batches:
+        forward_heaps.clear()
+        y0 = torch.ones(batch, 2, dtype=dtype)
+        haltode.solve(lambda t, y: net(y), y0, t1=1.0, method="euler", dt=0.5, engine="fused")
+    ((size, used),) = forward_heaps
+    assert used < size < 2 * used
+
+
+def test_a_heap_shrinks_to_what_the_device_has_room_for(forward_heaps, monkeypatch):
+    k, y0 = torch.tensor(0.5, dtype=torch.float64, requires_grad=True), torch.ones(40).double()
+    options, empty = {"engine": "fused", "method": "rk4", "adjoint": "quadrature"}, torch.empty
+
+    def within_a_megabyte(*shape, **named):
+        if (tensor := empty(*shape, **named)).nbytes > 2**20:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return tensor
+
+    decay(k, y0[:1], dt=2e-4, **options)  # Forty rows of so many steps would not fit.
+    monkeypatch.setattr(torch, "empty", within_a_megabyte)
+    same_gradients(decay(k, y0, dt=1e-2, **options).y, y0 * (-k).exp(), k)
+    forward_heaps.clear()
+    with pytest.raises(torch.OutOfMemoryError):
+        decay(k, y0, dt=2e-4, **options)
+    assert forward_heaps[-1][0] > 0.9 * 2**20
 
 
 @pytest.mark.parametrize("where", ["host", pytest.param("cuda", marks=needs_cuda)])

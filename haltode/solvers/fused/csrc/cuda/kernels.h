@@ -59,7 +59,7 @@ struct PrepareLaunch : Launch {
 
 template <class T>
 T* entries_if(bool needed, int64_t count) {
-  return needed ? reinterpret_cast<T*>(allocate(count * sizeof(T))) : nullptr;
+  return needed ? reinterpret_cast<T*>(take_from_heap(count * sizeof(T))) : nullptr;
 }
 
 HALTODE_INLINE void run_prepare(const PrepareLaunch& launch) {
@@ -71,6 +71,7 @@ HALTODE_INLINE void run_prepare(const PrepareLaunch& launch) {
                           entries_if<Real>(launch.request.saved_time_gradients, batch * launch.saved.count * program.state_size),
                           entries_if<const Reset*>(!program.events.empty(), batch)};
     launch.heap.header->root = std::make_unique<Solve>(*problem, launch.request, launch.saved, records, kMostVectors).get();
+    launch.heap.header->fixed = launch.heap.header->working.value;
   });
 }
 

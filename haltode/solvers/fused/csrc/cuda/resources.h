@@ -10,11 +10,13 @@ constexpr int kBlockThreads = 64, kWorkersInABlock = kBlockThreads;
 inline void dismiss_helpers() {}
 #endif
 
-// The start of a heap, which begins as zeros. device.py reads `used`.
+// The start of a heap, which begins as zeros. heap.py reads the first three, to size the next heap.
 struct HeapHeader {
-  std::atomic<int64_t> used, next_row;
+  std::atomic<int64_t> used;     // bytes in all
+  std::atomic<int64_t> working;  // those of them that are working memory, and not the rows' records
+  int64_t fixed;                 // those of the working memory that all workers share
+  std::atomic<int64_t> next_row;
   const void* root;  // what the heap was made for: the program, or the solve
-  int64_t padding;
 };
 
 struct Heap {
@@ -42,7 +44,9 @@ inline char* take_from_heap(size_t bytes) {
 HALTODE_NOINLINE char* allocate(size_t bytes) {
   ThreadMemory& own = memory_of_threads[threadIdx.x];
   const ptrdiff_t size = (bytes + 7) / 8 * 8;
-  return size <= own.end - own.next ? std::exchange(own.next, own.next + size) : take_from_heap(size);
+  if (size <= own.end - own.next) return std::exchange(own.next, own.next + size);
+  own.heap.header->working.fetch_add(size);
+  return take_from_heap(size);
 }
 
 // Records outlive their thread, so they are always in the heap.
