@@ -149,6 +149,8 @@ class WorkerPool:
 def running_workers(settings: HostSettings) -> Iterator[WorkerPool]:
     """Run jobs in the background for the length of the block."""
     start_logging(settings.log_level)
+    for notice in sorted({notice for slot in settings.slots for notice in slot.notices}):
+        log.warning(notice)
     with ExitStack() as stack:
         database = stack.enter_context(closing(Database(settings.folder, settings.database_url)))
         dispatcher = stack.enter_context(closing(Dispatcher(store := Store(database))))

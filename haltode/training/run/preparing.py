@@ -13,29 +13,41 @@ from haltode import registry
 from haltode.errors import TrainingError
 from haltode.models.network import Network
 from haltode.models.trajectory import Trajectory
+from haltode.solvers.fused.gpu import nvrtc
 from haltode.training.building import build
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
 from haltode.training.data.images import pixel_statistics
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Dataset
-from haltode.training.devices import choose_device
+from haltode.training.devices import checked, named_device, why_unusable
 from haltode.training.run.group import ProcessGroup
 
 
 def device_for(config: Config, name: str, group: ProcessGroup) -> torch.device:
-    device = choose_device("train.device", name, prefer_cuda=config.solver.engine != "fused")
-    if group.size == 1 or device.type == "cpu":
-        return device
-    first = device.index or 0
-    if first + group.size <= (count := torch.cuda.device_count()):
-        return torch.device("cuda", first + group.rank)
-    if name == "auto":
-        return torch.device("cpu")
-    raise TrainingError(
-        f"Each of the {group.size} train.processes takes a GPU, from cuda:{first} on, and this "
-        f"machine has {count}. Lower it, or set train.device to cpu."
-    )
+    own = named_device("train.device", name)
+    if own.type == "cpu":
+        return own
+    others: list[torch.device] = []
+    if group.size > 1:
+        first, count = own.index or 0, torch.cuda.device_count()
+        if first + group.size > count:
+            if name == "auto":
+                return torch.device("cpu")
+            raise TrainingError(
+                f"Each of the {group.size} train.processes takes a GPU, from cuda:{first} on, and "
+                f"this machine has {count}. Lower it, or set train.device to cpu."
+            )
+        cards = [torch.device("cuda", first + rank) for rank in range(group.size)]
+        own, kind_of = cards[group.rank], torch.cuda.get_device_capability
+        # All ranks must decide alike. Trying a card takes some of its memory for good, so a rank's
+        # own card stands for those of its kind.
+        others = [card for card in cards if kind_of(card) != kind_of(own)]
+    checks = [why_unusable]
+    if name == "auto" and config.solver.engine == "fused":
+        checks.append(nvrtc.why_not)
+    obstacles = (check(card) for card in (own, *others) for check in checks)
+    return checked("train.device", name, own, next(filter(None, obstacles), None))
 
 
 @contextmanager

@@ -153,7 +153,7 @@ def test_the_queue_keeps_nothing_of_jobs_that_are_over(tmp_path, database_url, m
 
 
 def test_each_worker_gets_its_own_gpus_or_a_share_of_the_threads(monkeypatch):
-    monkeypatch.setattr(slots, "visible_gpus", lambda: ["2", "5", "7"])
+    monkeypatch.setattr(slots, "visible_gpus", lambda: dict.fromkeys(["2", "5", "7"]))
     monkeypatch.setattr(slots, "cpu_count", lambda: 12)
     monkeypatch.setattr(slots.os, "cpu_count", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

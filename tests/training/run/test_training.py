@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import cards
 from support.numerics import needs_cuda
 from support.runs import SMALL, configure, failure, run, weights
 from torch.testing import assert_close
@@ -112,18 +113,10 @@ def test_the_seed_decides_the_run(tmp_path):
     assert not torch.equal(head(1), head(2))
 
 
-def test_auto_keeps_the_fused_engine_on_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    changes = ("solver.engine=fused", "train.device=auto", "train.max_steps=1")
-    (step,), _ = run(tmp_path, "annuli_2d", *changes)
-    assert step["run"]["device"] == "cpu"
-
-
 @pytest.mark.parametrize("name", ["ait_mnist", "ait_fashion_mnist"])
 @pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cuda")])
 def test_the_main_experiment_takes_a_gpu_if_there_is_one(monkeypatch, name, gpus, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    cards.pretend(monkeypatch.setattr, [cards.AMPERE] * gpus)
     config = configure(name)
     assert device_for(config, config.train.device, ProcessGroup()).type == expected
     job = new_job(config, Limits())
