@@ -155,6 +155,9 @@ def main() -> int:
         parser.error(f"unknown names {sorted(unknown)}; choose from {', '.join(known)}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no CUDA device")
+    # haltode's solves leave TF32 out, and so must its peers. with_diffrax.py does that for JAX.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
 
     print(describe_machine(options.device), end="\n\n")
     missed, usual = [], [x for x in known if options.device == "cuda" or x != "convolutional"]

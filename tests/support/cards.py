@@ -7,7 +7,7 @@ NO_CODE = "CUDA error: no kernel image is available for execution on the device\
 
 
 def pretend(assign, capabilities, error=NO_CODE):
-    """`assign` is a `setattr`. Returns a list that will hold the index of each card that is tried."""
+    """`assign` is a `setattr`. Returns a list that gains the index of each card tried."""
     ones, tried = torch.ones, []
 
     def ones_on_a_card(*shape, device=None, **options):
