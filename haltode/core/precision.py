@@ -7,7 +7,7 @@ The step controller takes that noise for truncation error, which no smaller step
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import is_dataclass
 from typing import Any, TypeVar
@@ -24,7 +24,8 @@ DEVICES = ("cuda",)
 LOOSE_RTOL = 1e-2  # Twenty times TF32's rounding error, 2⁻¹¹.
 # Most of the nodes that `backprop` makes. Neither they nor their derivatives multiply matrices.
 _HAS_NO_PRODUCT = re.compile(
-    r"(Add|Sub|Mul|Div|Neg|Sum|T|View|Squeeze|Unsqueeze|Select|Slice|Index|Cat|Stack)Backward\d"
+    r"(Add|Addcmul|Sub|Mul|Div|Neg|Sum|Tanh|Sigmoid|Relu|Silu|Gelu|Softplus"
+    r"|T|View|Squeeze|Unsqueeze|Select|Slice|Index|Cat|Stack|ToCopy)Backward\d"
 )
 
 
@@ -73,33 +74,31 @@ _NO_TF32 = _NoTF32()
 
 def _turn_off_in_cudnn(restore: ExitStack) -> None:
     cudnn: Any = backends.cudnn
-    if "tf32" not in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision):
+    operations = cudnn.conv, cudnn.rnn
+    if all(operation.fp32_precision != "tf32" for operation in operations):
         return
-    _set_to_ieee((cudnn.conv, cudnn.rnn), restore)
+    for operation in operations:
+        restore.callback(_put_back, operation, operation.fp32_precision)
+        operation.fp32_precision = "tf32"
     try:
         allowed = cudnn.allow_tf32
-    except RuntimeError:  # It disagrees with "ieee".
-        allowed = True
-    if allowed:
-        restore.callback(setattr, cudnn, "allow_tf32", True)
-        cudnn.allow_tf32 = False  # This also has both inherit their precision again.
-        cudnn.conv.fp32_precision = "ieee"
-        cudnn.rnn.fp32_precision = "ieee"
+    except RuntimeError:  # It disagrees with "tf32".
+        allowed = False
+    restore.callback(setattr, cudnn, "allow_tf32", allowed)
+    cudnn.allow_tf32 = False
+    for operation in operations:
+        operation.fp32_precision = "ieee"
 
 
 def _turn_off_in_matmul(restore: ExitStack) -> None:
     if backends.cuda.matmul.fp32_precision != "tf32":
         return
     on_the_cpu: Any = backends.mkldnn  # The older switch is one for the GPU and the CPU.
-    _set_to_ieee((backends.cuda.matmul, on_the_cpu.matmul), restore)
+    for operation in (backends.cuda.matmul, on_the_cpu.matmul):
+        restore.callback(_put_back, operation, operation.fp32_precision)
+        operation.fp32_precision = "ieee"  # Then the older switch can be read, whatever it is.
     restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     torch.set_float32_matmul_precision("highest")
-
-
-def _set_to_ieee(operations: Sequence[Any], restore: ExitStack) -> None:
-    for operation in operations:
-        restore.callback(_put_back, operation, operation.fp32_precision)
-        operation.fp32_precision = "ieee"
 
 
 def _put_back(operation: Any, precision: str) -> None:

@@ -14,6 +14,8 @@ if __name__ == "__main__":
 
     from cuda.bindings.nvrtc import nvrtcVersion
 
+    version = nvrtcVersion()[1:]  # This binds the library, before torch can load its own.
+
     from haltode.solvers.fused.gpu import nvrtc
     from support import benchmark_models
 
@@ -23,4 +25,4 @@ if __name__ == "__main__":
         nvrtc.compile_kernel(text, "resets", "sm_80", *nvrtc.options_for(worker.helpers))
         if name == "robertson":
             nvrtc.compile_kernel(text, "backward", "sm_80", "--Ofast-compile=max")
-    print(*nvrtcVersion()[1:], sep=".")
+    print(*version, sep=".")
