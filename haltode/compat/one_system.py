@@ -67,7 +67,9 @@ class _RowByRow:
         for row, time in enumerate(t.unbind()):
             state = _each(lambda part: part[row], y)  # noqa: B023
             out = self.function(time, state)
-            results.append(out.reshape(-1) if self.is_event else _each(_shaped_like, state, out))
+            out = out.reshape(-1) if self.is_event else _each(_shaped_like, state, out)
+            # The next call may write into the same buffer.
+            results.append(out if row == len(t) - 1 else _each(torch.clone, out))
         return _each(lambda *rows: rows[0][None] if len(rows) == 1 else torch.stack(rows), *results)
 
 

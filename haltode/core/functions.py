@@ -135,7 +135,7 @@ class UserFunction:
         if not callable(function):
             raise TypeError(f"`{name}` must be a function or a module, not {function!r}.")
         self.name, self.function, self.layout = name, function, layout
-        self.changes_its_input = self.may_mix_rows = self._differentiates = False
+        self.changes_its_input = self._differentiates = False
         self.one_system, self._vetted, self._needs_autograd = one_system, False, False
 
     @property
@@ -173,9 +173,9 @@ class UserFunction:
         if isinstance(inner := innermost(self.function), nn.Module) and not self.one_system:
             _check_layers(inner)
         self._vetted, copy = True, y.clone()
-        with _torch.run_eagerly(), _Vetting(self.name, self.one_system, len(y)) as vetting:
+        with _torch.run_eagerly(), _Vetting(self.name, self.one_system) as vetting:
             out = self(t, copy, args)
-        self._differentiates, self.may_mix_rows = vetting.saw_autograd, vetting.may_mix_rows
+        self._differentiates = vetting.saw_autograd
         self.changes_its_input = _torch.version(copy) > 0
         return out
 
@@ -183,14 +183,17 @@ class UserFunction:
 _RANDOM = "draws a new mask at every call, so there is no one ODE to solve"
 _MIXING = "mixes the rows, and each is solved on its own"
 _WAY_OUT = "Put it in eval mode, or remove it; LayerNorm and GroupNorm are fine."
-ALPHA_DROPOUTS = (F.alpha_dropout, F.feature_alpha_dropout)
-_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, *ALPHA_DROPOUTS}
-
-_ALONG_ANY_AXIS = {
-    *("matmul", "mm", "mv", "einsum", "tensordot", "cdist", "normalize", "roll", "flip", "sort"),
-    *("softmax", "log_softmax", "cumsum", "cumprod", "gather", "index_select", "index_add"),
-    *("scaled_dot_product_attention", "multi_head_attention_forward", "gru", "lstm"),
+ALPHA_DROPOUTS = {
+    *(F.alpha_dropout, torch.alpha_dropout, torch.alpha_dropout_),
+    *(F.feature_alpha_dropout, torch.feature_alpha_dropout, torch.feature_alpha_dropout_),
 }
+_DROPOUTS = {
+    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.dropout_),
+    *(torch.feature_dropout, torch.feature_dropout_, *ALPHA_DROPOUTS),
+}
+_RRELUS = {F.rrelu, torch.rrelu, torch.rrelu_}
+_BATCH_NORMS = {F.batch_norm, torch.batch_norm, torch.native_batch_norm}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
 def dropout_rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
@@ -199,6 +202,14 @@ def dropout_rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
         return 0
     named = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
     return named["p"] if named.get("training", named.get("train")) else 0
+
+
+def random_slopes(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[float, float] | None:
+    """The range that a call of torch's draws from, if that is an `rrelu` in training mode."""
+    if func not in _RRELUS:
+        return None
+    named = dict(zip(("input", "lower", "upper", "training"), args, strict=False)) | kwargs
+    return (named.get("lower", 1 / 8), named.get("upper", 1 / 3)) if named.get("training") else None
 
 
 def is_power_iteration(func: Any, kwargs: dict[str, Any]) -> bool:
@@ -211,6 +222,8 @@ def refuse_varying_layer(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """The front end answers this error by holding the layer fixed, where it can."""
     if dropout_rate(func, args, kwargs):
         raise VaryingLayerError(f"Dropout {_RANDOM}. {_WAY_OUT}")
+    if random_slopes(func, args, kwargs):
+        raise VaryingLayerError(f"RReLU {_RANDOM}. {_WAY_OUT}")
     if is_power_iteration(func, kwargs):
         raise VaryingLayerError(f"Spectral norm changes its weight at every call. {_WAY_OUT}")
 
@@ -228,9 +241,8 @@ def _check_layers(module: nn.Module) -> None:
 class _Vetting(TorchFunctionMode):
     """Refuses varying layers and batch statistics, in whatever module or function they hide."""
 
-    def __init__(self, name: str, one_system: bool, rows: int) -> None:
-        self.name, self.one_system, self.rows = name, one_system, rows
-        self.saw_autograd = self.may_mix_rows = False
+    def __init__(self, name: str, one_system: bool) -> None:
+        self.name, self.one_system, self.saw_autograd = name, one_system, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -241,25 +253,26 @@ class _Vetting(TorchFunctionMode):
                 f"Dropout of attention weights in `{self.name}` {_RANDOM}. Set the attention "
                 "layer's `dropout` to 0, or put that layer in eval mode; other dropout is fine."
             )
-        if func is F.batch_norm and kwargs["training"] and not self.one_system:
+        if _recurrent_dropout(func, args):
+            raise UnsuitableLayerError(
+                f"Dropout between recurrent layers in `{self.name}` {_RANDOM}. Set the layer's "
+                "`dropout` to 0, or put it in eval mode; other dropout is fine."
+            )
+        if _uses_batch_statistics(func, args, kwargs) and not self.one_system:
             raise UnsuitableLayerError(f"Batch norm in `{self.name}` {_MIXING}. {_WAY_OUT}")
-        out = func(*args, **kwargs)
-        self.may_mix_rows = self.may_mix_rows or self._is_suspect(func, args, out)
-        return out
+        return func(*args, **kwargs)
 
-    def _is_suspect(self, func: Any, args: Any, out: Any) -> bool:
-        """Whether a call drops the axis of the batch, or could move values along it."""
 
-        def have_rows(values: Any) -> list[bool]:
-            tensors = (x for x in _torch.tree_leaves(values) if type(x) is Tensor)
-            return [x.shape[:1] == (self.rows,) for x in tensors if x.is_floating_point()]
+def _uses_batch_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    return func in _BATCH_NORMS and bool(args[5] if len(args) > 5 else kwargs.get("training"))
 
-        if not any(have_rows(args)):
-            return False
-        if func is Tensor.__getitem__:
-            first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-            return first is not ... and not (isinstance(first, slice) and first == slice(None))
-        return getattr(func, "__name__", "") in _ALONG_ANY_AXIS or not all(have_rows(out))
+
+def _recurrent_dropout(func: Any, args: Any) -> bool:
+    if func not in _RECURRENT or len(args) != 9:
+        return False
+    is_packed = not isinstance(args[3], bool)  # Then the batch sizes come second.
+    layers, rate, training = args[4 + is_packed : 7 + is_packed]
+    return bool(layers > 1 and rate and training)
 
 
 def _attention_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> float:

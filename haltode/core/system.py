@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int64
+from jaxtyping import Float
 from torch import Tensor
 
 from haltode import _torch
@@ -16,8 +16,10 @@ from haltode.core.functions import Layout, UserFunction, Wrapper, as_event_value
 from haltode.core.functions import States as States
 from haltode.core.functions import Times as Times
 from haltode.core.interpolant import Interpolant
+from haltode.core.rows.call import Call, Flatten
+from haltode.core.rows.call import Rows as Rows
+from haltode.core.rows.guard import RowGuard
 
-Rows = Int64[Tensor, " rows"]
 Rhs = Callable[[Times, States], States]
 Stage = Callable[[States], States]  # the field at one stage's time
 
@@ -149,8 +151,15 @@ class System:
     saves_states: bool = False
     # The earliest and the latest time that the field may see: just inside the jumps on either side.
     window: Float[Tensor, "rows 2"] | None = None
-    # If set, it makes each call of the field, in order to see which tensors the call uses.
-    observer: Callable[..., Tensor] | None = None
+    batch: int = 0  # how many rows the user gave, which `vmap` may repeat; by default all of them
+    # Without a guard, the functions are called on the rows as they come.
+    guard: RowGuard | None = None
+    in_step: bool = False  # Every row takes the same steps, so the rows may depend on each other.
+    observed: bool = False  # The guard's observer is to see which tensors the calls use.
+
+    def __post_init__(self) -> None:
+        if not self.batch:
+            object.__setattr__(self, "batch", len(self.rows))
 
     def take(self, rows: Rows) -> "System":
         window = None if self.window is None else self.window[rows]
@@ -172,9 +181,11 @@ class System:
             impulses=tuple(x._replace(apply=x.apply.wrapped_in(wrap)) for x in self.impulses),
         )
 
-    @torch.no_grad()
     def call_each(self, t: Times, y: States) -> None:
-        """Call every function once, for the sake of what it does or shows at its first call."""
+        """Call every function once, for the sake of what it does or shows at its first call.
+
+        Autograd stays as it is, for the sake of any tensor that a function builds once and keeps.
+        """
         self(t, y)
         if self.diffusion is not None:
             self.noise(t, y)
@@ -211,18 +222,14 @@ class System:
 
     def dx_dt(self, t: Times, x: States) -> States:
         """The user's field alone. Here `t` must have the type of `x`."""
-        if self.observer is None:
-            out = self.like_state(self.field, t, x)
-        else:
-            out = self.observer(partial(self.like_state, self.field, t, x))
+        out = self.like_state(self.field, t, x)
         # A step holds on to its stages, and a field may write each into the same buffer.
         return out if torch.is_grad_enabled() else out.clone()
 
     def dq_dt(self, t: Times, x: States) -> Tensor:
         """The integrand of the quadrature variables."""
         assert self.integrand is not None
-        call = partial(self.integrand, t, x, self._args)
-        return _without_own_graph(call() if self.observer is None else self.observer(call, True))
+        return self._call(self.integrand, _as_it_is, t, x)
 
     def at(self, times: Tensor) -> list[Stage]:
         return [partial(self, t) for t in times.unbind()]
@@ -231,8 +238,15 @@ class System:
         """The field for each step of a block of fixed steps."""
         return [self] * len(times)
 
+    def needs_guard(self) -> bool:
+        """Whether a step's calls must go through the guard, and so cannot be compiled."""
+        if self.guard is None or self._is_whole_and_in_step:
+            return False
+        functions = [self.field] if self.integrand is None else [self.field, self.integrand]
+        return not all(map(self.guard.is_row_wise, functions))
+
     def compilable(self) -> "CompilableSystem":
-        """It needs no `observer`: a field that the compiler can follow has no hidden branches."""
+        """It need not be `observed`: a field that the compiler follows has no hidden branches."""
         functions = [self.field] if self.integrand is None else [self.field, self.integrand]
         return CompilableSystem(
             tuple(f.function for f in functions),
@@ -254,22 +268,40 @@ class System:
 
     def like_state(self, function: UserFunction, t: Times, y: States, *more: Any) -> States:
         """The result of a function that returns something shaped like the state."""
-        out = function(t if t.dtype == y.dtype else t.to(y.dtype), y, more + self._args)
-        # A flat state that came back as it should is the usual case, and this is the inner loop.
-        as_it_should = type(out) is Tensor and out.shape == y.shape and out.dtype == y.dtype
-        if not (as_it_should and function.layout.flat):
-            out = function.layout.flatten(function.name, out, y.shape[0], y.dtype)
-        return _without_own_graph(out)
+        return self._call(function, _as_states, t if t.dtype == y.dtype else t.to(y.dtype), y, more)
 
     def event_values(self, t: Times, y: States) -> EventValues:
         """g(t, y), whose changes of sign are the events."""
         assert self.events is not None
-        values = [
-            as_event_values(function(t.to(y.dtype), y, self._args), len(y), y.dtype)
-            for function in self.events.functions
-        ]
+        t = t.to(y.dtype)
+        values = [self._call(function, _as_events, t, y) for function in self.events.functions]
         self.events.learn_columns(values)
-        return _without_own_graph(values[0] if len(values) == 1 else torch.cat(values, 1))
+        return values[0] if len(values) == 1 else torch.cat(values, 1)
+
+    def _call(
+        self, function: UserFunction, flatten: Flatten, t: Times, y: States, values: Any = ()
+    ) -> Tensor:
+        guard, size = self.guard, y.shape[0]
+        if (
+            guard is None
+            or size <= guard.free_up_to.get(function, 0)
+            or isinstance(function.function, Threshold)
+        ):
+            return _without_own_graph(flatten(function, function(t, y, values + self._args), y))
+        select_args = partial(self.args.select, self.data)
+        call = Call(function, flatten, t, y, values, self._args, self.rows, select_args)
+        whole = size == self.batch and self._is_whole_and_in_step
+        return _without_own_graph(guard.run(call, self.in_step, whole, self.observed, self.data))
+
+    @cached_property
+    def _is_whole_and_in_step(self) -> bool:
+        """Whether the rows are one of the user's batches, in order, and all at one time."""
+        if len(self.rows) != self.batch:
+            return False
+        if self.batch == 1 or not self.in_step:
+            return self.batch == 1
+        first = self.rows[0] - self.rows[0] % self.batch
+        return torch.equal(self.rows - first, torch.arange(self.batch, device=first.device))
 
     def event_value(self, event: Rows, t: Times, y: States) -> Float[Tensor, " rows"]:
         """Each row's own column of g."""
@@ -325,6 +357,22 @@ class CompilableSystem(NamedTuple):
 
     def _state(self, x: States) -> Any:
         return self.layout.unflatten(x.clone() if self.copy_input else x)
+
+
+def _as_states(function: UserFunction, out: Any, y: States) -> States:
+    # A flat state that came back as it should is the usual case, and this is the inner loop.
+    as_it_should = type(out) is Tensor and out.shape == y.shape and out.dtype == y.dtype
+    if as_it_should and function.layout.flat:
+        return out
+    return function.layout.flatten(function.name, out, y.shape[0], y.dtype)
+
+
+def _as_events(function: UserFunction, out: Any, y: States) -> EventValues:
+    return as_event_values(out, y.shape[0], y.dtype)
+
+
+def _as_it_is(function: UserFunction, out: Any, y: States) -> Tensor:
+    return out
 
 
 def _without_own_graph(out: Tensor) -> Tensor:

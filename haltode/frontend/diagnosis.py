@@ -1,4 +1,4 @@
-"""Telling the user what may lie behind a failed solve, and noticing a field that mixes rows."""
+"""Telling the user what may lie behind a failed solve."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,9 @@ from torch import Tensor
 from haltode.core.problem import HORIZON, Problem
 from haltode.core.solution import Status, name_rows
 from haltode.core.system import States, System, Times
-from haltode.errors import UnsuitableLayerError
 from haltode.solvers.engine import EngineResult
 
 _POWER_ITERATIONS = 8
-_ROWS_TO_COMPARE = 4
 
 
 @torch.no_grad()
@@ -49,48 +47,3 @@ def _looks_stiff(system: System, t: Times, y: States, h: Times) -> Tensor:
         growth.append(v.norm(dim=1))
     # Take two products together, because a complex pair of eigenvalues makes single ones swing.
     return h * (growth[-1] * growth[-2]).sqrt() > 1.7
-
-
-@torch.no_grad()
-def check_rows_are_independent(problem: Problem, result: EngineResult) -> None:
-    """Raise if the functions give some points other values together than they do apart."""
-    suspect = any(function.may_mix_rows for function in problem.system.functions())
-    if not suspect or len(problem.y0) < 2 or _rows_keep_in_step(problem, result):
-        return
-    system, t, y = problem.on_rows(min(len(problem.y0), _ROWS_TO_COMPARE))
-    stop = torch.cat([x[system.rows] for x in (result.y, *result.quadratures)], 1)
-    # These are halfway to the stop, because at it a field may switch with the last bit of y.
-    later = t.lerp(result.t[system.rows].to(t), 0.5), y.lerp(stop, 0.5)
-
-    def values(system: System, t: Times, y: States) -> Tensor:
-        return torch.cat([system(t, y), *([system.event_values(t, y)] if system.events else [])], 1)
-
-    try:
-        both = (
-            system.take(system.rows.repeat(2)),
-            torch.cat([t, later[0]]),
-            torch.cat([y, later[1]]),
-        )
-        together, again = values(*both), values(*both)
-        apart = torch.cat([values(system, t, y), values(system, *later)])
-    except Exception:  # Those points need not be in the functions' domain.
-        return
-    finite = (together + apart).isfinite()
-    together, again, apart = (x.where(finite, 0) for x in (together, again, apart))
-    # Products in reduced precision, as on a GPU, round differently by the size of the batch.
-    rounding = 1e3 * torch.finfo(y.dtype).eps * (1 + y.nan_to_num().norm())
-    allowed = (1e-3 if y.is_cpu else 1e-2) * apart.norm() + rounding
-    if torch.equal(together, again) and (together - apart).norm() > allowed:
-        raise UnsuitableLayerError(
-            "The field or the event mixes the rows of the batch, as `y - y.mean(0)` does, but rows "
-            "must be independent: each is solved on its own clock. Put what interacts into one "
-            "row, as `y0[None]`, or use `haltode.odeint`, where the whole state is one system."
-        )
-
-
-def _rows_keep_in_step(problem: Problem, result: EngineResult) -> bool:
-    """Whether the field only ever sees the whole batch at one time, so that mixing does no harm."""
-    settings, system = problem.settings, problem.system
-    one_clock = not settings.adaptive or settings.engine == "torchdiffeq"
-    one_pass = settings.adjoint.name == "backprop" or not result.y.requires_grad
-    return one_clock and one_pass and all(problem.span.shared) and system.events is None

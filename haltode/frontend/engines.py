@@ -2,7 +2,6 @@
 
 from haltode.core.problem import Problem
 from haltode.errors import EngineError
-from haltode.frontend.diagnosis import check_rows_are_independent
 from haltode.solvers.batched.engine import BatchedEngine
 from haltode.solvers.engine import Engine, EngineResult
 from haltode.solvers.fused.engine import solve_fused
@@ -21,9 +20,7 @@ def solve_on_best_engine(problem: Problem, what: str) -> tuple[Engine, EngineRes
                     "'batched', which take any module."
                 ) from None
     engine = _engine_in_torch(problem)
-    result = engine.solve()
-    check_rows_are_independent(problem, result)
-    return engine, result
+    return engine, engine.solve()
 
 
 def _engine_in_torch(problem: Problem) -> BatchedEngine:

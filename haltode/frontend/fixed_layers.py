@@ -1,7 +1,7 @@
 """Holding layers that change at every call fixed for one solve, so that there is one ODE.
 
-Each dropout gets one mask for each sample, which travels with `args`. Spectral norm takes one step
-of its power iteration, and then keeps those singular vectors.
+Each dropout or RReLU gets one mask for each sample, which travels with `args`. Spectral norm takes
+one step of its power iteration, and then keeps those singular vectors.
 """
 
 from collections.abc import Callable
@@ -14,24 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from haltode.core.functions import ALPHA_DROPOUTS, dropout_rate, is_power_iteration
+from haltode.core.functions import ALPHA_DROPOUTS, dropout_rate, is_power_iteration, random_slopes
 from haltode.core.problem import Problem
 from haltode.errors import UnsuitableLayerError
 
-_ROWS = 11  # The first call has so many, which few other axes do.
+_ROWS = 11  # The first call has so many, which few other axes do, unless the user gave just one.
 
 
 def with_fixed_layers(problem: Problem) -> Problem:
     if not len(problem.y0):  # That engine then calls nothing.
         return replace(problem, settings=replace(problem.settings, engine="batched"))
     wrappers: list[_FixedLayers] = []
+    rows = 1 if problem.system.batch == 1 else _ROWS
 
     def wrap(function: Callable[..., Any]) -> _FixedLayers:
-        wrappers.append(_FixedLayers(function))
+        wrappers.append(_FixedLayers(function, rows))
         return wrappers[-1]
 
     system = problem.system.wrapped_in(wrap)
-    few, t, y = replace(problem, system=system).on_rows(_ROWS)
+    few, t, y = replace(problem, system=system).on_rows(rows)
     few.call_each(t, y)
     masks: list[Tensor] = []
     for wrapper in wrappers:
@@ -55,11 +56,15 @@ def _draw(dropout: Any, rate: float, like: Tensor, batch: int) -> list[Tensor]:
     return [dropout(ones, rate, True) - offset, offset]
 
 
+def _draw_slopes(bounds: tuple[float, float], like: Tensor, batch: int) -> list[Tensor]:
+    return [like.new_empty(batch, *like.shape[1:]).uniform_(*bounds)]
+
+
 class _FixedLayers:
     """Until `first_mask` is set, a call only notes the `draws` and the singular vectors."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
+    def __init__(self, function: Callable[..., Any], first_rows: int) -> None:
+        self.__wrapped__, self._first_rows = function, first_rows
         self.draws: list[Callable[[int], list[Tensor]]] = []
         self.vectors: list[Tensor] = []
         self.first_mask: int | None = None
@@ -68,7 +73,7 @@ class _FixedLayers:
     def __call__(self, *args: Any) -> Any:
         mode: TorchFunctionMode
         if self.first_mask is None:
-            mode = _FirstCall()
+            mode = _FirstCall(self._first_rows)
             self.draws, self.vectors = mode.draws, mode.vectors
         elif self.gets_masks:
             mode, args = _LaterCall(args[-1][self.first_mask :], self.vectors), args[:-1]
@@ -79,7 +84,8 @@ class _FixedLayers:
 
 
 class _FirstCall(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
         self.draws: list[Callable[[int], list[Tensor]]] = []
         self.vectors: list[Tensor] = []
 
@@ -88,16 +94,21 @@ class _FirstCall(TorchFunctionMode):
         if is_power_iteration(func, kwargs):
             self.vectors.append(F.normalize(*args, **kwargs | {"out": None}))
             return kwargs["out"].copy_(self.vectors[-1])
-        if not (rate := dropout_rate(func, args, kwargs)):
+        rate, slopes = dropout_rate(func, args, kwargs), random_slopes(func, args, kwargs)
+        if not (rate or slopes):
             return func(*args, **kwargs)
-        if args[0].shape[:1] != (_ROWS,):
+        x = args[0] if args else kwargs["input"]
+        if x.shape[:1] != (self._rows,):
             raise UnsuitableLayerError(
                 "Dropout in a solve keeps one mask for each sample, so the first axis of its input "
-                f"must be the batch. For {_ROWS} samples its shape is {tuple(args[0].shape)}. "
+                f"must be the batch. For a batch of {self._rows} its shape is {tuple(x.shape)}. "
                 "Reshape that, or put the layer in eval mode."
             )
-        self.draws.append(partial(_draw, func, rate, args[0].detach()))
-        return args[0]
+        like = x.detach()
+        self.draws.append(
+            partial(_draw_slopes, slopes, like) if slopes else partial(_draw, func, rate, like)
+        )
+        return x
 
 
 class _LaterCall(TorchFunctionMode):
@@ -108,13 +119,16 @@ class _LaterCall(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_power_iteration(func, kwargs):
             return next(self._vectors).clone()
-        if not dropout_rate(func, args, kwargs):
+        slopes = random_slopes(func, args, kwargs)
+        if not (slopes or dropout_rate(func, args, kwargs)):
             return func(*args, **kwargs)
-        x, mask = args[0], next(self._masks, None)
+        x, mask = args[0] if args else kwargs["input"], next(self._masks, None)
         if mask is None or mask.shape != x.shape:
             raise UnsuitableLayerError(
                 "Dropout in a solve keeps one mask for each sample, so every call of a function "
                 "must apply the same dropout layers in the same order."
             )
+        if slopes:
+            mask = torch.where(x > 0, 1, mask)
         out = x * mask + next(self._masks) if func in ALPHA_DROPOUTS else x * mask
-        return x.copy_(out) if kwargs.get("inplace") else out
+        return x.copy_(out) if kwargs.get("inplace") or func.__name__.endswith("_") else out

@@ -104,7 +104,8 @@ def _gradients(ctx: Any, integrator: Integrator, taped: bool, *upstream: Tensor)
     data, params = ctx.inputs[: len(system.data)], ctx.inputs[len(system.data) :]
     data = tuple(x.detach().requires_grad_(x.requires_grad) for x in data)
     leaves = [x for x, need in zip((*data, *params), needed[4:], strict=True) if need]
-    result = replace(result, segment=replace(result.segment, system=replace(system, data=data)))
+    system = replace(system, data=data, in_step=False)
+    result = replace(result, segment=replace(result.segment, system=system))
 
     with torch.autocast(result.y.device.type, enabled=False), solved.weights.restored():
         _check_field_is_unchanged(result, params, solved.used)

@@ -20,21 +20,13 @@ class ParameterFinder:
     Args:
         strict: The gradient will be sent to `params` by hand, so a tensor that is missing from
             them, or computed from another of them, is an error. Backprop needs no such care.
-        period: `observe` inspects one call in so many.
     """
 
-    def __init__(self, declared: Iterable[Tensor], strict: bool, period: int) -> None:
+    def __init__(self, declared: Iterable[Tensor], strict: bool) -> None:
         self.params = list({id(p): p for p in declared if p.requires_grad}.values())
         self._known = {_edge(p) for p in self.params}
-        self._strict, self._period, self._calls = strict, period, 0
+        self._strict = strict
         self._check_none_is_computed_from_another()
-
-    def observe(self, call: Callable[[], Tensor], always: bool = False) -> Tensor:
-        """Make a call of the field. Inspecting one in each step finds what is used only later."""
-        self._calls += not always
-        if (self._calls % self._period and not always) or torch.is_grad_enabled():
-            return call()
-        return self.inspect(call).detach()
 
     def inspect(self, call: Callable[[], Tensor]) -> Tensor:
         """Make a call, whose inputs must not require grad, and take note of what it uses."""

@@ -44,7 +44,17 @@ def test_dropout_goes_with_args_events_and_several_layers(solve, tensor):
     close(solve(field, y0, t1=1.0, args=speed).y, sol.y * speed[:, None])
 
 
-@pytest.mark.parametrize("layer", [nn.Dropout2d(0.5), nn.AlphaDropout(0.5)], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Dropout2d(0.5),
+        nn.AlphaDropout(0.5),
+        lambda x: torch.feature_dropout(x, 0.5, True),
+        lambda x: torch.alpha_dropout(x, 0.5, True),
+        lambda x: torch.feature_alpha_dropout_(x.clone(), 0.5, True),
+    ],
+    ids=["channels", "alpha", "channels by position", "alpha by position", "in place"],
+)
 def test_other_dropouts_give_what_torch_gives(engine, tensor, layer):
     slopes = torch.randn(6, 3, 2, 2, dtype=torch.float64).to(tensor(0.0))
     torch.manual_seed(1)
@@ -53,6 +63,18 @@ def test_other_dropouts_give_what_torch_gives(engine, tensor, layer):
     )
     torch.manual_seed(1)
     close(sol.y, layer(slopes))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.RReLU(0.1, 0.9), lambda x: torch.rrelu(x, 0.1, 0.9, True)], ids=["module", "call"]
+)
+def test_each_sample_keeps_its_slopes_of_rrelu(engine, tensor, layer):
+    y0 = tensor([[-1.0, 1.0]] * 40, True)
+    y = haltode.solve(lambda t, y: layer(y), y0, t1=1.0, rtol=1e-9, atol=1e-9, engine=engine).y
+    slopes = (y / y0).log()
+    close(slopes[:, 1], 1)
+    assert 0.1 < slopes[:, 0].min() < 0.3 < 0.7 < slopes[:, 0].max() < 0.9
+    close(grads(y, y0)[0], y / y0)
 
 
 @float64_only

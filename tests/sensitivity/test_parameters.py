@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from support.numerics import close, grads
 from torch import nn
 
+import haltode
+
 continuous = pytest.mark.never(adjoint=["backprop"])
 
 
@@ -144,8 +146,10 @@ def test_a_closure_that_changes_before_the_backward_pass_is_an_error(solve, tens
         (nn.TransformerEncoderLayer(2, 1, 4), "Dropout of attention"),
         (lambda y: F.scaled_dot_product_attention(y, y, y, None, 0.1), "Dropout of attention"),
         (lambda y: F.dropout(y.T, 0.1).T, "first axis"),
+        (lambda y: torch.batch_norm(y, None, None, None, None, True, 0.1, 1e-5, False), "Batch"),
+        (nn.GRU(2, 2, 2, dropout=0.1), "Dropout between"),
     ],
-    ids=["batch norm", "attention", "functional", "transposed"],
+    ids=["batch norm", "attention", "functional", "transposed", "by position", "recurrent"],
 )
 @pytest.mark.never(engine=["fused"])  # It cannot be traced.
 def test_layers_that_cannot_be_held_fixed_are_refused_wherever_they_hide(
@@ -184,3 +188,82 @@ def test_a_field_that_is_differentiable_only_once_works_with_a_warning(solve, te
     sol = solve(lambda t, y: Square.apply(k) * y, tensor([1.0]), t1=1.0)
     with pytest.warns(UserWarning, match="dt_max"):
         close(grads(sol.y, k)[0], 2 * math.e)
+
+
+@pytest.mark.never(engine=["fused"])  # It cannot be traced.
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_tensor_that_only_one_stage_uses_is_found(setup, solve, tensor, rows):
+    """One step of rk4 is Simpson's rule here, which gives the middle a weight of two thirds."""
+    early, boost = tensor(1.0, True), tensor(3.0, True)
+
+    def field(t, y):
+        if not (middle := (t - 0.5).abs() < 0.3).any():
+            return early + 0 * y
+        return torch.where(middle, boost, early)
+
+    sol = solve(field, tensor([0.0] * rows), t1=1.0, method="rk4", dt=1.0)
+    close(sol.y, 7 / 3)
+    declared = solve(field, tensor([0.0] * rows), t1=1.0, method="rk4", dt=1.0, params=[boost])
+    close(grads(sol.y, boost)[0], grads(declared.y, boost)[0])
+    assert grads(sol.y, boost)[0] > rows / 3
+
+
+@pytest.mark.parametrize("method", ["euler", "milstein"])
+def test_a_tensor_that_the_diffusion_uses_later_is_found(device, tensor, method):
+    """The state is that tensor times the noise since then."""
+    size = tensor(0.5, True)
+
+    def diffusion(t, y):
+        return size * (t > 0.55) + 0 * y if (t > 0.55).any() else 0 * y
+
+    y = haltode.solve(
+        lambda t, y: 0 * y, tensor([0.0] * 3), t1=1.0, diffusion=diffusion, dt=0.1, method=method
+    ).y
+    assert y.all()
+    close(grads(y, size)[0], y.sum() / size)
+
+
+@pytest.mark.never(engine=["fused"])
+@pytest.mark.parametrize("dropout", [0, 1e-9])
+def test_a_tensor_that_the_field_keeps_gets_its_gradient_or_an_error(setup, solve, tensor, dropout):
+    k, kept = tensor(0.5, True), []
+
+    def field(t, y):
+        y = F.dropout(y, dropout)
+        if not kept:
+            kept.append(k.repeat(11))
+        return -kept[0] * y
+
+    run = functools.partial(solve, field, tensor([[1.0] * 11]), t1=1.0)
+    if setup.adjoint != "backprop":
+        with pytest.raises(ValueError, match="`params`"):
+            run()
+    close(grads(run(params=kept).y, k)[0], -11 * math.exp(-0.5))
+
+
+@pytest.mark.never(engine=["fused"])
+def test_a_use_for_which_the_field_freezes_a_weight_gives_it_no_gradient(solve, tensor):
+    k = tensor(0.5, True)
+
+    def field(t, y):
+        without = 3 * t * k.requires_grad_(False)
+        return without + t * k.requires_grad_(True)
+
+    close(grads(solve(field, tensor([0.0, 1.0]), t1=2.0).y, k)[0], 4)
+
+
+@pytest.mark.never(engine=["fused"])
+def test_a_weight_whose_data_the_field_swaps_has_each_value_in_turn(setup, solve, tensor):
+    layer, y0 = setup.put(nn.Linear(1, 1, bias=False)), tensor([[1.0], [2.0]], True)
+
+    def field(t, y):
+        slope = 0
+        for value in (1.0, -3.0):
+            layer.weight.data = tensor([[value]])
+            slope = slope + layer(y)
+        return slope
+
+    y = solve(field, y0, t1=1.0).y
+    close(y, y0 * math.exp(-2))
+    close(grads(y, y0)[0], math.exp(-2))
+    close(grads(y, layer.weight)[0], 6 * math.exp(-2))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from haltode._torch import mark_dynamic, size_oblivious, tree_leaves
 from haltode.core.dense import DenseSteps
 from haltode.core.stepper import Attempt, Stepper
-from haltode.core.system import CompilableSystem, Times, VectorField
+from haltode.core.system import CompilableSystem, System, Times, VectorField
 
 CompilerOptions = tuple[tuple[str, Any], ...]
 
@@ -44,6 +44,14 @@ def _structure(field: Any) -> object:
     if not isinstance(field, CompilableSystem):
         return type(field), _structure(field.system)
     return tuple(_outline(getattr(f, "__wrapped__", f)) for f in field.functions)
+
+
+def _system_of(field: Any) -> System:
+    return field if isinstance(field, System) else _system_of(field.system)
+
+
+def _warn_of_no_compiling(reason: str) -> None:
+    warnings.warn(f"The field cannot be compiled, and runs as it is: {reason}", stacklevel=3)
 
 
 def _outline(function: Any) -> object:
@@ -77,6 +85,9 @@ class CompiledStepper(Stepper):
     def run(self, function: Callable[..., Any], owner: Any, field: Any, *inputs: Any) -> Any:
         if len(self.y) == 1:  # The compiler would make a graph just for this size.
             return function(owner, field, *inputs)
+        if _system_of(field).needs_guard():
+            _warn_of_no_compiling("it reads values into Python, or is not known to be row-wise")
+            return function(owner, field, *inputs)
         # The compiler would follow a view to its base, whose size is of no concern.
         inputs = tuple(x.detach() if isinstance(x, Tensor) else x for x in inputs)
         compilable, first = field.compilable(), self._compiled is None
@@ -96,10 +107,7 @@ class CompiledStepper(Stepper):
         except Exception as error:
             out = function(owner, field, *inputs)  # A fault of the field's own is raised here.
             self._compiled.call = None
-            reason = str(error).strip().splitlines()[0]
-            warnings.warn(
-                f"The field cannot be compiled, and runs as it is: {reason}", stacklevel=2
-            )
+            _warn_of_no_compiling(str(error).strip().splitlines()[0])
             return out
 
     def _call_compiled(self, compiled: CompiledFunction, call: Callable[[], Any]) -> Any:

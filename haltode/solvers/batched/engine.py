@@ -29,6 +29,7 @@ from haltode.core.integrate import (
 )
 from haltode.core.problem import HORIZON, Problem, TimeTable
 from haltode.core.radau import RadauIIA
+from haltode.core.rows.guard import RowGuard
 from haltode.core.runge_kutta import ExplicitRungeKutta
 from haltode.core.solution import Stats, Status
 from haltode.core.stepper import Stepper
@@ -78,6 +79,8 @@ class BatchedEngine:
     def __init__(self, problem: Problem) -> None:
         system, self.problem, self.y0 = problem.system, problem, problem.whole_y0()
         self.settings = replace(problem.settings, norm_weights=_norm_weights(problem))
+        self.guard = RowGuard(system.batch, problem.settings.rtol, system.field.one_system)
+        self.system = system = replace(system, guard=self.guard, in_step=_keep_in_step(problem))
         # Resets and backprop see the user's tensors. Everything else runs without autograd.
         self.detached = replace(system, data=tuple(x.detach() for x in system.data))
         self.weights = ModuleWeights(f.function for f in system.functions())
@@ -90,7 +93,7 @@ class BatchedEngine:
         return _make_stepper
 
     def solve(self) -> EngineResult:
-        problem, span, system = self.problem, self.problem.span, self.problem.system
+        problem, span, system = self.problem, self.problem.span, self.system
         if torch.is_grad_enabled():
             with _without_tangents():
                 self._find_parameters()
@@ -144,10 +147,9 @@ class BatchedEngine:
 
     def _find_parameters(self) -> None:
         problem, settings, system = self.problem, self.settings, self.detached
-        self.finder = finder = ParameterFinder(
-            problem.declared_parameters,
-            strict=settings.adjoint.name != "backprop",
-            period=settings.evaluations_in_a_step,
+        strict = settings.adjoint.name != "backprop"
+        self.guard.observer = self.finder = finder = ParameterFinder(
+            problem.declared_parameters, strict
         )
         t, y = problem.span.t0.detach(), self.y0.detach()
         if len(y) and not problem.only_params:
@@ -170,21 +172,24 @@ class BatchedEngine:
     ) -> tuple[SegmentResult, States, Times]:
         """Solve a segment without autograd. Returns that result, and its y and t with gradients."""
         problem, settings, finder = self.problem, self.settings, self.finder
-        system, number = replace(self.detached, rows=rows, window=window), len(self.segments)
-        y0, t0, t1 = (x.detach() for x in ends)
-        grid = None if problem.grid is None else problem.grid[int(self.counts[0, 0]) :]
-        segment = Segment(system, settings, self.stepper_factory(number), y0, t0, t1, state, grid)
-
         given = (*ends, *problem.system.data, *(() if problem.t_eval is None else [problem.t_eval]))
         tracking = finder is not None and any(x.requires_grad for x in (*given, *finder.params))
+        self.guard.needs_gradients = tracking
+        # A continuous adjoint takes each row back on its own.
+        in_step = self.system.in_step and (not tracking or settings.adjoint.name == "backprop")
+        system = replace(self.detached, rows=rows, window=window, in_step=in_step)
+        y0, t0, t1 = (x.detach() for x in ends)
+        grid = None if problem.grid is None else problem.grid[int(self.counts[0, 0]) :]
+        number = len(self.segments)
+        segment = Segment(system, settings, self.stepper_factory(number), y0, t0, t1, state, grid)
+
         pause = settings.adjoint.checkpoint_every if tracking else None
         taped = tracking and pause is None and settings.adjoint.name != "backsolve"
         recorder = TapeRecorder() if taped or in_forward_mode() else None
         if save_at is not None and recorder is None:
             recorder = TapeRecorder(save_at.keys[rows])
         searching = None if problem.only_params else finder
-        observer = None if searching is None else searching.observe
-        observed = replace(segment, system=replace(system, observer=observer))
+        observed = replace(segment, system=replace(system, observed=searching is not None))
         with _without_tangents():
             result = replace(integrate(observed, recorder, pause), segment=segment)
         result.status.masked_fill_(result.t.abs() == HORIZON, Status.MAX_STEPS)
@@ -278,6 +283,17 @@ class BatchedEngine:
 
     def _saved_states(self, save_at: SaveAt) -> Tensor:
         return detach_failed(save_at.gather(self.y0, self.problem.span.t0, self.y), self.status)
+
+
+def _keep_in_step(problem: Problem) -> bool:
+    """Whether all the rows take the same steps, unless one fails or an adjoint is solved."""
+    settings, jumps = problem.settings, problem.jump_t
+    # A tangent that is solved for has steps of its own.
+    replayed = settings.adjoint.name == "backprop" or not in_forward_mode()
+    one_clock = not settings.adaptive or (settings.engine == "torchdiffeq" and replayed)
+    if not (one_clock and all(problem.span.shared) and problem.system.events is None):
+        return False
+    return jumps is None or bool((jumps == jumps[:1]).all())
 
 
 def _norm_weights(problem: Problem) -> Tensor | None:

@@ -1,0 +1,77 @@
+"""The private names of torch's dispatcher, to be checked at each release as `_torch` is."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch.utils import _python_dispatch
+
+
+class OperationMode(_python_dispatch.TorchDispatchMode):
+    """Calls `note(operation, args, kwargs, result)` after each ATen operation."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, note: Callable[[Any, Any, dict[str, Any], Any], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation would load the compiler, which takes seconds.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise `torch.cond`, which always compiles, would fail from then on.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            out = func(*args, **kwargs)
+            self._note(func, args, kwargs, out)
+        return out
+
+
+# This is `torch.compiler.disable` without loading the compiler, which `torch.cond` may do midway.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    OperationMode.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
+
+
+@cache
+def operation_name(operation: Any) -> str:
+    """Such as "add", for any overload of it, in place or not."""
+    return str(operation.__name__).partition(".")[0].removesuffix("_")
+
+
+@cache
+def _defaults(operation: Any) -> dict[str, Any]:
+    if not hasattr(operation, "_schema"):
+        return {}
+    return {argument.name: argument.default_value for argument in operation._schema.arguments}
+
+
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of an operation's arguments, in order."""
+    if not (defaults := _defaults(operation)):
+        return {"operands": args}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@cache
+def writes_in_place(operation: Any) -> bool:
+    return hasattr(operation, "_schema") and operation._schema.is_mutable
+
+
+def view_key(x: Tensor) -> object:
+    """The same for tensors that are the same entries of memory, or None if that cannot be told."""
+    with torch._C.DisableTorchFunction():
+        if x.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(x):
+            return None
+        if x.layout != torch.strided or not torch._C._has_storage(x):
+            return id(x), x.shape
+        return x.data_ptr(), x.shape, x.stride()
