@@ -1,7 +1,9 @@
 """The private names of torch's dispatcher, to be checked at each release as `_torch` is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -10,7 +12,20 @@ from torch._C._dynamo import eval_frame
 from torch.utils import _python_dispatch
 
 
-class OperationMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation would load the compiler, which takes seconds.
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Within this, no mode that is active now sees a call."""
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        yield
+
+
+class OperationMode(DispatchMode):
     """Calls `note(operation, args, kwargs, result)` after each ATen operation."""
 
     supports_higher_order_operators = True
@@ -18,10 +33,6 @@ class OperationMode(_python_dispatch.TorchDispatchMode):
     def __init__(self, note: Callable[[Any, Any, dict[str, Any], Any], None]) -> None:
         super().__init__()
         self._note = note
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operation would load the compiler, which takes seconds.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -65,6 +76,24 @@ def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[s
 @cache
 def writes_in_place(operation: Any) -> bool:
     return hasattr(operation, "_schema") and operation._schema.is_mutable
+
+
+@cache
+def parameters_of(operation: Any) -> list[tuple[str, Any, bool, bool]]:
+    """Of each: its name, its default, whether it is passed by name, and whether it is an `out`."""
+    return [(x.name, x.default_value, x.kwarg_only, x.is_out) for x in operation._schema.arguments]
+
+
+@cache
+def is_composite(operation: Any) -> bool:
+    """Whether torch itself runs the operation as a sequence of others."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+
+
+def decomposition_of(operation: Any) -> Callable[..., Any] | None:
+    """The operation in terms of others, if torch has it so."""
+    return import_module("torch._decomp").decomposition_table.get(operation)
 
 
 def view_key(x: Tensor) -> object:

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, wraps
+from functools import wraps
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -156,6 +155,20 @@ def result_shape(node: Any) -> list[int]:
     return node._input_metadata[0].shape
 
 
+# Each thread numbers the nodes of the graph in the order that it makes them.
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Within a backward pass, have it end with this call. A pass that fails drops it instead."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
 @contextmanager
 def nothing_saved_for_backward() -> Iterator[None]:
     """Graphs are then made, but hold no memory, and raise if they need what they have not kept."""
@@ -166,46 +179,7 @@ def nothing_saved_for_backward() -> Iterator[None]:
         yield
 
 
-# The core operators, `torch.ops.aten`, to which the dispatcher reduces every call.
-
-
-class DispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Else the first call would load the compiler, only to keep it out."""
-        return False
-
-
-@contextmanager
-def without_modes() -> Iterator[None]:
-    """Within this, no mode that is active now sees a call."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield
-
-
 without_function_modes = torch._C.DisableTorchFunction
-
-
-@cache
-def parameters_of_operator(operator: Any) -> list[tuple[str, Any, bool, bool]]:
-    """Of each: its name, its default, whether it is passed by name, and whether it is an `out`."""
-    return [(x.name, x.default_value, x.kwarg_only, x.is_out) for x in operator._schema.arguments]
-
-
-@cache
-def is_composite(operator: Any) -> bool:
-    """Whether torch itself runs the operator as a sequence of others."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
-
-
-def mutates(operator: Any) -> bool:
-    return operator._schema.is_mutable
-
-
-def decomposition_of(operator: Any) -> Callable[..., Any] | None:
-    """The operator in terms of others, if torch has it so."""
-    return import_module("torch._decomp").decomposition_table.get(operator)
 
 
 # The transforms of `torch.func`, which wrap a tensor once for each of them.

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, backends
 
-from haltode._torch import tangent_of
+from haltode._torch import call_after_backward, next_node_number, node_number, tangent_of
 from haltode.core.problem import Problem
 
 T = TypeVar("T")
@@ -159,17 +159,3 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
             yield from _tensors_in(part)
     elif is_dataclass(value):
         yield from _tensors_in(list(vars(value).values()))
-
-
-# Each thread numbers the nodes of the graph in the order that it makes them.
-next_node_number = torch._C._autograd._get_sequence_nr
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
-
-
-def call_after_backward(callback: Callable[[], None]) -> None:
-    """Within a backward pass, have it end with this call. A pass that fails drops it instead."""
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)

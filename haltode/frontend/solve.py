@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from haltode import _torch
 from haltode._torch import never_compiled
 from haltode.choices import AdjointName, EngineName, MethodName
+from haltode.core.precision import in_full_precision
 from haltode.core.problem import Problem
 from haltode.core.solution import Solution, raise_for_failures
 from haltode.errors import HaltodeError, VaryingLayerError
@@ -158,7 +159,10 @@ def _run_engine(problem: Problem, what: str) -> tuple[Engine, EngineResult]:
     if _torch.are_transforms_active():
         transformed = TransformedEngine(problem, partial(_solve_plainly, what))
         return transformed, transformed.solve()
-    return solve_on_knots(with_ties_checked(problem), partial(_solve_with_all_jumps, what))
+    solve_with_all_jumps = partial(_solve_with_all_jumps, what)
+    return in_full_precision(
+        problem, solve_on_knots, with_ties_checked(problem), solve_with_all_jumps
+    )
 
 
 def _solve_with_all_jumps(what: str, problem: Problem) -> tuple[Engine, EngineResult]:
@@ -206,6 +210,7 @@ def _evaluate(engine: Engine, problem: Problem, t: Any) -> Any:
     if _torch.are_transforms_active() and not isinstance(engine, TransformedEngine):
         raise RuntimeError("To use `evaluate` under `torch.func`, make the solve under it too.")
     with solver_mode(problem.y0.device):
-        states = engine.evaluate(read_saved_times("t", t, problem.span))
+        times = read_saved_times("t", t, problem.span)
+        states = in_full_precision(problem, engine.evaluate, times)
     one_time = not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
     return problem.system.field.layout.unflatten(states[:, 0] if one_time else states)

@@ -7,22 +7,19 @@ functions cannot be given others in their place, so each call of torch that they
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from haltode import _torch
-from haltode.core.interpolant import Interpolant
 from haltode.core.problem import Problem, TimeTable
 from haltode.core.solution import Resets, Stats
+from haltode.core.substitution import Substituting
 from haltode.sensitivity.lifting import Lifted, PlainFunction
 from haltode.sensitivity.parameters import ModuleWeights
 from haltode.solvers.engine import EngineResult
 
-Substitute = Callable[[Tensor], Tensor]
 Solver = Callable[[Problem], EngineResult]
 
 
@@ -90,7 +87,7 @@ class _PlainSolve(PlainFunction):
         declared = problem.params if problem.only_params else self.closure
         problem = replace(
             problem,
-            system=problem.system.wrapped_in(partial(_Substituting, substitute)),
+            system=problem.system.wrapped_in(partial(Substituting, substitute)),
             params=list(map(substitute, declared)),
             grid=None if problem.grid is None else _torch.example_of(problem.grid),
         )
@@ -142,57 +139,9 @@ def _closed_over(problem: Problem, weights: ModuleWeights) -> list[Tensor]:
         for x in problem.params:
             declare(x)
         plain = problem.map_tensors(lambda x, has_rows: _torch.example_of(x))
-        system = plain.system.wrapped_in(partial(_Substituting, discover, own=own))
+        system = plain.system.wrapped_in(partial(Substituting, discover, own=own))
         if len(plain.y0):
             with weights.restored(declare):
                 own |= {id(x): x for x in examples.values()}
                 system.call_each(plain.span.t0, plain.whole_y0())
     return list(found.values())
-
-
-class _Substituting:
-    """A function whose calls of torch get `substitute(tensor)` in the place of each tensor.
-
-    Args:
-        own: If given, it collects by id the function's arguments and all that it computes.
-    """
-
-    def __init__(
-        self,
-        substitute: Substitute,
-        function: Callable[..., Any],
-        own: dict[int, Tensor] | None = None,
-    ) -> None:
-        self.__wrapped__, self._substitute, self._own = function, substitute, own
-
-    def __call__(self, *args: Any) -> Any:
-        mode = _SubstitutingMode(self._substitute, self._own)
-        with mode:
-            out = self.__wrapped__(*mode.noted(args))
-        return mode.replaced(out)
-
-
-class _SubstitutingMode(TorchFunctionMode):
-    def __init__(self, substitute: Substitute, own: dict[int, Tensor] | None) -> None:
-        self._substitute, self._own = substitute, own
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.noted(func(*self.replaced(args), **self.replaced(kwargs or {})))
-
-    def noted(self, value: Any) -> Any:
-        if self._own is not None:
-            self._own |= {id(x): x for x in _torch.tree_leaves(value) if isinstance(x, Tensor)}
-        return value
-
-    def replaced(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self._substitute(value)
-        if type(value) in (tuple, list):
-            return type(value)(map(self.replaced, value))
-        if type(value) is dict:
-            return {key: self.replaced(x) for key, x in value.items()}
-        if isinstance(value, Interpolant):
-            times, values = self._substitute(value.times), self._substitute(value.values)
-            if times is not value.times or values is not value.values:
-                return value._on_rows(times, values, value._rows)
-        return value

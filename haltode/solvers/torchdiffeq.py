@@ -126,7 +126,7 @@ class TorchdiffeqStepper(Stepper):
             self._error_weights = y.new_tensor(settings.tableau.error_weights)
         nodes, self._node_of_stage = settings.tableau.distinct_nodes
         self._c = t.new_tensor(nodes)[:, None]
-        options = {"norm": None, "dtype": t.dtype, "step_t": [], "jump_t": []}
+        options: dict[str, Any] = {"norm": None, "dtype": t.dtype, "step_t": [], "jump_t": []}
         self._solver = _SOLVERS[settings.method](
             None, y, rtol=settings.rtol, atol=0.0, **(options if settings.adaptive else {})
         )
@@ -162,9 +162,7 @@ class TorchdiffeqStepper(Stepper):
             f = self.f * pace
             state = _RungeKuttaState(y, f, self._zero, self._zero, self._zero + dt, None)
             state = self._solver._adaptive_step(state)
-            self._solver.norm = (
-                None  # It refers to this stepper, which would wait for the collector.
-            )
+            self._solver.norm = None  # It would keep this stepper in a cycle of references.
             y1, taken = state.y1, state.interp_coeff is not None
             h = float(state.dt)
             if taken and all_land:

@@ -119,7 +119,11 @@ def test_mixing_that_only_the_gradient_would_show_is_refused(device, tensor, adj
 def test_the_first_time_of_rows_in_step_gives_no_wrong_gradient(device, tensor):
     dose = tensor(0.0, True)
     sol = solve(
-        lambda t, y: dose * (0.3 < t[0] < 0.32) - y, tensor(range(200)), t1=1.0, method="rk4", dt=0.01
+        lambda t, y: dose * (0.3 < t[0] < 0.32) - y,
+        tensor(range(200)),
+        t1=1.0,
+        method="rk4",
+        dt=0.01,
     )
     with refused():
         sol.y.sum().backward()
@@ -196,7 +200,12 @@ def test_a_reset_may_be_random(device, tensor):
     def reset(t, y):
         return torch.rand_like(y).bernoulli() / 2
 
-    sol = solve(lambda t, y: 1 + 0 * y, tensor([0.0] * 40), t1=1.2, event=Event(lambda t, y: y - 1, 1, reset))
+    sol = solve(
+        lambda t, y: 1 + 0 * y,
+        tensor([0.0] * 40),
+        t1=1.2,
+        event=Event(lambda t, y: y - 1, 1, reset),
+    )
     close(sol.y, 0.2 + (sol.y > 0.5) / 2)
     assert 5 < (sol.y > 0.5).sum() < 35
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.numerics import TIGHT, close, float64_only, grads, same_gradients
+from support.numerics import TIGHT, close, float64_only, same_gradients
 from torch import nn
 
 import haltode

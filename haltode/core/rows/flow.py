@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from haltode._dispatch import operation_name, view_key, writes_in_place
+from haltode.core.nested import tensors_in
 from haltode.core.rows.call import Call
-from haltode.core.rows.watch import REARRANGEMENTS, Watch, tensors_in
+from haltode.core.rows.watch import REARRANGEMENTS, Watch
 
 
 class Content(Enum):
@@ -129,7 +130,7 @@ class RowFlow(Watch):
             return Content.SHARED
         if name == "arange" and out.shape == (self.rows,):
             return Content.PLACES if out.tolist() == list(range(self.rows)) else Content.MIXED
-        operands = [(x, self._state(x)) for x in tensors_in(list(arguments.values()))]
+        operands = [(x, self._state(x)) for x in tensors_in(arguments)]
         states = {state for _, state in operands} - {Content.SHARED}
         if not states:
             spreads = name in ("expand", "repeat") or not self._row_axes(out)

@@ -49,10 +49,12 @@ class _Known:
 
 
 class RowGuard:
-    """Args:
-    batch: How many rows the user gave. Under `vmap`, a solve has several such batches.
-    rtol: The solve's.
-    one_system: As in `UserFunction`. Those functions take their rows one at a time already.
+    """The guard of one solve, in both passes.
+
+    Args:
+        batch: How many rows the user gave. Under `vmap`, a solve has several such batches.
+        rtol: The solve's.
+        one_system: As in `UserFunction`. Those functions take their rows one at a time already.
     """
 
     def __init__(self, batch: int, rtol: float, one_system: bool) -> None:
@@ -72,11 +74,13 @@ class RowGuard:
     def run(
         self, call: Call, in_step: bool, whole: bool, observed: bool, data: Sequence[Tensor]
     ) -> Tensor:
-        """Args:
-        in_step: The rows are meant to keep in step, and so may depend on each other.
-        whole: The call has one of the user's batches, in order and in step.
-        observed: The observer is to see what the call uses, if that may be something new.
-        data: The tensors in `args`.
+        """The call's result, from as many calls of the function as it takes.
+
+        Args:
+            in_step: The rows are meant to keep in step, and so may depend on each other.
+            whole: The call has one of the user's batches, in order and in step.
+            observed: The observer is to see what the call uses, if that may be something new.
+            data: The tensors in `args`.
         """
         in_step, size = in_step or self._batch == 1, len(call.y)
         free = self._one_system or whole
@@ -196,8 +200,8 @@ class RowGuard:
             return  # A reset may be random, and then nothing can be learnt from comparing calls.
         raise UnsuitableLayerError(
             f"`{call.function.name}` mixes the rows of the batch or uses their number, as "
-            "`y - y.mean(0)`, `t[0]` and `y / len(y)` do. But the rows must be independent, because "
-            "each is solved on its own clock. Use each row's own time and state, as in "
+            "`y - y.mean(0)`, `t[0]` and `y / len(y)` do. But the rows must be independent, "
+            "because each is solved on its own clock. Use each row's own time and state, as in "
             "`torch.where(t > 1, ...)`. If the rows are meant to interact, make them one row, as "
             "`y0[None]`, or use `haltode.odeint`, where the whole state is one system."
         )

@@ -57,10 +57,12 @@ def _among_copies(call: Call, places: list[int], size: int | None = None) -> Ten
 
 
 class SpotCheck:
-    """Args:
-    eps: The resolution of the coarsest type that the function computes in.
-    rtol: The solve's. An iteration within a field may stop when all of its rows have converged.
-    uses_size: Whether the function is known to do other things for another number of rows.
+    """The comparison at some `places` of one call.
+
+    Args:
+        eps: The resolution of the coarsest type that the function computes in.
+        rtol: The solve's. An iteration within a field may stop when all its rows have converged.
+        uses_size: Whether the function is known to do other things for another number of rows.
     """
 
     def __init__(self, call: Call, places: list[int], eps: float, rtol: float, uses_size: bool):

@@ -4,7 +4,6 @@ Python's calls of torch show what is read into Python. The ATen operations benea
 spelling each, and include those of TorchScript and of autograd within the function.
 """
 
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from haltode import _torch
 from haltode._dispatch import OperationMode, named_arguments, operation_name
+from haltode.core.nested import tensors_in
 from haltode.core.rows.call import Call
 
 # The calls that hand a tensor's values to Python, which may then branch on them.
@@ -26,14 +26,6 @@ _SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "input_sizes", "repeats",
 REARRANGEMENTS = {"t", "transpose", "permute", "squeeze", "unsqueeze", "expand"}
 # Within a product or a distance, torch chooses among these by the number of rows.
 _TORCHS_CHOICE = {"_cdist_forward", *REARRANGEMENTS}
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for entry in value:
-            yield from tensors_in(entry)
 
 
 @cache
@@ -81,7 +73,7 @@ class Watch:
             self.functions.append(name)
         if name in _CONSTRUCTORS:
             lists = [x for x in (*args, *kwargs.values()) if isinstance(x, tuple | list)]
-            if entries := list(tensors_in(lists)):
+            if entries := tensors_in(lists):
                 self.note_read(entries)
         if name not in _SCALAR_READS and name not in _ARRAY_READS:
             return func(*args, **kwargs)
@@ -101,7 +93,7 @@ class Watch:
         else:
             reads = _reads_values(operation)
         if reads and not self._within_read:
-            self.note_read(list(tensors_in(args)))
+            self.note_read(tensors_in(args))
         if name == "lift_fresh":  # This is how `torch.tensor(number)` shows.
             self.numbers.append((name, repr(out.flatten()[:1].tolist())))
         elif name not in _TORCHS_CHOICE and not (name == "arange" and len(out) == self.rows):

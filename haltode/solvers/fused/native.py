@@ -249,9 +249,7 @@ class _NativePasses(KernelPasses):
     def _backward(self, upstream: bytes, gradients: Gradients, status: Tensor) -> bool:
         library, tensors = self._library, array("Q", map(address, gradients[5:]))
         where = pack_inputs(gradients), tensors.buffer_info()[0], status.data_ptr()
-        return library.run_once(
-            library.backward(self._handle, upstream, *where, thread_count())
-        )
+        return library.run_once(library.backward(self._handle, upstream, *where, thread_count()))
 
     def _tangent(self, results: bytes, tangents: bytes, status: Tensor) -> bool:
         given = self._handle, results, tangents, status.data_ptr()

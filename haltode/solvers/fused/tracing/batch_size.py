@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from haltode import _torch
+from haltode.core.nested import map_tensors, numbers_in, tensors_in
 from haltode.core.problem import Problem
 from haltode.errors import EngineError
-from haltode.solvers.fused.tracing.arguments import map_tensors, numbers_in, tensors_in
 from haltode.solvers.fused.tracing.functions import each_function
-from haltode.solvers.fused.tracing.recorder import Call
+from haltode.solvers.fused.tracing.record import Call
 from haltode.solvers.fused.tracing.symbolic import ROWS
 from haltode.solvers.fused.tracing.traits import traits_of
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
-from haltode.solvers.fused.tracing.recorder import Call
+from haltode.solvers.fused.tracing.record import Call
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 from haltode.solvers.fused.tracing.symbolic import ROWS, WORK_OF_A_WEIGHT
 from haltode.solvers.fused.tracing.traits import traits_of

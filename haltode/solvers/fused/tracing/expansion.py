@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltode import _torch
+from haltode import _dispatch, _torch
+from haltode.core.nested import map_tensors, shares_memory, tensors_in
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing import elementwise, products, reductions  # noqa: F401
-from haltode.solvers.fused.tracing.arguments import map_tensors, shares_memory, tensors_in
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes, check_type, is_integer
 from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind
@@ -59,7 +59,7 @@ _REWRITTEN: dict[object, Callable[..., Tensor]] = {
 }
 
 
-class Expansion(_torch.DispatchMode):
+class Expansion(_dispatch.DispatchMode):
     def __init__(self, memory: Memory, types: NumberTypes) -> None:
         super().__init__()
         self._memory, self._types = memory, types
@@ -90,7 +90,7 @@ class Expansion(_torch.DispatchMode):
         name = operator.overloadpacket.__name__
         if operator.namespace != "aten":
             raise NoRuleError
-        if _torch.is_composite(operator):  # Within a decomposition, torch leaves those whole.
+        if _dispatch.is_composite(operator):  # Within a decomposition, torch leaves those whole.
             with self:
                 return operator.decompose(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags and name not in RULES:
@@ -104,7 +104,7 @@ class Expansion(_torch.DispatchMode):
             return self._as_number(args[0])
         if name == "_linalg_check_errors":  # A singular system gives infinities.
             return None
-        if any(is_output for *_, is_output in _torch.parameters_of_operator(operator)):
+        if any(is_output for *_, is_output in _dispatch.parameters_of(operator)):
             raise UntraceableError(f"uses `{name}` with an `out`")
         if name in ("index", "index_put", "index_put_"):
             if (out := self._put_by_mask(name, *args)) is not None:
@@ -157,8 +157,8 @@ class Expansion(_torch.DispatchMode):
 
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch has many of its rarer operators written in terms of the others."""
-        decomposition = _torch.decomposition_of(operator)
-        if decomposition is None or _torch.mutates(operator):
+        decomposition = _dispatch.decomposition_of(operator)
+        if decomposition is None or _dispatch.writes_in_place(operator):
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 raise UntraceableError("draws random numbers")
             raise NoRuleError
@@ -257,7 +257,7 @@ class Expansion(_torch.DispatchMode):
 
 def _with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = list(args), dict(kwargs)
-    for name, default, by_name, _ in _torch.parameters_of_operator(operator)[len(args) :]:
+    for name, default, by_name, _ in _dispatch.parameters_of(operator)[len(args) :]:
         if by_name:
             kwargs.setdefault(name, default)
         else:

@@ -13,7 +13,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +22,22 @@ from torch.overrides import TorchFunctionMode
 from haltode import _torch
 from haltode.core.functions import refuse_varying_layer
 from haltode.core.interpolant import Interpolant
+from haltode.core.nested import map_tensors, numbers_in, shares_memory, tensors_in
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.arguments import map_tensors, numbers_in, shares_memory, tensors_in
 from haltode.solvers.fused.tracing.number_types import check_type
+from haltode.solvers.fused.tracing.record import (
+    Call,
+    Container,
+    Indices,
+    Memo,
+    Reference,
+    references_in,
+)
 from haltode.solvers.fused.tracing.symbolic import ROWS
 from haltode.solvers.fused.tracing.traits import Traits, traits_of
 
 _PLAIN, _SEQUENCES = (Tensor, nn.Parameter), (list, tuple)
+_TRUTHS = Container(bool, (False,)), Container(bool, (True,))
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor", "asarray", "new")
 
 
@@ -41,57 +50,8 @@ def _count_with_two_lists() -> int:
 _HELD_BY_TWO_LISTS = _count_with_two_lists()
 
 
-class Reference(NamedTuple):
-    """An argument that is not part of the record itself."""
-
-    source: str  # "traced", "shared" or "number"
-    number: int
-    # A shared tensor's shape, strides, type and whether it requires grad; or if a number is whole.
-    outline: Any = None
-
-
-class Indices(NamedTuple):
-    """A shared tensor of indices, sizes or truth values, whose values are part of the record."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    values: bytes
-
-
-class Container(NamedTuple):
-    """A list, a tuple or a slice; or a bool or a float, which would equal the same integer."""
-
-    kind: type
-    items: tuple[Any, ...]
-
-
-_TRUTHS = Container(bool, (False,)), Container(bool, (True,))
-
-
-class Call(NamedTuple):
-    """`function` is one of torch's, or the word for an input or an output of a user's function."""
-
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
-    detached: bool  # It was made under `no_grad`.
-    # Of each result: its number among the traced tensors, its shape and its type.
-    results: tuple[tuple[int, torch.Size, torch.dtype], ...]
-
-
 class StopTracing(BaseException):
     """Stops a user's function at once. It is no `Exception`, so their `except` lets it pass."""
-
-
-class Memo:
-    """The recordings made so far of some functions, as a tree with a call at each node."""
-
-    def __init__(self) -> None:
-        self.call: Call | None = None
-        self.new: list[Tensor] = []  # those of its results that no earlier call has returned
-        self.container: Any = None  # the type that holds the results, or None for a single tensor
-        self.next: dict[object, Memo] = {}
-        self.known: Any = None  # At the end of a recording, what has been found out about it.
 
 
 class Recorder(TorchFunctionMode):
@@ -151,7 +111,7 @@ class Recorder(TorchFunctionMode):
         """
         tracked: set[int] = set()
         for call in self.calls():
-            references = (x for x in _references(call[1:3]) if not call.detached)
+            references = (x for x in references_in(call[1:3]) if not call.detached)
             if any(
                 x.outline[-1]
                 if x.source == "shared"
@@ -408,16 +368,6 @@ class Recorder(TorchFunctionMode):
         args = signal.kind, *tables, self._encode(t), derivative
         key = Interpolant._sample, args, (), not torch.is_grad_enabled()
         return self._remembered(key, signal._sample, t, derivative)
-
-
-def _references(encoded: Iterable[Any]) -> list[Reference]:
-    found = []
-    for item in encoded:
-        if isinstance(item, Reference):
-            found.append(item)
-        elif isinstance(item, tuple):
-            found += _references(item)
-    return found
 
 
 def _checked(out: Any, traits: Traits) -> Any:

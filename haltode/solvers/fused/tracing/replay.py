@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.overrides import resolve_name
 
-from haltode import _torch
+from haltode import _dispatch
 from haltode.core.interpolant import Interpolant
+from haltode.core.nested import map_tensors
 from haltode.solvers.fused.program.derivatives import Pullback
 from haltode.solvers.fused.program.encoding import EventColumn, TensorOutline, TracedModel
 from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, UntraceableError
-from haltode.solvers.fused.tracing.arguments import map_tensors
 from haltode.solvers.fused.tracing.batch_size import BatchAxes
 from haltode.solvers.fused.tracing.expansion import Expansion, NoRuleError
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes
 from haltode.solvers.fused.tracing.rearranging import call_interpolant
-from haltode.solvers.fused.tracing.recorder import Call, Container, Indices, Reference
+from haltode.solvers.fused.tracing.record import Call, Container, Indices, Reference
 from haltode.solvers.fused.tracing.symbolic import (
     ALL_ROWS,
     ANY_ROW,
@@ -59,7 +59,7 @@ def replay(recording: Recording) -> TracedModel:
     """Raises `UntraceableError`, whose message then begins with the name of the function."""
     state = _Replay(recording)
     # The stand-ins are on the CPU whatever the default, and the recording has given any warning.
-    with _torch.without_modes(), warnings.catch_warnings(action="ignore"):
+    with _dispatch.without_modes(), warnings.catch_warnings(action="ignore"):
         for i, call in enumerate(recording.calls):
             try:
                 state.apply(call)

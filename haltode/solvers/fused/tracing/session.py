@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from haltode import _torch
+from haltode import _dispatch, _torch
 from haltode.core.functions import Layout, UserFunction, as_event_values, innermost
+from haltode.core.nested import tensors_in
 from haltode.core.problem import Problem
 from haltode.core.system import ImpulseTable
 from haltode.errors import EngineError, VaryingLayerError
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.arguments import tensors_in
 from haltode.solvers.fused.tracing.counters import Counters
-from haltode.solvers.fused.tracing.recorder import Memo, Recorder, Reference, StopTracing
+from haltode.solvers.fused.tracing.record import Memo, Reference
+from haltode.solvers.fused.tracing.recorder import Recorder, StopTracing
 from haltode.solvers.fused.tracing.symbolic import ROWS
 
 _MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY = 64, 4096
@@ -99,7 +100,7 @@ def _identity(function: Any) -> object:
     return id(function) if is_module else getattr(function, "__code__", None)
 
 
-class _Watch(_torch.DispatchMode):
+class _Watch(_dispatch.DispatchMode):
     """TorchScript and C++ reach the core operators without a call that the recorder could see."""
 
     def __init__(self, recorder: Recorder) -> None:

@@ -194,7 +194,14 @@ AT_EXTREMES = [
 ]
 # These magnify a rounding error, so they come alone.
 SENSITIVE = [
-    *(torch.add, torch.sub, torch.pow, torch.fmod, torch.floor_divide, lambda a, b: a % (b * 1.0123)),
+    *(
+        torch.add,
+        torch.sub,
+        torch.pow,
+        torch.fmod,
+        torch.floor_divide,
+        lambda a, b: a % (b * 1.0123),
+    ),
     *(torch.xlogy, torch.logaddexp, lambda a, b: a * a - b * b, lambda a, b: a.lerp(b, 1.0)),
     *(lambda a, b: a.exp(), lambda a, b: a.exp2(), lambda a, b: a.expm1(), lambda a, b: a.sinh()),
     *(lambda a, b: a.log(), lambda a, b: a.log2().floor(), lambda a, b: a.log10().floor()),
