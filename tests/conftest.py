@@ -114,6 +114,12 @@ def build(request, monkeypatch):
     kernel.use_build(request.param, monkeypatch)
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Turns off the check of new programs, which would hide a faulty rule from the test."""
+    monkeypatch.setattr("haltode.solvers.fused.engine.check_when_due", lambda *_: None)
+
+
 @pytest.fixture(params=["batched", "fused"])
 def engine(request, device):
     """For tests of what both of our own engines do, in one adjoint."""

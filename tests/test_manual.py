@@ -18,7 +18,7 @@ from haltode.training.artifacts.history import read_history
 from haltode.training.config.documents import parse
 from haltode.training.config.schema import Config
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 RUN = ("python", "sh", "yaml")
 

@@ -30,11 +30,25 @@ class QuadratureRule:
         """Which nodes are not ends."""
         return (self.nodes > 0) & (self.nodes < 1)
 
+    @property
+    def roughness(self) -> Array:
+        """The highest divided difference that is odd about the middle, with a 1-norm of 1.
+
+        Two jumps in a panel can cancel in a check, but not in this too.
+        """
+        x = self.nodes - 0.5
+        weights = x / np.prod(x[:, None] - x + np.eye(len(x)), 1)
+        return weights / np.abs(weights).sum()
+
 
 def random_direction(shape: Sequence[int], seed: int) -> Array:
-    """Entries of random sign and of size 0.5 to 1.5: none vanishes, and no two cancel."""
-    v = np.random.default_rng(seed).uniform(-1, 1, shape)
-    return v + np.copysign(0.5, v)
+    """Entries of random size from 0.5 to 1.5: none vanishes, and no two cancel.
+
+    The signs alternate along each axis, and with the seed, so that a switch from one entry of a
+    tensor to the next is a large jump.
+    """
+    signs = (-1.0) ** sum(np.indices(shape, sparse=True), np.array(seed))
+    return np.asarray(signs * np.random.default_rng(seed).uniform(0.5, 1.5, shape))
 
 
 def _gauss_legendre(count: int) -> tuple[Array, Array]:

@@ -127,6 +127,7 @@ class ParameterIntegral:
         self._nodes = result.t.new_tensor(rule.nodes)[:, None]
         self._weights = like.new_tensor(rule.weights)
         self._checks = None if rule.checks is None else like.new_tensor(rule.checks)
+        self._roughness = None if rule.checks is None else like.new_tensor(rule.roughness)
         self._tolerance = settings.integral_tolerance(torch.finfo(like.dtype).eps)
         self._max_steps = settings.max_steps
         self._sums = like.new_zeros(len(like), 2)  # ∫ s dt and ∫ |s| dt so far
@@ -153,7 +154,7 @@ class ParameterIntegral:
         weights = self._weights[:, None] * width
         y, a = self._states(path, panels, t, rows)
         outputs = self._field_values(rows, t, y)
-        if self._checks is None:
+        if self._checks is None or self._roughness is None:
             weighted = [part * weights.view(-1, 1) for part in a]
             self.gradients = add_gradients(self.gradients, vjp(outputs, self.leaves, weighted))
             return None
@@ -168,6 +169,8 @@ class ParameterIntegral:
             values = self._integrand.evaluate(self._field_values(rows, t, y), a, weights)
         s = values.s.view_as(t)
         typical, miss = s.abs().mean(0), (self._checks @ s).abs().amax(0)
+        roughness = self._roughness @ s  # Squared, it is negligible if s is smooth.
+        miss = miss.fmax(0.1 * roughness * (roughness / typical))
         if depth >= _DEPTH_TO_SUSPECT_ROUNDING:
             miss = miss.masked_fill(miss <= self._rounding(rows, t, y, a, s), 0)
         # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.

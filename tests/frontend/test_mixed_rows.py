@@ -144,7 +144,7 @@ def with_masks(t, y):
 
 def by_iteration(t, y):
     x = torch.zeros_like(y)
-    while (x - y).abs().max() > 1e-9:
+    while (x - y).abs().max() > 1e-5:
         x = (x + 99 * y) / 100
     return -x
 

@@ -19,7 +19,7 @@ def describe_method(name: str, adjoint: str) -> "array[float]":
     inside = rule.inside
     order_of_nodes = np.argsort(~inside, kind="stable")
     checks = (
-        () if rule.checks is None else np.vstack([rule.checks, _roughness(rule)])[:, order_of_nodes]
+        () if rule.checks is None else np.vstack([rule.checks, rule.roughness])[:, order_of_nodes]
     )
     parts = [sizes[:5], c, a, errors, dense, sizes[5:], rule.nodes[inside], rule.weights[inside]]
     parts += [checks, *(_eigenbasis() if implicit else ())]
@@ -50,13 +50,6 @@ def _rule(adjoint: str, order: int, adaptive: bool) -> quadrature.QuadratureRule
     return (
         quadrature.gauss_kronrod() if adjoint == "quadrature" else quadrature.gauss(order, adaptive)
     )
-
-
-def _roughness(rule: quadrature.QuadratureRule) -> Any:
-    """The nodes' highest divided difference that is odd about the middle, with a 1-norm of 1."""
-    x = rule.nodes - 0.5
-    weights = x / np.prod(x[:, None] - x + np.eye(len(x)), 1)
-    return weights / np.abs(weights).sum()
 
 
 def _explicit(name: str) -> tuple[Any, ...]:

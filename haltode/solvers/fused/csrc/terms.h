@@ -3,22 +3,21 @@
 
 #include "frame.h"
 
-// Sizes from 0.5 to 1.5, spread by the golden ratio: none vanishes, and no two cancel. The signs
-// alternate, so that a switch from one entry of a tensor to the next is a large jump.
+// Random sizes from 0.5 to 1.5: none vanishes, and no two cancel. The signs alternate, so that a
+// switch from one entry of a tensor to the next is a large jump.
 inline std::vector<Real> random_direction(size_t count) {
   std::vector<Real> direction(count);
-  uint32_t size = 0;
+  uint64_t state = 0;
   Real sign = 1;
   for (Real& entry : direction) {
-    size += 2654435769;  // 2^32 / phi
+    state = state * 6364136223846793005u + 1442695040888963407u;  // Knuth's linear congruential generator
     sign = -sign;
-    entry = sign * (Real(0.5) + size * Real(0x1p-32));
+    entry = sign * (Real(0.5) + uint32_t(state >> 32) * Real(0x1p-32));
   }
   return direction;
 }
 
-// The same for the items of a table, which may be very many. Neighbours have opposite signs, and
-// the sizes come from a multiplicative hash.
+// The same for the items of a table, which may be very many. Here the sizes come from a hash.
 HALTODE_INLINE Vec direction_of_item(Vec item) {
   const Bits index = bits_of(item + kRounder);
   Bits hash = index * Unsigned(0x9E3779B97F4A7C15);

@@ -14,16 +14,11 @@ from support.kernel import assert_as_in_torch
 from test_rules import ORDER, SHARED, SQUARE, V, W, assigned, mass, matrix
 
 import haltode
-from haltode.solvers.fused import engine
 
-pytestmark = pytest.mark.filterwarnings("ignore:This overload")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def unchecked():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "check_when_due", lambda *_: None)
-        yield
+pytestmark = [
+    pytest.mark.usefixtures("unchecked"),
+    pytest.mark.filterwarnings("ignore:This overload"),
+]
 
 
 def written(write):
@@ -194,14 +189,8 @@ AT_EXTREMES = [
 ]
 # These magnify a rounding error, so they come alone.
 SENSITIVE = [
-    *(
-        torch.add,
-        torch.sub,
-        torch.pow,
-        torch.fmod,
-        torch.floor_divide,
-        lambda a, b: a % (b * 1.0123),
-    ),
+    *(torch.add, torch.sub, torch.pow, torch.fmod, torch.floor_divide),
+    lambda a, b: a % (b * 1.0123),
     *(torch.xlogy, torch.logaddexp, lambda a, b: a * a - b * b, lambda a, b: a.lerp(b, 1.0)),
     *(lambda a, b: a.exp(), lambda a, b: a.exp2(), lambda a, b: a.expm1(), lambda a, b: a.sinh()),
     *(lambda a, b: a.log(), lambda a, b: a.log2().floor(), lambda a, b: a.log10().floor()),

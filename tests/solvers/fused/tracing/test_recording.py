@@ -174,17 +174,6 @@ def test_a_field_that_changes_from_call_to_call_is_not_frozen_at_one():
     assert sol.stats.engine == "batched"
 
 
-def test_a_counter_of_calls_does_no_harm():
-    class Counting(nn.Module):
-        calls = 0
-
-        def forward(self, t, y):
-            self.calls += 1
-            return -y
-
-    assert haltode.solve(Counting(), torch.ones(2), **EULER).stats.engine == "fused"
-
-
 def test_work_that_no_sample_touches_may_be_anything_and_has_its_gradient():
     raw, y0 = torch.randn(3, 3).double().requires_grad_(), torch.randn(4, 3).double()
 

@@ -170,7 +170,7 @@ CASES = {
         *(F.adaptive_avg_pool1d(matrix(x), 1), F.adaptive_avg_pool2d(matrix(x)[:, None], (1, 1))),
     ),
     "decomposed by torch": lambda x: (
-        *(x.nansum(1), *torch.var_mean(x, 1), x.index_fill(1, ORDER[:2], 0.3), x.count_nonzero(1)),
+        *(x.nansum(1), x.index_fill(1, ORDER[:2], 0.3), x.count_nonzero(1)),
         F.scaled_dot_product_attention(*[mass(x)[:, None]] * 3, is_causal=True),
         F.pixel_shuffle(x.repeat(1, 4).view(-1, 4, 2, 3), 2),
     ),

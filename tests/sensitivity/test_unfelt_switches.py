@@ -13,10 +13,10 @@ PICKS = {
     "matrix": lambda table, i: (i[:, None] == torch.arange(len(table)).to(i)).to(table) @ table,
     "embedding": lambda table, i: torch.nn.functional.embedding(i, table[:, None])[:, 0],
 }
-on_fused = pytest.mark.only(engine=["fused"])
+continuous = pytest.mark.never(adjoint=["backprop"])  # Backprop has no error control.
 
 
-@on_fused
+@continuous
 @pytest.mark.parametrize("count", [2, 7, 60])
 @pytest.mark.parametrize("pick", PICKS)
 def test_each_entry_gets_the_time_for_which_it_is_picked(setup, tensor, pick, count):
@@ -27,7 +27,7 @@ def test_each_entry_gets_the_time_for_which_it_is_picked(setup, tensor, pick, co
     close(grads(sol.y, rates)[0], sol.y * 4 / count, rtol=1e-2)
 
 
-@on_fused
+@continuous
 @pytest.mark.parametrize("own", [False, True], ids=["shared", "in args"])
 def test_a_table_of_the_state_gives_each_piece_its_share(setup, tensor, own):
     knots, speeds = tensor([[0.0, 1.0, 1.5, 4.0]]), tensor([[2.0] * 4], True)
