@@ -18,14 +18,16 @@ stem, head = nn.Linear(2, 4), nn.Linear(4, 2)
 field = nn.Sequential(nn.Linear(4, 32), nn.SiLU(), nn.Linear(32, 4))
 halting = nn.Sequential(nn.Linear(4, 16), nn.SiLU(), nn.Linear(16, 1), nn.Softplus())
 block = haltode.HaltingODE(field, halting)
-optimizer = torch.optim.Adam(nn.ModuleList([stem, block, head]).parameters(), lr=0.02)
+model = nn.ModuleList([stem, block, head])
+optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
-for _ in range(150):
+for _ in range(200):
     out = block(stem(points))
     logits = head(out.readout)
     loss = F.cross_entropy(logits, labels) + 0.05 * out.time.mean()
     optimizer.zero_grad()
     loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
 
 print(f"accuracy {(logits.argmax(1) == labels).float().mean():.3f}")

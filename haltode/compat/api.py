@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from haltode._torch import in_forward_mode, is_replica, never_compiled
 from haltode.choices import AdjointName
-from haltode.compat.knots import JUMPING_METHODS, landing_on_knots
+from haltode.compat.knots import JUMPING_METHODS, adjoint_options_for, landing_on_knots
 from haltode.compat.one_system import (
     Function,
     OdeintCall,
@@ -189,5 +189,8 @@ def _hand_on(call: OdeintCall, name: str, **extra: Any) -> Any:
     if name == "odeint" and call.obstacle() is None and not call.differs_in_haltode:
         with suppress(SolveError, UnsuitableLayerError):
             return call.solve(Adjoint("backprop"), None)
+    landing = landing_on_knots(call, first_call)
+    if name == "odeint_adjoint":
+        extra["adjoint_options"] = adjoint_options_for(landing, extra)
     with listening(None):
-        return solver(**vars(landing_on_knots(call, first_call)), **extra)
+        return solver(**vars(landing), **extra)

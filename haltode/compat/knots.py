@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,3 +56,18 @@ def landing_on_knots(call: OdeintCall, first_call: SignalCall) -> OdeintCall:
     # torchdiffeq refuses a time that is in both.
     more = {"step_t": steps[~torch.isin(steps, times)]} if len(steps) else {}
     return replace(call, options=options | {"jump_t": times} | more)
+
+
+def adjoint_options_for(landing: OdeintCall, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """With the `jump_t` of a call, given the other `settings` of torchdiffeq's adjoint."""
+    given, options = settings["adjoint_options"], landing.options or {}
+    if "jump_t" not in options:
+        return given
+    if given is None:
+        given = {name: value for name, value in options.items() if name != "norm"}
+    jumps = torch.as_tensor(options["jump_t"])
+    if settings["adjoint_method"] not in JUMPING_METHODS:
+        return {name: value for name, value in given.items() if name != "jump_t"}
+    # torchdiffeq negates a time that runs backwards, but not in the options of the adjoint.
+    jumps = jumps if landing.t[0] < landing.t[-1] else -jumps
+    return given | {"jump_t": jumps.unique()}

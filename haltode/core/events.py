@@ -409,4 +409,6 @@ def _grazes(settings: Settings, slopes: _Slopes, t: Times, y: States) -> Bool[Te
     uncertainty = (dg_dy.abs() * tolerance).sum(1) + eps * (dg_dt * t).abs()
     shallow = (8 * slope < far) & (slope**2 * _FAR < 2 * uncertainty * far)
     # With no slope at all, g is either flat there, or it has a jump or a corner, which is no graze.
-    return torch.where(slope == 0, 8 * near < far, shallow)
+    flat = torch.where(slope == 0, 8 * near < far, shallow)
+    # A step across a jump of the field moves g by a few tolerances, and its bend means nothing.
+    return flat & (far > 8 * uncertainty)

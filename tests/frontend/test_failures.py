@@ -15,7 +15,7 @@ FAILURES = {
     "overflows": (9.0, {"method": "rk4", "dt": 0.02}, Status.NONFINITE, "NaN or infinite"),
     "starts as NaN": (math.nan, {}, Status.NONFINITE, "NaN or infinite"),
     "leaves the domain": (0.9, {}, Status.NONFINITE, "NaN or infinite"),
-    "is stiff": (-1.0, {"max_steps": 30}, Status.MAX_STEPS, "all 30 steps"),
+    "is stiff": (-1.0, {"max_steps": 60}, Status.MAX_STEPS, "all 60 steps"),
 }
 
 

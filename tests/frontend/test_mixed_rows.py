@@ -39,7 +39,7 @@ def test_mixing_for_a_short_while_is_refused(device, tensor, name, rows):
 @pytest.mark.parametrize("part", ["event", "reset", "apply", "diffusion", "halting"])
 def test_every_kind_of_function_is_checked(device, tensor, part):
     def mixed(t, y, *_):
-        return y - 3 + (t > 0.5) * t.mean() / 10
+        return y - 3 + (t > 0.5) * (t + y).mean() / 10
 
     y0 = tensor([1.0, 1.2, 1.4])
     options = {
@@ -223,5 +223,6 @@ def test_a_row_wise_field_costs_two_calls_more_than_its_evaluations(device, tens
 
 
 def test_compiling_does_not_hide_mixing(device, tensor):
+    options = {"dt": 0.01, "compile": True}
     with refused(), pytest.warns(UserWarning, match="cannot be compiled"):
-        solve(lambda t, y: -(y**3) + (t[0] > 0.5), tensor([0.1, 5.0]), t1=1.0, compile=True)
+        solve(lambda t, y: -(y**3) + (t[0] > 0.5), tensor([0.1, 5.0]), t1=1.0, **options)

@@ -170,9 +170,11 @@ def test_the_stand_ins_for_torchdiffeq_land_on_the_knots(device, tensor, options
     u, gain = pulses(tensor), tensor(2.0, True)
     field = lambda t, y: gain * u(t - 1).expand_as(y)  # noqa: E731
     t = tensor([0.0, 40.0][::sign])
+    seminorm = {"adjoint_params": [gain], "adjoint_options": {"norm": "seminorm"}}
     for ys in (
         haltode.odeint(field, tensor([0.0]), t, **options),
         haltode.odeint_adjoint(field, tensor([0.0]), t, adjoint_params=[gain], **options),
+        haltode.odeint_adjoint(field, tensor([0.0]), t, **seminorm, **options),
     ):
         same_gradients(ys[-1], sign * AREA * gain[None], gain)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.numerics import close, falling, grads, same_gradients
 
+import haltode
 from haltode import Event, Status
 
 SWITCHES = {
@@ -27,6 +28,21 @@ def test_a_stop_on_a_switch_has_the_gradient_of_the_side_it_came_from(
         lambda t, y: SWITCHES[switch](y, k), y0, t1=2.0, event=lambda t, y: y - 1, method=method
     )
     same_gradients(sol.t, (1 - y0) / k, k, y0)
+
+
+@pytest.mark.parametrize("rtol", [1e-4, 1e-6])
+def test_no_row_takes_a_field_that_ends_at_the_event_for_a_graze(engine, device, rtol):
+    y0 = torch.linspace(0, 0.95, 600, device=device)
+    sol = haltode.solve(
+        lambda t, y: torch.where(y < 1, 2.0, 0.0),
+        y0,
+        t1=2.0,
+        event=lambda t, y: y - 1,
+        method="bosh3",
+        rtol=rtol,
+        engine=engine,
+    )
+    close(sol.t, (1 - y0) / 2, atol=10 * rtol)
 
 
 def test_a_switch_at_zero_is_approached_from_above(solve, tensor):

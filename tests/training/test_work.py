@@ -78,7 +78,7 @@ def test_rescaling_time_changes_neither_the_penalty_nor_has_a_gradient():
 
 
 def test_training_with_it_stays_fused_and_takes_fewer_evaluations(tmp_path):
-    job = ("spirals_work", "train.epochs=8", "loss.work_schedule.warmup_steps=20")
+    job = ("spirals_work", "train.epochs=8", "train.seed=0", "loss.work_schedule.warmup_steps=20")
     steps, evaluations = run(tmp_path / "on", *job)
     _, without = run(tmp_path / "off", *job, "loss.work_weight=0")
     assert {step["engine"] for step in steps} == {"fused"}

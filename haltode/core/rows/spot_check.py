@@ -72,7 +72,11 @@ class SpotCheck:
     def values_agree(self, out: Tensor) -> bool:
         """`out` is the call's result. In forward mode, its tangents are compared too."""
         together = _with_tangents(out[self._places])
-        return self._agree(together, lambda call, how: _with_tangents(how(call, self._places)))
+
+        def measure(call: Call, how: Grouping) -> list[Tensor]:
+            return _with_tangents(how(call, self._places))
+
+        return self._agree(together, measure, sums_rows=False)
 
     def repeats(self, out: Tensor) -> bool:
         """Whether the same call gives `out` again, as it does unless the function is random."""
@@ -84,7 +88,7 @@ class SpotCheck:
         measure = partial(self._gradients, [x for x in sources if x.requires_grad])
         with _torch.set_forward_mode_enabled(False), _torch.run_eagerly():
             try:
-                return self._agree(measure(self._call, _together), measure)
+                return self._agree(measure(self._call, _together), measure, sums_rows=True)
             except torch.OutOfMemoryError:
                 raise
             except Exception:  # It has run without autograd, as an event in NumPy does.
@@ -102,7 +106,7 @@ class SpotCheck:
         gradients = [torch.zeros_like(x) if g is None else g for g, x in pairs]
         return [g.to_dense().reshape(1, -1) for g in gradients if g.numel()]
 
-    def _agree(self, together: list[Tensor], measure: Measure) -> bool:
+    def _agree(self, together: list[Tensor], measure: Measure, sums_rows: bool) -> bool:
         call = self._call
         alone = measure(call, _alone)
         slack = [self._rtol * x.abs() + self._rounding * _largest(x) for x in alone]
@@ -119,7 +123,8 @@ class SpotCheck:
         floor = self._rounding * (1 + float(_largest(call.y[self._places].detach()).max()))
         if self._uses_size or not _within([x + floor for x in slack], together, alone):
             return False
-        return _within(slack, together, measure(call, _among_copies))
+        # Among copies a row is rounded as it is in the call, but a sum over the rows is not.
+        return sums_rows or _within(slack, together, measure(call, _among_copies))
 
     def _nudged_calls(self) -> Iterator[Call]:
         t, y = self._call.t, self._call.y

@@ -15,7 +15,7 @@ from haltode.training.artifacts.history import read_history
 def config(tmp_path, columns, **data):
     path = str(write_csv(tmp_path / "flowers.csv", columns))
     keys = {"path": path, "targets": "species", "test_fraction": 0, "difficulty": "Level"}
-    return {"data": keys | data, "model": {"dim": 4}, "solver": {"rtol": 1e-7, "atol": 1e-7}}
+    return {"data": keys | data, "model": {"dim": 4}, "solver": {"rtol": 1e-6, "atol": 1e-7}}
 
 
 @pytest.mark.parametrize("distinct", [3, 150])

@@ -393,8 +393,9 @@ class Events {
       }
       const double slope = slopes[4][lane], far = std::max(slopes[0][lane], slopes[1][lane]);
       blur[lane] = resolution > 0 ? std::abs(length[lane]) * resolution / slope : 0;
-      const bool grazes = slope == 0 ? 8 * std::max(slopes[2][lane], slopes[3][lane]) < far
-                                     : 8 * slope < far && slope * slope * kFar < 2 * uncertainty * far;
+      const bool flat = slope == 0 ? 8 * std::max(slopes[2][lane], slopes[3][lane]) < far
+                                   : 8 * slope < far && slope * slope * kFar < 2 * uncertainty * far;
+      const bool grazes = flat && far > 8 * uncertainty;
       // However low a bounce is, it comes down.
       if (grazes && side.heading == 0 && root.status == kEvent) root.status = kGrazing;
     }

@@ -13,7 +13,7 @@ HALTODE_INLINE Vec rounded_product(Vec a, Vec b) {
   return kDouble ? __dmul_rn(a, b) : __fmul_rn(a, b);
 #else
   Vec product = a * b;
-#if defined(__x86_64__)
+#if defined(__AVX__) || (defined(__x86_64__) && HALTODE_VECTOR_BYTES == 16)
   asm("" : "+v"(product));
 #elif defined(__aarch64__)
   asm("" : "+w"(product));

@@ -17,7 +17,6 @@ from haltode.solvers.fused.gpu.dense import (
 from haltode.solvers.fused.gpu.nets import evaluate
 from haltode.solvers.fused.gpu.stepping import (
     COLUMNS,
-    ERROR,
     EVENT,
     GOING,
     MAX_STEPS,
@@ -27,12 +26,12 @@ from haltode.solvers.fused.gpu.stepping import (
     ROWS,
     begin,
     combine,
+    error_terms,
     locate,
     next_step,
     put,
     shortest_step,
     some,
-    squares,
     step_end,
     why_stuck,
 )
@@ -111,19 +110,22 @@ def solve_tile(
                 k_mean, k_mass = put(k_mean, stage, rate1[:, None] * x1), put(k_mass, stage, rate1)
 
         # Multiplying by zero leaves only a NaN, where a number is not finite.
-        misses, miss = x1 * 0 + k_x[plan.stages - 1] * 0, tl.full([ROWS], 0, tl.float32)
-        if plan.adaptive:
-            misses += squares(span[:, None] * combine(k_x, p_method, ERROR), x, x1, atol, rtol)
+        error = tl.sum(x1 * 0 + k_x[plan.stages - 1] * 0, 1)
         if plan.halts:
             mean1 = tl.fma(span[:, None], combine(k_mean, p_method, plan.stages - 1), mean)
             mass1 = tl.fma(span, combine(k_mass, p_method, plan.stages - 1), mass)
-            misses += mean1 * 0
-            miss = mass1 * 0
-            if plan.adaptive:
-                estimate = span[:, None] * combine(k_mean, p_method, ERROR)
-                misses += squares(estimate, mean, mean1, atol, rtol)
-                miss += squares(span * combine(k_mass, p_method, ERROR), mass, mass1, atol, rtol)
-        error = tl.sqrt((tl.sum(misses, 1) + miss) / plan.entries)
+            error += tl.sum(mean1 * 0, 1) + mass1 * 0
+        if plan.adaptive:  # As `step_error` in core/stepper.py.
+            of_x = error_terms(k_x, span[:, None], x, x1, atol, rtol, p_method)
+            embedded, null, change = tl.sum(of_x[0], 1), tl.sum(of_x[1], 1), tl.sum(of_x[2], 1)
+            if plan.halts:
+                of_mean = error_terms(k_mean, span[:, None], mean, mean1, atol, rtol, p_method)
+                of_mass = error_terms(k_mass, span, mass, mass1, atol, rtol, p_method)
+                embedded += tl.sum(of_mean[0], 1) + of_mass[0]
+                null += tl.sum(of_mean[1], 1) + of_mass[1]
+                change += tl.sum(of_mean[2], 1) + of_mass[2]
+            null *= tl.where(null < change, null / change, 1.0)
+            error += tl.sqrt(tl.where(null > embedded, null, embedded) / plan.entries)
         going = status == GOING
         accepted = going & (error <= 1)
 
@@ -204,9 +206,12 @@ def _first_step(
     x1 = x + signed[:, None] * f
     f1, rate1, _trace = evaluate(p_weights, x1, t.to(tl.float32) + signed, h_min, plan)
     flow1 = rate1[:, None] * x1
-    change = _norm((f1 - f) / scale, (flow1 - flow) / atol, (rate1 - rate) / atol, plan) / trial
-    change = tl.where(change > speed, change, speed)
+    acceleration = _norm((f1 - f) / scale, (flow1 - flow) / atol, (rate1 - rate) / atol, plan)
+    acceleration /= trial
+    change = tl.where(acceleration > speed, acceleration, speed)
     h = tl.minimum(1000 * trial, tl.exp2(tl.log2(10 / change) / plan.order))
+    longest = 0.5 * tl.maximum(speed, tl.sqrt(acceleration)) / acceleration
+    h = tl.where(longest < h, longest, h)
     # Where a norm overflowed, the controller finds the step.
     return tl.maximum(tl.where(h > 0, h, 1e-6).to(tl.float64), 100 * shortest_step(t))
 

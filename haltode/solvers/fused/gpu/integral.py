@@ -77,7 +77,9 @@ def _layer_along(
     left = tl.load(
         p_direction + layer.scratch + layer.wide_in + outputs, outputs < layer.outputs, 0.0
     )
-    factor = tl.sum(tl.load(p_input + inputs[None, :]) * right[None, :], 1) + 1
+    factor = tl.sum(tl.load(p_input + inputs[None, :]) * right[None, :], 1)
+    if layer.bias >= 0:
+        factor += 1
     if layer.timed:
         factor += 0.618 * times  # Any number serves, if it is not a round one.
     return tl.sum(tl.load(p_delta + outputs[None, :]) * left[None, :], 1) * factor
@@ -102,6 +104,9 @@ def check_integral(
     miss = tl.sum(s * tl.load(p_method + CHECK * COLUMNS + slot), 0)
     miss = tl.abs(miss + s_start * tl.load(p_method + CHECK * COLUMNS + plan.slots))
     typical = (tl.sum(tl.abs(s), 0) + tl.abs(s_start)) / (plan.slots + 1)
+    p_roughness = p_method + (CHECK + 1) * COLUMNS
+    rough = tl.sum(s * tl.load(p_roughness + slot), 0) + s_start * tl.load(p_roughness + plan.slots)
+    miss = tl.maximum(miss, 0.1 * rough * (rough / (typical + TINY)), tl.PropagateNan.ALL)
     miss *= tl.minimum(tl.maximum(100 * miss / (typical + TINY), 1.0), 10.0)
     total += span * tl.sum(s * tl.load(p_method + QUADRATURE * COLUMNS + slot), 0)
     size += tl.abs(span) * typical

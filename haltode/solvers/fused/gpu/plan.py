@@ -113,16 +113,19 @@ def _padded(width: int) -> int:
 
 
 def _gauss(tableau: Tableau) -> tuple[quadrature.Array, quadrature.Array, quadrature.Array]:
-    """The nodes inside a step, their weights, and the check on those nodes, the end, the start."""
+    """The nodes inside a step, their weights, and the check and the roughness.
+
+    Those two have weights for the nodes, the end and the start.
+    """
     rule = quadrature.gauss(tableau.order, checked=tableau.adaptive)
-    check = np.zeros(0) if rule.checks is None else np.roll(rule.checks[0], -1)
+    check = np.zeros(0) if rule.checks is None else np.roll([rule.checks[0], rule.roughness], -1, 1)
     return rule.nodes[rule.inside], rule.weights[rule.inside], check
 
 
 # The rows of a method's table. First come its points, the stages and then the Gauss nodes: each has
 # the weights of the slopes that give the state there, and in column PLACE how far into the step.
 COLUMNS, PLACE = 8, 7
-ERROR, QUADRATURE, CHECK, DENSE = 10, 11, 12, 13
+ERROR, QUADRATURE, CHECK, NULL_RULES, DENSE = 10, 11, 12, 14, 16
 
 
 @cache
@@ -134,6 +137,8 @@ def method_table(tableau: Tableau, device: torch.device) -> Tensor:
     assert len(points) <= ERROR
     table = np.zeros((DENSE + len(tableau.dense), COLUMNS))
     parts = {0: points, ERROR: tableau.error or (), QUADRATURE: weights, CHECK: check}
+    if tableau.adaptive:
+        parts[NULL_RULES] = tableau.null_rules
     for first, part in (parts | {DENSE: tableau.dense}).items():
         rows = np.array(part, ndmin=2)
         table[first : first + len(rows), : rows.shape[1]] = rows

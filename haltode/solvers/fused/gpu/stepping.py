@@ -13,6 +13,7 @@ from haltode.solvers.fused.gpu import plan
 ROWS, COLUMNS, PLACE = map(tl.constexpr, (plan.ROWS, plan.COLUMNS, plan.PLACE))
 ERROR, DENSE = tl.constexpr(plan.ERROR), tl.constexpr(plan.DENSE)
 QUADRATURE, CHECK = tl.constexpr(plan.QUADRATURE), tl.constexpr(plan.CHECK)
+NULL_RULES = tl.constexpr(plan.NULL_RULES)
 
 GOING = tl.constexpr(-1)
 REACHED_END = tl.constexpr(Status.REACHED_END.value)
@@ -69,6 +70,23 @@ def squares(
 ) -> tl.tensor:
     scaled = v / (atol + rtol * tl.maximum(tl.abs(y0), tl.abs(y1)))
     return scaled * scaled
+
+
+@triton.jit
+def error_terms(
+    k: tl.tuple,
+    span: tl.tensor,
+    y0: tl.tensor,
+    y1: tl.tensor,
+    atol: tl.tensor,
+    rtol: tl.tensor,
+    p_method: tl.tensor,
+) -> tl.tuple:
+    """In tolerances and squared: the embedded estimate, the null rules, and the change of slope."""
+    embedded = squares(span * combine(k, p_method, ERROR), y0, y1, atol, rtol)
+    null = squares(span * combine(k, p_method, NULL_RULES), y0, y1, atol, rtol)
+    null += squares(span * combine(k, p_method, NULL_RULES + 1), y0, y1, atol, rtol)
+    return embedded, null, squares(span * (k[len(k) - 1] - k[0]), y0, y1, atol, rtol)
 
 
 @triton.jit

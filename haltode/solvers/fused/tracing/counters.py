@@ -50,17 +50,20 @@ class Counters:
         self._steps[name] = steps, at_each_stage
 
     def any_found(self) -> bool:
-        """Raises `EngineError` if there is a count that cannot be kept."""
+        return any(steps for steps, _ in self._steps.values())
+
+    def check_all_can_be_kept(self) -> None:
+        """Raises `EngineError` for a list that grows, or a count of an event's calls."""
         for name, (steps, at_each_stage) in self._steps.items():
             if steps and not (at_each_stage and all(self._places[i].write for i in steps)):
                 raise EngineError(f"`{name}` keeps a record of its calls")
-        return any(steps for steps, _ in self._steps.values())
 
     def settle(self, evaluations: Tensor) -> None:
         """`evaluations` are each row's. The field would have been called for the most of them."""
         totals: Counter[int] = Counter()
-        for steps, _ in self._steps.values():
-            totals.update(steps)
+        for steps, at_each_stage in self._steps.values():
+            if at_each_stage:
+                totals.update(steps)
         for i, step in totals.items():
             read, write = self._places[i]
             count = self._start[i] + step * max(evaluations.tolist(), default=0)

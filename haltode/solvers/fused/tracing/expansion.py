@@ -165,8 +165,14 @@ class Expansion(_dispatch.DispatchMode):
         with self:
             parts = _torch.tree_leaves(decomposition(*args, **kwargs))
         # They may be views, or have other strides than the operator's own results.
-        values = [None if part is None else self._memory.read(part) for part in parts]
-        return self._filled(operator(*args, **kwargs), values)
+        out = operator(*args, **kwargs)
+        values = [
+            # In the place of a result that only torch's backward pass reads, there may be anything.
+            None if part is None or part.numel() != own.numel() else self._memory.read(part)
+            for part, own in zip(parts, _torch.tree_leaves(out), strict=False)
+            if own is not None
+        ]
+        return self._filled(out, values)
 
     def _by_rule(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         in_place, name = name.endswith("_"), name.removesuffix("_")
@@ -193,9 +199,8 @@ class Expansion(_dispatch.DispatchMode):
 
     def _filled(self, out: Any, values: Sequence[Symbolic | None]) -> Any:
         """A rule leaves out the further results that are only for torch's backward pass."""
-        for i, fresh in enumerate(_torch.tree_leaves(out)):
-            if fresh is not None:
-                self._memory.fill(fresh, values[i] if i < len(values) else None)
+        for i, fresh in enumerate(tensors_in(out)):
+            self._memory.fill(fresh, values[i] if i < len(values) else None)
         return out
 
     def _elementwise(

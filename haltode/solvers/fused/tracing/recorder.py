@@ -133,7 +133,7 @@ class Recorder(TorchFunctionMode):
                 self.asked_size = True
             return func(*args, **kwargs)
         try:
-            if kwargs or "dropout" in traits.name:
+            if kwargs or "dropout" in traits.name or traits.name == "rrelu":
                 _check_options(func, args, kwargs)
             if func is Interpolant._sample:
                 if id(args[0]) in self.row_tables or self._any_traced(args):

@@ -53,12 +53,14 @@ def trace(problem: Problem, keep_matrices: bool = False) -> Trace:
     history = history_of(problem)
     counters = Counters(problem.system) if history.may_count_calls else None
     (recorder, row_data), findings = _checked_recording(problem, history, counters)
+    is_auto = problem.settings.engine == "auto"
     if counters is not None:
         history.may_count_calls = counters.any_found()
+        if is_auto:
+            counters.check_all_can_be_kept()
     shared, has_tangents = recorder.shared, None
     if _torch.in_forward_mode():
         has_tangents = tuple(_torch.tangent_of(x) is not None for x in (*shared, *row_data))
-    is_auto = problem.settings.engine == "auto"
     if (model := findings.models.get(key := (has_tangents, keep_matrices, is_auto))) is None:
         most_work = findings.budget.after_a_solve_of(len(problem.y0)) if is_auto else math.inf
         if findings.budget.least_work > most_work:

@@ -180,10 +180,19 @@ def test_random_compositions(steps, batch):
 
 # Each is well conditioned wherever it is defined, so that a chain of them loses few digits.
 AT_EXTREMES = [
-    *(torch.mul, torch.div, torch.hypot, torch.atan2, torch.maximum, torch.fmin, torch.copysign),
+    *(
+        torch.mul,
+        torch.div,
+        torch.hypot,
+        torch.atan2,
+        torch.copysign,
+        lambda a, b: a.where(a < b, b),
+    ),
     *(lambda a, b: a.abs() + b.abs(), lambda a, b: 0 - a, lambda a, b: a + 0, lambda a, b: a * 0),
     *(lambda a, b: a.abs().sqrt(), lambda a, b: a.rsqrt(), lambda a, b: 1 / a, lambda a, b: a**3),
-    *(lambda a, b: a.clamp(min=b), lambda a, b: a.clamp(max=b), lambda a, b: a.where(a < b, b)),
+    # Between 0 and −0, torch's own choice depends on the place in a vector. Adding 0 hides that.
+    *(lambda a, b: a.clamp(min=b) + 0, lambda a, b: a.clamp(max=b) + 0),
+    *(lambda a, b: a.maximum(b) + 0, lambda a, b: a.fmin(b) + 0),
     *(lambda a, b: a.tanh(), lambda a, b: a.asinh(), lambda a, b: a.atan(), lambda a, b: a.sign()),
     *(lambda a, b: a.abs().log1p(), lambda a, b: a.relu(), lambda a, b: a.nan_to_num(2.0, 3.0)),
 ]

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.numerics import close, grads
-from torch import nn
 
 import haltode
 

@@ -7,7 +7,7 @@ from support.kernel import assert_as_in_torch
 from torch import linalg, nn
 
 from haltode import Interpolant
-from haltode._torch import DispatchMode
+from haltode._dispatch import DispatchMode
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 
 _random = torch.Generator().manual_seed(0)
