@@ -1,4 +1,4 @@
-"""Time this checkout beside another version of haltode, on the halting workloads.
+"""Time this checkout beside another version of haltode, on the models and the halting workloads.
 
 Each version has a process of its own, and they take turns. Exits with 1 if this checkout is the
 slower by more than the machine's noise.
@@ -11,6 +11,8 @@ import subprocess
 import sys
 import time
 
+import compare_models
+import models
 import with_haltode
 from workloads import WORKLOADS
 
@@ -20,6 +22,8 @@ NOISE = 1.05
 def serve(engine: str) -> None:
     """For each name that comes in, answer with the median of a short turn at that workload."""
     runs = {name: with_haltode.build(w, engine) for name, w in WORKLOADS.items()}
+    for name in compare_models.TARGETS:
+        runs[name] = compare_models.in_haltode(models.make(name), engine=engine)
     for line in sys.stdin:
         run, seconds = runs[line.strip()], []
         while len(seconds) < 3 or sum(seconds) < 0.15:
@@ -54,7 +58,7 @@ def main() -> int:
             return json.loads(process.stdout.readline())
 
         ratios = []
-        for name in WORKLOADS:
+        for name in (*compare_models.TARGETS, *WORKLOADS):
             pairs = [(turn(ours, name), turn(other, name)) for _ in range(options.rounds)]
             ratios.append(statistics.median(a / b for a, b in pairs))
             ms = [f"{statistics.median(column):.2f}" for column in zip(*pairs, strict=True)]

@@ -25,10 +25,10 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 def choose_places(call: Call, turn: int, count: int) -> list[int]:
     """The extremes in time and in one entry of the state, and `count` more that take turns.
 
-    A call that has each row at many times gets `count` for each of those.
+    A call that has each row at many times gets `count` for each of up to four of those.
     """
     size = len(call.y)
-    count = math.ceil(count * size / len(call.rows.unique()))
+    count = math.ceil(count * min(size / len(call.rows.unique()), 4))
     if size <= count + 2:
         return list(range(size))
     by_time = call.t.argsort(stable=True).tolist()

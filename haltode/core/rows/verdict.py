@@ -61,7 +61,9 @@ def _same_alone(call: Call, out: Tensor) -> bool:
     """A last resort for what no watch can see, such as a C extension."""
     with suppress(RuntimeError, IndexError, ValueError):  # A bare `squeeze()` needs two rows.
         alone = call.take([len(out) - 1]).run()[0]
-        rounding = torch.finfo(out.dtype).eps ** 0.5 * (alone.norm() + call.y[-1].norm())
+        # The floor is for large terms that cancel, such as the biases in net(y) − net(0).
+        eps = torch.finfo(out.dtype).eps
+        rounding = eps**0.5 * (alone.norm() + call.y[-1].norm()) + 256 * eps
         return not (alone - out[-1]).norm() > rounding
     return True
 
