@@ -99,7 +99,9 @@ class Settings:
             method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
             adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
         adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
-        self = Settings(method, adjoint, *others, **named)
+        # The compiler of torch 2.11 cannot follow a subclass of `str`.
+        plain: Any = str(method) if isinstance(method, Default) else method
+        self = Settings(plain, adjoint, *others, **named)
         check_choice("method", self.method, MethodName)
         check_choice("engine", self.engine, EngineName)
         check_number("rtol", self.rtol)

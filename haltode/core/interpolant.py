@@ -101,7 +101,10 @@ class Interpolant:
         elif len(rows) != len(t):
             raise ValueError("Call an interpolant on one time for each row that the field got.")
         last, wide = times.shape[1] - 1, torch.promote_types(t.dtype, times.dtype)
-        t, asked = t.to(wide).clamp(times[rows, 0], times[rows, last]), t
+        # The slope of `clamp` on a bound depends on the version of torch.
+        start, stop = times[rows, 0], times[rows, last]
+        t, asked = t.to(wide), t
+        t = torch.where(t < start, start, torch.where(t > stop, stop, t))
         # The piece that starts at the last knot up to t. None starts at the end, or in the padding.
         knots = (times[0] if len(times) == 1 else times[rows]).detach().to(wide).contiguous()
         passed = torch.searchsorted(knots, t.detach()[..., None].contiguous(), right=True)

@@ -224,6 +224,9 @@ def test_tracing_is_refused_by_name(trace):
     ids=["no_grad", "inference", "autocast"],
 )
 def test_a_transform_works_whatever_the_mode_around_it(engine, tensor, mode):
+    if mode is torch.inference_mode and torch.__version__ < "2.12":
+        pytest.skip("this torch has no `jacfwd` in inference mode")
+
     def run(k):
         return haltode.solve(lambda t, y: -k * y, tensor([1.0]), t1=1.0, engine=engine, **TIGHT).y[
             0

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.program.operations import OPERATIONS
 from haltode.solvers.fused.tracing.rules import RuleKind, add_rule, first_symbolic, is_number
@@ -53,6 +55,19 @@ def _clamp(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
 
     x = x if min is None else bounded(x, x < min, min)
     return x if max is None else bounded(x, x > max, max)
+
+
+def _clamp_to_numbers(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
+    """As from torch 2.14 on, with no slope on a bound."""
+    for bound in (min, max):
+        x = x if bound is None else x.eq(bound).choose(x.detach(), x)
+    return _clamp(x, min, max)
+
+
+def _clamp_to_tensors(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
+    """As from torch 2.14 on, where a bound shares the gradient of a tie."""
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
 
 
 def _lerp(start: Symbolic, end: Symbolic, weight: Any) -> Symbolic:
@@ -191,5 +206,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardshrink": lambda x, lambd=0.5: (x.abs() <= lambd).choose(0, x),
     "threshold": lambda x, threshold, value: (x <= threshold).choose(value, x),
 }
+if torch.__version__ >= "2.14":
+    _FUNCTIONS |= {
+        "clamp": _clamp_to_numbers,
+        "clamp_min": lambda x, min: _clamp_to_numbers(x, min=min),
+        "clamp_max": lambda x, max: _clamp_to_numbers(x, max=max),
+        "clamp.Tensor": _clamp_to_tensors,
+        "clamp_min.Tensor": lambda x, min: _clamp_to_tensors(x, min=min),
+        "clamp_max.Tensor": lambda x, max: _clamp_to_tensors(x, max=max),
+        "fmax": lambda a, b: b.isnan().choose(a, a.isnan().choose(b, a.maximum(b))),
+        "fmin": lambda a, b: b.isnan().choose(a, a.isnan().choose(b, a.minimum(b))),
+    }
 for _names, _function in _FUNCTIONS.items():
     add_rule(_names, _function, RuleKind.ELEMENTWISE)

@@ -181,7 +181,7 @@ class Expansion(_dispatch.DispatchMode):
         check_type(dtypes[0], self._types.state_type)
         self._memory.graph.spend(_WORK_OF_A_CALL + tensors_in(out)[0].numel() * _WORK_OF_A_COPY)
         args, kwargs = _with_defaults(operator, args, kwargs)
-        rule = RULES[name]
+        rule = RULES.get(f"{name}.{operator.__name__.partition('.')[2]}", RULES[name])
         apply = self._elementwise if rule.kind is RuleKind.ELEMENTWISE else self._other
         values = apply(rule, name, args, kwargs, dtypes[0])
         if not torch.is_grad_enabled():

@@ -192,7 +192,8 @@ def call_interpolant(
     piece = t.look_up(times, "knot")[..., 0]
     if kind == "hold":
         return value_at(piece) * 0 if derivative else value_at(piece)
-    t, asked = t.clamp(time_at(zero), time_at(last_knot)), t
+    start, stop = time_at(zero), time_at(last_knot)
+    t, asked = (t < start).choose(start, (t > stop).choose(stop, t)), t
     piece = piece.minimum(last_knot - 1).maximum(0)
     out = interpolate(kind, derivative, t, piece, times.length - 1, time_at, value_at)
     return out * t.eq(asked) if derivative else out

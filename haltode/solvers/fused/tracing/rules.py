@@ -1,6 +1,7 @@
 """The table from torch's core operators to the rules that apply them to symbolic tensors.
 
 A rule has the name and the arguments of its operator in `torch.ops.aten`, and serves `name_` too.
+One that is named `name.overload` comes first.
 `elementwise.py`, `rearranging.py`, `reductions.py` and `products.py` fill the table in.
 """
 

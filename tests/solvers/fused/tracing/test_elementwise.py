@@ -62,7 +62,9 @@ arctanh ndtr expit selu rrelu prelu relu6 softsign logsigmoid tanhshrink dropout
 INTERNAL = """add_product sub_product sqrt_cubed through_tanh silu_slope gelu_slope alias to_float32
 zero _prelu_kernel rrelu_with_noise log_sigmoid_forward bitwise_not bitwise_and bitwise_or
 bitwise_xor"""
-WITH_A_RULE = {name for name, rule in RULES.items() if rule.kind is RuleKind.ELEMENTWISE}
+WITH_A_RULE = {
+    name.partition(".")[0] for name, rule in RULES.items() if rule.kind is RuleKind.ELEMENTWISE
+}
 ELEMENTWISE = WITH_A_RULE - set(INTERNAL.split()) | set(EXPANDED.split())
 # torch has no derivative for these, and the kernel's is zero.
 STEPS = {"floor_divide", "heaviside"}
