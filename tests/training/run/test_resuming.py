@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import haltode
 from haltode.cli import main
 from haltode.solvers.fused import native
+from haltode.solvers.fused.tracing import session
 from haltode.training.run import checkpoints
 from haltode.training.run.context import RunContext
 from haltode.training.run.outcome import run_to_the_end
@@ -115,6 +116,7 @@ def test_a_run_goes_on_when_auto_no_longer_takes_its_model_to_fused(tmp_path, mo
     abandon(config, tmp_path / "cut", 2)
     assert checkpoints.read_last(tmp_path / "cut", config).progress.engine == "fused"
     monkeypatch.setattr("haltode.solvers.fused.tracing.budget.MOST_WORK", 10)
+    session._histories.of.clear()  # As in a new process, no program is built already.
     *records, outcome = run_to_the_end(config, tmp_path / "resumed", tmp_path / "cut")
     last = [record for record in records if record["type"] == "step"][-1]
     assert (last["step"], last["engine"], outcome["state"]) == (4, "batched", "succeeded")

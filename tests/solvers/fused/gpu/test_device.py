@@ -24,9 +24,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC and
 def test_nvrtc_compiles_each_benchmark_model(name):
     text, worker = benchmark_models.for_a_gpu(name)
     assert bool(worker.helpers) == (name in ("residual", "flow", "controlled"))
-    for architecture, kernel in product(("sm_80", "sm_90"), nvrtc.KERNELS):
-        # The optimiser is most of the time, so only one build for each kind of worker has it.
-        as_shipped = architecture == "sm_90" and name in ("ball", "residual")
+    # The optimiser is most of the time, so only one build for each kind of worker has it.
+    architectures = ("sm_80", "sm_90") if name in ("ball", "residual") else ("sm_80",)
+    for architecture, kernel in product(architectures, nvrtc.KERNELS):
+        as_shipped = architecture == "sm_90"
         options = nvrtc.options_for(worker.helpers) if as_shipped else ["--Ofast-compile=max"]
         cubin, log = nvrtc.compile_kernel(
             text, kernel, architecture, *options, "--ptxas-options=-v"

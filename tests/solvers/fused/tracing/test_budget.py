@@ -6,9 +6,14 @@ from torch import nn
 
 import haltode
 from haltode.solvers.fused.program.graph import Graph
-from haltode.solvers.fused.tracing import budget
+from haltode.solvers.fused.tracing import budget, session
 
 EULER = {"t1": 1.0, "method": "euler", "dt": 1.0}
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_solves():
+    session._histories.of.clear()
 
 
 @pytest.fixture
