@@ -1,7 +1,7 @@
 """How long `auto` waits for a program to be built: about as long as batched has taken, or would.
 
-Work is in the units of `Graph.spend`, of about 0.1 ms. It is counted and not timed, so a busy machine
-changes no choice of engine.
+Work is in the units of `Graph.spend`, of about 0.1 ms. It is counted and not timed, so a busy
+machine changes no choice of engine.
 """
 
 import math
