@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,29 +59,30 @@ def operation_name(operation: Any) -> str:
     return str(operation.__name__).partition(".")[0].removesuffix("_")
 
 
+class Argument(NamedTuple):
+    default: Any
+    by_name: bool  # It cannot be given by position.
+    is_out: bool
+
+
 @cache
-def _defaults(operation: Any) -> dict[str, Any]:
-    if not hasattr(operation, "_schema"):
-        return {}
-    return {argument.name: argument.default_value for argument in operation._schema.arguments}
+def signature_of(operation: Any) -> dict[str, Argument]:
+    """Its arguments in order. One that takes functions, as `torch.cond` does, declares none."""
+    declared = operation._schema.arguments if hasattr(operation, "_schema") else ()
+    return {x.name: Argument(x.default_value, x.kwarg_only, x.is_out) for x in declared}
 
 
 def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """All of an operation's arguments, in order."""
-    if not (defaults := _defaults(operation)):
+    if not (signature := signature_of(operation)):
         return {"operands": args}
+    defaults = {name: argument.default for name, argument in signature.items()}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 @cache
 def writes_in_place(operation: Any) -> bool:
     return hasattr(operation, "_schema") and operation._schema.is_mutable
-
-
-@cache
-def parameters_of(operation: Any) -> list[tuple[str, Any, bool, bool]]:
-    """Of each: its name, its default, whether it is passed by name, and whether it is an `out`."""
-    return [(x.name, x.default_value, x.kwarg_only, x.is_out) for x in operation._schema.arguments]
 
 
 @cache

@@ -307,6 +307,12 @@ def nan_unless_finite(x: States) -> Float[Tensor, " rows"]:
     return (x - x).sum(1)
 
 
+def rounding(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far inside its segment the field is shown a time. Jumps twice as close are one to it."""
+    limits = torch.finfo(dtype)
+    return 2 * limits.eps * t.detach().abs() + limits.tiny
+
+
 def shortest_step(t: Times, dtype: torch.dtype) -> Times:
     """Below this, a step no longer moves the clock reliably, or underflows in the state's type."""
     return t.abs().mul_(4 * torch.finfo(t.dtype).eps).clamp_min_(100 * torch.finfo(dtype).tiny)

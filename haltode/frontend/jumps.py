@@ -16,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 from haltode import _torch
 from haltode.core.interpolant import Interpolant
 from haltode.core.problem import Problem, Span, Ties, TimeTable
+from haltode.core.stepper import rounding
 from haltode.core.system import Rows, Times
 from haltode.errors import HaltodeError
 from haltode.frontend.probing import differ, evaluate, rows_at_once, start_states
+from haltode.sensitivity.parameters import leaves_of
 
 SHARED_TIME = (
     "Two jumps of the field share a time, so their gradients cannot be told apart. If they are one "
@@ -31,12 +33,6 @@ def moves(times: Tensor) -> bool:
     """Whether the solve will be differentiated in these times."""
     in_reverse = times.requires_grad and torch.is_grad_enabled()
     return in_reverse or _torch.tangent_of(times) is not None
-
-
-def rounding(t: Tensor, dtype: torch.dtype) -> Tensor:
-    """How far inside its segment the field is shown a time. Jumps twice as close are one to it."""
-    limits = torch.finfo(dtype)
-    return 2 * limits.eps * t.detach().abs() + limits.tiny
 
 
 def coincide(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -70,23 +66,13 @@ def move_together(a: Tensor, b: Tensor, where: Tensor) -> bool:
         return True
     # Sums of small integers are exact. They are scaled to leave no trace in a retained gradient.
     weights = torch.arange(gap.numel(), device=gap.device).square() % 251 + 1
-    leaves = _leaves(gap)
+    leaves = leaves_of(gap)
     try:
         with _torch.hooks_suspended(leaves):
             gradients = _torch.vjp([gap], leaves, [weights.view_as(gap).to(gap) * 2.0**-60])
     except RuntimeError:  # The graph has been freed, or can be gone through only once.
         return False
     return not any(_torch.unwrapped(g).any() for g in gradients if g is not None)
-
-
-def _leaves(x: Tensor) -> list[Tensor]:
-    nodes: list[Any] = [x.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        following = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= following
-        nodes += following
-    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def refusing_gradient(times: TimeTable, message: str) -> TimeTable:

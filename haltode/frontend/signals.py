@@ -18,6 +18,7 @@ from haltode._torch import version
 from haltode.core.functions import innermost
 from haltode.core.interpolant import Interpolant, listening
 from haltode.core.problem import HORIZON, Problem, TimeTable
+from haltode.core.stepper import rounding
 from haltode.core.system import Rows, Times
 from haltode.frontend import jumps
 from haltode.frontend.knots import Knots, KnotSearch, by_row, is_discontinuous, knots_of, packed
@@ -168,7 +169,7 @@ def _merged(problem: Problem, table: TimeTable, knots: Knots, use: _Use) -> Time
     """The table with the knots. Of a knot and a jump at one time, one is left out."""
     times, dtype = knots.times if knots.discontinuous else knots.times.detach(), problem.y0.dtype
     ends = torch.cat([problem.span.t0, problem.span.t1]).detach()
-    reach = jumps.rounding(times, dtype)
+    reach = rounding(times, dtype)
     inside = (times + reach >= ends.min()) & (times - reach <= ends.max())
     times = packed(times, ~inside)
     if not times.shape[1] or not table.shape[1]:
@@ -212,7 +213,7 @@ def _owners(
 def _causes(problem: Problem, rows: Rows, t: Times, use: _Use) -> Tensor:
     """Whether the field jumps at each time by way of the signal, and whether by anything else."""
     dtype = problem.y0.dtype
-    early, late = ((t + side * jumps.rounding(t, dtype)).to(dtype) for side in (-1, 1))
+    early, late = ((t + side * rounding(t, dtype)).to(dtype) for side in (-1, 1))
     causes = torch.zeros(2, len(t), dtype=torch.bool, device=t.device)
     for y in (start_states(problem, rows), start_states(problem, rows, moved=True)):
         before, after = evaluate(problem, rows, early, y), evaluate(problem, rows, late, y)

@@ -73,6 +73,11 @@ def used_by(out: Tensor, params: Sequence[Tensor]) -> set[int]:
     return {i for edge, i in places.items() if edge in reached}
 
 
+def leaves_of(out: Tensor) -> list[Tensor]:
+    """The leaves that require grad, and that `out` was computed from."""
+    return [node.variable for node, _ in _graph_of(out, set()) if hasattr(node, "variable")]
+
+
 def _edge(tensor: Tensor) -> Edge:
     if (node := tensor.grad_fn) is not None:
         return node, tensor.output_nr

@@ -15,7 +15,7 @@ from haltode.core.functions import UserFunction
 from haltode.core.integrate import SavedStates, SegmentResult
 from haltode.core.problem import TimeTable
 from haltode.core.solution import Resets, Status
-from haltode.core.stepper import nan_unless_finite, shortest_step
+from haltode.core.stepper import nan_unless_finite, rounding, shortest_step
 from haltode.core.system import ImpulseTable, Rows, States, System, Times
 
 
@@ -50,7 +50,7 @@ class Jumps:
         ends = (keys.gather(1, torch.cat([after - 1, after], 1)) * direction[:, None]).sort().values
         limits = torch.finfo(self._dtype)
         ends = ends.clamp(limits.min, limits.max).to(self._dtype)
-        window = ends + (2 * limits.eps * ends.abs() + limits.tiny) * ends.new_tensor([1, -1])
+        window = ends + rounding(ends, self._dtype) * ends.new_tensor([1, -1])
         # Where the state's type has no time between two jumps, the field sees the side before them.
         window[:, 1] = torch.where(direction < 0, window.amax(1), window[:, 1])
         return torch.where(at_jump, following * direction, t1), at_jump, window

@@ -104,7 +104,7 @@ class Expansion(_dispatch.DispatchMode):
             return self._as_number(args[0])
         if name == "_linalg_check_errors":  # A singular system gives infinities.
             return None
-        if any(is_output for *_, is_output in _dispatch.parameters_of(operator)):
+        if any(argument.is_out for argument in _dispatch.signature_of(operator).values()):
             raise UntraceableError(f"uses `{name}` with an `out`")
         if name in ("index", "index_put", "index_put_"):
             if (out := self._put_by_mask(name, *args)) is not None:
@@ -262,9 +262,9 @@ class Expansion(_dispatch.DispatchMode):
 
 def _with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = list(args), dict(kwargs)
-    for name, default, by_name, _ in _dispatch.parameters_of(operator)[len(args) :]:
-        if by_name:
-            kwargs.setdefault(name, default)
+    for name, argument in list(_dispatch.signature_of(operator).items())[len(args) :]:
+        if argument.by_name:
+            kwargs.setdefault(name, argument.default)
         else:
-            args.append(default)
+            args.append(argument.default)
     return args, kwargs

@@ -100,22 +100,11 @@ def _identity(function: Any) -> object:
     return id(function) if is_module else getattr(function, "__code__", None)
 
 
-class _Watch(_dispatch.DispatchMode):
+def _note_unseen(recorder: Recorder, operator: Any, args: Any, kwargs: Any, out: Any) -> None:
     """TorchScript and C++ reach the core operators without a call that the recorder could see."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        recorder = self._recorder
-        takes_only_the_type = operator.__name__.startswith("new_")
-        if not takes_only_the_type and any(map(recorder.has_sample, tensors_in((args, kwargs)))):
-            recorder.reason = recorder.reason or "runs TorchScript, or changes between calls"
-        with _torch.without_function_modes():
-            return operator(*args, **kwargs or {})
+    takes_only_the_type = operator.__name__.startswith("new_")
+    if not takes_only_the_type and any(map(recorder.has_sample, tensors_in((args, kwargs)))):
+        recorder.reason = recorder.reason or "runs TorchScript, or changes between calls"
 
 
 class _Session:
@@ -225,7 +214,7 @@ class _Session:
                 at_each_stage = function is system.field or function is system.integrand
                 stack.enter_context(self.counters.measuring(function.name, at_each_stage))
             if self.watch:
-                stack.enter_context(_Watch(self.recorder))
+                stack.enter_context(_dispatch.OperationMode(partial(_note_unseen, self.recorder)))
             yield
 
     def _check_result(self, function: UserFunction, out: Any, is_integrand: bool) -> None:
