@@ -20,11 +20,11 @@ from haltode.options import check_count, check_number
 from haltode.training.artifacts import model_file
 from haltode.training.data import readers
 from haltode.training.data.features import inputs_for
-from haltode.training.data.series import series_for, whole
 from haltode.training.data.signature import Label, Mark
 from haltode.training.data.table import Table
 from haltode.training.devices import choose_device
 from haltode.training.files import write_atomically
+from haltode.training.forecasting import forecasts
 from haltode.training.losses import classes_of, gives_logits, output_width
 from haltode.training.records import MODEL_FILE, OutputColumn, with_nulls
 
@@ -199,20 +199,7 @@ class TrainedModel:
                 if number == _JOINED and result.stats.engine == "fused" and inputs.ndim == 2:
                     size *= 1 if self._config.model.noise else _JOINED
             return
-        series = series_for(self._signature, self._config.data, table)
-        every = whole(series, [self._config.model.start_rows] * len(series))
-        for chosen in every.batches(size):
-            some, batch = (
-                [series[i] for i in chosen.tolist()],
-                every.padded(chosen).to(self._device),
-            )
-            lengths = torch.tensor([len(one) for one in some])
-            yield (
-                torch.tensor(np.concatenate([one.rows for one in some])),
-                torch.repeat_interleave(lengths),
-                torch.cat([torch.arange(len(one)) for one in some]),
-                module(batch.inputs, batch.known),
-            )
+        yield from forecasts(module, self._config, self._signature, table, size, {})
 
     def _interpret(
         self, outputs: Tensor, failed: Tensor
