@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from haltode.training.records import Record, encode
+from haltode.training.records import Record, counted, encode
 
 _LOG_LINES, _BAR_WIDTH = 20, 20
 _WITHDRAWN = {
@@ -83,7 +83,8 @@ def _warn(record: Record, standing: dict[str, str]) -> None:
     for name, text in record.get("warnings", {}).items():
         if text:
             standing[name] = text
-            say(f"Warning at step {record['step']}: {text}", aside=True)
+            if record["type"] == "step":  # An evaluation warns only as the run ends.
+                say(f"Warning at step {record['step']}: {text}", aside=True)
         else:
             standing.pop(name, None)
             news = _WITHDRAWN.get(name, "it no longer holds")
@@ -130,7 +131,8 @@ def _number(value: float | None, form: str) -> str:
 
 def _describe_evaluation(record: Record, halts: bool) -> str:
     loss = f"{record.get('split', 'test')} loss {_number(record['loss'], '.4f')}"
-    parts = [loss, " ".join(_score(record))]
+    base = f" (baseline {_score(record['baseline'])[1]})" if "baseline" in record else ""
+    parts = [loss, " ".join(_score(record)) + base]
     if halts:
         parts.append(f"mean halting time {record['halt_time_mean']:.3f}")
     if evaluations := record.get("evaluations_mean"):
@@ -159,8 +161,12 @@ def _conclude(evaluation: Record, kind: str) -> None:
         if (correlation := evaluation.get(f"{key}_correlation")) is not None:
             say(f"Rank correlation of the difficulty with the {what}: {correlation:+.2f}")
     name, score = _score(evaluation)
-    split, things = evaluation.get("split", "test"), "series" if kind == "trajectory" else "samples"
-    say(f"{split.capitalize()} {name}: {score} on {evaluation['samples']:,} {things}")
+    split, things = evaluation.get("split", "test"), "series" if kind == "trajectory" else "sample"
+    if base := evaluation.get("baseline"):
+        say(f"Baseline {name}: {_score(base)[1]}, for {base['name']}")
+    count = counted(evaluation["samples"], things)
+    failed = f", of which {n:,} failed" if (n := evaluation.get("failed_rows")) else ""
+    say(f"{split.capitalize()} {name}: {score} on {count}{failed}")
 
 
 def follow_sweep(status: Callable[[], dict[str, Any]], as_json: bool) -> None:

@@ -30,6 +30,12 @@ def state_record(state: str, error: str | None = None) -> Record:
     return {"type": "state", "state": state} | ({} if error is None else {"error": error})
 
 
+def result_of(records: Iterable[Record]) -> Record:
+    """The evaluation of the weights that a run saves: the last that was the best so far, if any."""
+    best = [record for record in records if record["type"] == "eval" and record.get("best", True)]
+    return best[-1] if best else {}
+
+
 def with_named_warnings(stored: Iterable[Record]) -> Iterator[Record]:
     """A run's stored records, in order, with their warnings in `warnings` alone.
 
@@ -47,6 +53,11 @@ def with_named_warnings(stored: Iterable[Record]) -> Iterator[Record]:
             record["warnings"] = record.get("warnings", {}) | {"t_max": None}
             stands = False
         yield record
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 sample", "1,200 samples" or "2 series"."""
+    return f"{count:,} {noun}" + "s" * (count != 1 and not noun.endswith("s"))
 
 
 def histogram(times: Sequence[float], span: tuple[float, float] | None = None) -> Record:

@@ -11,6 +11,7 @@ from torch import Tensor
 from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig, ModelConfig
 from haltode.training.data.features import THE_MODEL
+from haltode.training.data.naive import NaiveForecaster
 from haltode.training.data.named_files import target_names
 from haltode.training.data.signature import Clock, Feature, Numbers, Scale, Signature, TimeForm
 from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit, held_out, hold_out
@@ -154,14 +155,15 @@ def from_tables(
         [series.standardised(signature) for series in part] for part in (train, validation, test)
     )
     segments, starts = _segments(train, model.segment)
+    naive = NaiveForecaster([one.times for one in train], [one.states for one in train])
     assert signature.clock is not None
     clock = signature.clock.model_copy(update={"segments": len(segments)})
     return Dataset(
         *(config.name, " and ".join(table.source for table in tables)),
         signature.model_copy(update={"clock": clock, "notation": tables[0].notation(form)}),
         train=segments,
-        test=_scored(test or train, model.start_rows),
-        validation=_scored(validation, model.start_rows) if validation else None,
+        test=_scored(test or train, model.start_rows, naive),
+        validation=_scored(validation, model.start_rows, naive) if validation else None,
         tests_on_train=not test,
         starts=starts,
         test_names=_names(tables[-1], config.series, test or train) if config.series else (),
@@ -257,10 +259,14 @@ def whole(series: Sequence[Series], firsts: Sequence[int]) -> SeriesSplit:
     )
 
 
-def _scored(series: Sequence[Series], start_rows: int) -> SeriesSplit:
+def _scored(series: Sequence[Series], start_rows: int, naive: NaiveForecaster) -> SeriesSplit:
     """Batch series for evaluation, leaving at least half of each one's measurements to score."""
     measured = [int(np.isfinite(one.states).any(1).sum()) for one in series]
-    return whole(series, [max(1, min(start_rows, count // 2)) for count in measured])
+    split = whole(series, [max(1, min(start_rows, count // 2)) for count in measured])
+    assert split.known is not None
+    given = split.known.split(split.lengths.tolist())
+    guesses = [naive(one.times, x.numpy()) for one, x in zip(series, given, strict=True)]
+    return replace(split, naive=torch.tensor(np.concatenate(guesses), dtype=torch.float32))
 
 
 def series_for(signature: Signature, config: DataConfig, table: Table) -> list[Series]:

@@ -55,6 +55,7 @@ class SeriesSplit(Split):
     """
 
     lengths: Tensor = field(kw_only=True)
+    naive: Tensor | None = None  # of forecasts: each row's naive ones, as (rows, 2, targets)
 
     def __len__(self) -> int:
         return len(self.lengths)

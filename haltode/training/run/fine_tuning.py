@@ -80,12 +80,9 @@ def in_units_of(data: Dataset, old: Signature) -> Dataset:
         kept["target_scale"], targets = old.target_scale, (new.target_scale, old.target_scale)
 
     def convert(split: Split) -> Split:
-        return replace(
-            split,
-            inputs=_rescaled(split.inputs, inputs),
-            targets=_rescaled(split.targets, targets),
-            known=None if split.known is None else _rescaled(split.known, targets),
-        )
+        states = {name: getattr(split, name, None) for name in ("targets", "known", "naive")}
+        changes = {name: _rescaled(x, targets) for name, x in states.items() if x is not None}
+        return replace(split, inputs=_rescaled(split.inputs, inputs), **changes)
 
     return replace(
         data,

@@ -23,7 +23,8 @@ from haltode.training.config.schema import Config
 from haltode.training.data.datasets import load_dataset
 from haltode.training.data.named_files import UploadedFiles
 from haltode.training.data.splits import Dataset, SeriesSplit, Split
-from haltode.training.records import Record
+from haltode.training.records import Record, result_of
+from haltode.training.run.baseline import baseline, shortfall
 from haltode.training.run.checkpoints import Checkpoints, ResumePoint
 from haltode.training.run.context import RunContext
 from haltode.training.run.fine_tuning import adapted, copy_weights, in_units_of, read_source
@@ -95,6 +96,13 @@ class Run:
         self._training, self._test = data.train.to(device), data.test.to(device)
         self._validation = None if data.validation is None else data.validation.to(device)
         self._test_name = "train" if data.tests_on_train else "test"
+        self._signature = data.signature
+        self._baselines = {
+            name: baseline(data.train, split, data.signature)
+            for name, split in (("test", data.test), ("validation", data.validation))
+            if split is not None
+        }
+        self._result = result_of(resume_point.records if resume_point else [])
         if settings.compile and isinstance(model, Network):
             rows = math.ceil(settings.batch_size / group.size)
             compile_encoder(model, self._training.inputs[:rows])
@@ -230,16 +238,23 @@ class Run:
     def _evaluate(self, epoch: int) -> Record:
         record: Record = {"type": "eval", "step": self._step, "epoch": epoch}
         record |= self._objective.evaluate(self._test) | {"split": self._test_name}
+        record["baseline"] = self._baselines["test"]
         if learned := _equation_parameters(self._model, self._config):
             record["field_parameters"] = learned
         if self._validation is not None:
             record["validation"] = validation = self._objective.evaluate(self._validation)
             validation.pop("by_difficulty", None)
+            validation["baseline"] = self._baselines["validation"]
             record["best"] = self._checkpoints.update_best(validation)
             if self._trial and self._step < self._total and is_poor(self._trial, epoch, validation):
                 record["pruned"] = self._progress.pruned = True
             if self._checkpoints.stops_early and self._step < self._total:
                 record["stopped_early"] = True
+        self._result = result_of([record]) or self._result or record
+        if self._step == self._total or "stopped_early" in record:
+            saved = self._result | {"baseline": record["baseline"]}  # A stored one may lack it.
+            if warning := shortfall(saved, self._signature):
+                record["warnings"] = {"baseline": warning}
         self._log(record)
         self._checkpoints.save_last()
         return record

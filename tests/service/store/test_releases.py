@@ -64,7 +64,7 @@ def assert_includes(now, then, **tolerance):
 
 
 def assert_warns_in_step_1_until_step_5(records):
-    changes = {record["step"]: record["warnings"] for record in records if "warnings" in record}
+    changes = {r["step"]: r["warnings"] for r in records if "t_max" in r.get("warnings", {})}
     assert list(changes) == [1, 5]
     assert changes[1]["t_max"].startswith(LATE)
     assert changes[5] == {"t_max": None}

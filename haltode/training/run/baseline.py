@@ -1,0 +1,68 @@
+"""How well the naive answer does on a split, and whether a model has done better."""
+
+import torch
+from torch import Tensor
+
+from haltode.training.data import naive
+from haltode.training.data.signature import Signature
+from haltode.training.data.splits import SeriesSplit, Split
+from haltode.training.losses import true_classes
+from haltode.training.records import Record
+
+_ROUNDING = 1e-6  # Metrics are summed in float32, so a smaller lead is a tie.
+
+
+def baseline(train: Split, split: Split, signature: Signature) -> Record:
+    """The naive answer's `name`, and its metrics under the names that an evaluation gives them."""
+    if isinstance(split, SeriesSplit):
+        assert split.naive is not None
+        both = [
+            {"name": name} | _errors(forecast, split.targets, signature)
+            for name, forecast in zip(naive.NAMES, split.naive.unbind(1), strict=True)
+        ]
+        return min(both, key=lambda figures: figures["rmse"] or 0)
+    if signature.target_scale is not None:
+        mean = train.targets.double().mean(0)
+        return {"name": "the training mean"} | _errors(mean, split.targets, signature)
+    if signature.task == "multilabel":
+        name = "each label's commonest value"
+        hits = (split.targets > 0.5) == ((train.targets > 0.5).double().mean(0) > 0.5)
+    else:
+        name = "the commonest class"
+        hits = true_classes(split.targets) == true_classes(train.targets).bincount().argmax()
+    return {"name": name, "accuracy": hits.double().mean().item()}
+
+
+def _errors(answers: Tensor, targets: Tensor, signature: Signature) -> Record:
+    assert signature.target_scale is not None
+    unit = max(deviations := signature.target_scale.std)  # Squares in the data's could overflow.
+    weights = torch.tensor(deviations, dtype=torch.float64) / unit
+    errors = ((answers.double() - targets) * weights)[targets.isfinite()]
+    figures = {"rmse": errors.square().mean().sqrt() * unit, "mae": errors.abs().mean() * unit}
+    return {name: x.item() if x.isfinite() else None for name, x in figures.items()}
+
+
+def shortfall(evaluation: Record, signature: Signature) -> str | None:
+    """The warning for an evaluation that does not beat its baseline."""
+    base, is_series = evaluation["baseline"], signature.clock is not None
+    split = "training" if evaluation.get("split") == "train" else "test"
+    if "accuracy" in base:
+        if evaluation["accuracy"] > base["accuracy"] + _ROUNDING:
+            return None
+        facts = f"its {split} accuracy is {evaluation['accuracy']:.2%}, against "
+        facts += f"{base['accuracy']:.2%}"
+    elif base["rmse"] is None:  # There was no measurement to score.
+        return None
+    elif failed := evaluation.get("failed_rows"):  # Its error is over the others alone.
+        things = "series" if is_series else "samples"
+        facts = f"its solve failed for {failed:,} of the {evaluation['samples']:,} {split} {things}"
+    elif (rmse := evaluation.get("rmse")) is None:
+        facts = f"its {split} RMSE is not finite"
+    elif rmse < base["rmse"] * (1 - _ROUNDING):
+        return None
+    else:
+        facts = f"its {split} RMSE is {rmse:.4g}, against {base['rmse']:.4g}"
+    advice = "Raise train.epochs, try another optimizer.lr, or give it more telling inputs."
+    if is_series:
+        advice = "Try another model.segment or model.augment, or add what drives it to data.inputs."
+    return f"The model does not beat the baseline, {base['name']}: {facts}. {advice}"
