@@ -12,6 +12,7 @@ import yaml
 
 from haltode.choices import fold, suggest
 from haltode.errors import ConfigError
+from haltode.training.config.indentation import find_slip
 from haltode.training.files import decode_text
 
 UPLOAD = "upload:"  # A path of the form upload:ID names a file that was sent to a server.
@@ -98,9 +99,9 @@ def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
-def _unreadable(why: str, mark: Any = None) -> ConfigError:
+def _unreadable(why: str, line: int | None = None) -> ConfigError:
     error = ConfigError([("", f"The config cannot be read: {why}.")])
-    error.lines = {"": mark.line + 1} if mark else {}
+    error.lines = {} if line is None else {"": line + 1}
     return error
 
 
@@ -110,7 +111,7 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if key in mapping:
             raise _unreadable(
                 f"the key {key!r} appears twice in one section. Remove one",
-                getattr(value, "start_mark", None),
+                value.start_mark.line if isinstance(value, yaml.Node) else None,
             )
         mapping[key] = value
     return mapping
@@ -144,24 +145,42 @@ def _decode(raw: bytes) -> Any:
             return json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError:
             # A no-break space, pasted from a web page, looks like indentation and is meant as it.
-            loader = _Loader(text.replace("\N{NO-BREAK SPACE}", " "))
-            return loader.get_single_data()
+            return _load_yaml(text.replace("\N{NO-BREAK SPACE}", " "))
     except ConfigError:
         raise
     except UnicodeDecodeError:
         raise _unreadable("it is not text. Save it as UTF-8") from None
     except RecursionError:
         raise _unreadable(_TOO_DEEP) from None
-    except yaml.MarkedYAMLError as error:
-        mark = loader.place_of(error)
-        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        advice = "Check its colons, quotes and brackets; a title or a note must start with #"
-        if "\\t" in str(error.problem):
-            advice = "Use spaces, not tabs"
-        raise _unreadable(f"{where}{error.problem}. {advice}", mark) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML raises those built-in errors for values such as `2024-13-45` or `!!bool maybe`.
         raise _unreadable(" ".join(str(error).split())) from None
+
+
+def _load_yaml(text: str) -> Any:
+    loader = _Loader(text)
+    try:
+        return loader.get_single_data()
+    except ConfigError as error:  # A key may be repeated because it has slipped out of its section.
+        if not error.lines:
+            raise
+        raise _wrongly_indented(text, error.lines[""] - 1) or error from None
+    except yaml.MarkedYAMLError as error:
+        mark = loader.place_of(error)
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        advice = (
+            "Check its indentation, colons, quotes and brackets; a title or a note must start "
+            "with #"
+        )
+        if "\\t" in str(error.problem):
+            advice = "Use spaces, not tabs"
+        as_parsed = _unreadable(f"{where}{error.problem}. {advice}", mark and mark.line)
+        raise (mark and _wrongly_indented(text, mark.line)) or as_parsed from None
+
+
+def _wrongly_indented(text: str, stop: int) -> ConfigError | None:
+    slip = find_slip(text, stop)
+    return _unreadable(f"line {slip.line + 1}: {slip.advice}", slip.line) if slip else None
 
 
 def lines_of(raw: bytes, fields: Iterable[str]) -> dict[str, int]:

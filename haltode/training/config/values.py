@@ -156,18 +156,28 @@ def _sections(
             yield from _sections(field.annotation, (*path, name))
 
 
+def _where_it_belongs(
+    path: tuple[str, ...], sections: dict[tuple[str, ...], type[ConfigSection]]
+) -> str:
+    """Advice for a key that is unknown at this path, if it is known in another section."""
+    *found_in, key = path
+    if (key,) in sections:
+        return f"`{key}:` begins a section, so indent it no more than the other sections' names."
+    homes = [home for home, section in sections.items() if home and key in section.model_fields]
+    if not homes:
+        return ""
+    names = " or ".join(".".join((*home, key)) for home in homes)
+    is_too_shallow = all(len(home) > len(found_in) for home in homes)
+    return f"Did you mean {names}?" + " Indent it under its section's name." * is_too_shallow
+
+
 def explain(root: type[ConfigSection], error: ErrorDetails) -> tuple[str, str]:
     """Turn one of pydantic's errors into the dotted key at fault and a message for the user."""
     path, sections = tuple(map(str, error["loc"])), dict(_sections(root))
     given = reprlib.repr(error["input"])
     match error["type"]:
         case "extra_forbidden":
-            homes = [
-                ".".join((*home, path[-1]))
-                for home, section in sections.items()
-                if home and path[-1] in section.model_fields
-            ]
-            hint = f"Did you mean {' or '.join(homes)}?" if homes else ""
+            hint = _where_it_belongs(path, sections)
             valid = list(sections[path[:-1]].model_fields)
             text = f"Unknown key. {hint or suggest(path[-1], valid)}"
         case "literal_error":
