@@ -79,7 +79,7 @@ def config_page() -> list[str]:
 
 def http_page() -> list[str]:
     with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder))) as database:
-        schema = create_app(Service(Store(database), print, [], Limits()), None).openapi()
+        schema = create_app(Service(Store(database), print, Limits()), None).openapi()
     lines = [
         "# HTTP reference",
         "",

@@ -74,11 +74,7 @@ def pipe_to_parent() -> TextIO:
     return pipe
 
 
-def lower_priority() -> None:
-    """Let the server and database come first, for the CPU and when Linux kills to free memory.
-
-    Threads that exist already keep their priority, so this comes before torch starts any.
-    """
-    os.nice(10)
+def be_killed_first() -> None:
+    """When Linux kills to free memory, have it take this process before the server or database."""
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

@@ -3,7 +3,6 @@
 import math
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
@@ -122,7 +121,7 @@ def _hosting(commands: Commands) -> None:
     add("--port", type=_count, default=8000, help="default: 8000; 0 takes any")
     text = "a folder whose files a config may name; may be repeated"
     add("--allow-path", type=Path, action="append", default=[], metavar="DIR", help=text)
-    text = f"change one of {', '.join(asdict(Limits()))}; may be repeated"
+    text = f"change one of {', '.join(Limits.names())}; may be repeated"
     add("--limit", type=_limit, action="append", default=[], metavar="NAME=N", help=text)
     for name, kind in (("serve", _count), ("worker", _size)):
         add = commands[name].add_argument
@@ -216,6 +215,6 @@ def _positive(text: str) -> float:
 
 def _limit(text: str) -> tuple[str, int]:
     name, _, number = text.partition("=")
-    if name not in (names := asdict(Limits())):
+    if name not in (names := Limits.names()):
         raise ArgumentTypeError(f"{name!r} is not one of {', '.join(names)}")
     return name, _size(number.replace(",", "").replace("_", ""))

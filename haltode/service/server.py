@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -35,9 +36,8 @@ def serving(
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
         pool = stack.enter_context(running_workers(settings))
-        service = Service(pool.store, pool.wake, [path.resolve() for path in allowed], limits)
-        stack.enter_context(closing(service.predictor))
-        stack.enter_context(closing(service.inspector))
+        limits = replace(limits, folders=[str(path.resolve()) for path in allowed])
+        service = stack.enter_context(closing(Service(pool.store, pool.wake, limits)))
         config = uvicorn.Config(
             create_app(service, token),
             ws="websockets-sansio",

@@ -120,7 +120,7 @@ def _commands(command=None, name="haltode"):
 
 def _routes():
     with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder))) as database:
-        app = create_app(Service(Store(database), print, [], Limits()), None)
+        app = create_app(Service(Store(database), print, Limits()), None)
     schema = app.openapi()
     for path, methods in schema["paths"].items():
         for method, route in methods.items():

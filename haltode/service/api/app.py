@@ -20,6 +20,7 @@ from haltode.service.api.views import REFUSALS, WorkerView
 from haltode.service.logs import log
 from haltode.service.store.database import DATABASE_ERRORS, cause_of
 from haltode.service.store.reserve import is_disk_full
+from haltode.service.workers.responder import TooBusy
 
 _ABOUT = "Train neural ODEs that decide, per sample, how long to integrate."
 
@@ -42,6 +43,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.exception_handler(ConfigError)(_invalid_config)
     app.exception_handler(RequestValidationError)(_invalid_request)
     app.exception_handler(ClientDisconnect)(_cut_short)
+    app.exception_handler(TooBusy)(_too_busy)
     for kind in (*DATABASE_ERRORS, OSError):
         app.exception_handler(kind)(_cannot_store)
     for part in (jobs, models, sweeps, datasets, configs, dashboard):
@@ -128,6 +130,10 @@ async def _invalid_request(request: Request, error: RequestValidationError) -> J
 
 async def _cut_short(request: Request, error: ClientDisconnect) -> JSONResponse:
     return JSONResponse({"detail": "The body was cut short. Send it again."}, 400)
+
+
+async def _too_busy(request: Request, error: TooBusy) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, 503)
 
 
 async def _cannot_store(request: Request, error: Exception) -> JSONResponse:

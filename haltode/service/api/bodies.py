@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 from fastapi import Depends, HTTPException, Request
@@ -10,9 +11,10 @@ from starlette.datastructures import UploadFile
 from starlette.types import Message
 
 from haltode.errors import ConfigError
-from haltode.service.store.uploads import unpacks_to_more_than
+from haltode.service.api.dependencies import Service
+from haltode.service.workers.measuring import is_packed
+from haltode.service.workers.responder import TooMuchWork
 from haltode.training.config.documents import MOST_BYTES, lines_of, parse
-from haltode.training.config.limits import Limits
 
 _CHUNK, _FORM_BYTES = 1 << 20, 1 << 14
 _MOST_LOCATED = 100
@@ -52,11 +54,31 @@ def parsed(body: bytes) -> Iterator[Any]:
         raise
 
 
-async def receive_file(request: Request, file: BinaryIO, limits: Limits, limit: str) -> str | None:
-    """Write the body, or the one file of a form, to `file`. Returns its name in the form."""
-    most, name = getattr(limits, limit), None
+async def receive_file(request: Request, path: Path, service: Service, limit: str) -> str | None:
+    """Write the body, or the one file of a form, to `path`. Returns its name in the form."""
+    most = getattr(service.limits, limit)
     what = "The file has too many bytes, packed or unpacked"
-    refusal = HTTPException(413, limits.refusal(limit, what, "Send less"))
+    refusal = HTTPException(413, service.limits.refusal(limit, what, "Send less"))
+    with path.open("w+b") as file:
+        name = await _write_body(request, file, most, refusal)
+        size, packed = file.tell(), is_packed(file)
+    if not size:
+        text = "The body is empty. Send a file, as with curl --data-binary @FILE or -F file=@FILE."
+        raise ConfigError([("", text)])
+    if packed and size <= most:
+        try:
+            size = (await service.measurer.ask_in_turn({"path": str(path), "most": most}))["bytes"]
+        except TooMuchWork as error:
+            raise HTTPException(413, str(error)) from None
+    if size > most:
+        raise refusal
+    return name
+
+
+async def _write_body(
+    request: Request, file: BinaryIO, most: int, refusal: HTTPException
+) -> str | None:
+    name = None
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         async with _within(request, most + _FORM_BYTES, refusal).form(max_files=1) as form:
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
@@ -67,10 +89,4 @@ async def receive_file(request: Request, file: BinaryIO, limits: Limits, limit: 
     else:
         async for chunk in _within(request, most, refusal).stream():
             await run_in_threadpool(file.write, chunk)
-    file.flush()
-    if not file.tell():
-        text = "The body is empty. Send a file, as with curl --data-binary @FILE or -F file=@FILE."
-        raise ConfigError([("", text)])
-    if file.tell() > most or await run_in_threadpool(unpacks_to_more_than, file.name, most):
-        raise refusal
     return name

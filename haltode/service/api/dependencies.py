@@ -1,9 +1,7 @@
 """What the routes share: the stores, look-ups by id, and the check that admits a config."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Header, HTTPException, Query
@@ -20,7 +18,8 @@ from haltode.service.store.starts import Starts
 from haltode.service.store.sweeps import Sweep, Sweeps
 from haltode.service.store.uploads import Upload, Uploads
 from haltode.service.store.workers import WorkerRegistry
-from haltode.service.workers.helper import Helper
+from haltode.service.workers.responder import Responder
+from haltode.training import allowed
 from haltode.training.config.documents import JOB, UPLOAD
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
@@ -32,17 +31,21 @@ _INIT_FROM = "train.init_from"
 
 
 class Service:
-    """The server's state. `allowed` lists the folders that a config's paths may point into."""
+    """The server's state."""
 
-    def __init__(
-        self, store: Store, on_submit: Callable[[], None], allowed: Sequence[Path], limits: Limits
-    ) -> None:
-        self.store, self.on_submit, self.limits, self._allowed = store, on_submit, limits, allowed
+    def __init__(self, store: Store, on_submit: Callable[[], None], limits: Limits) -> None:
+        self.store, self.on_submit, self.limits = store, on_submit, limits
         self.workers = WorkerRegistry(store.database)
         self.sweeps, self.uploads = Sweeps(store.database), Uploads(store.database)
         self.searches, self._starts = Searches(store.database), Starts(store.database)
-        self.streams, self.predictor = Streams(store), Helper("predicting")
-        self.inspector = Inspector(store.database)
+        self.streams, self.inspector = Streams(store), Inspector(store.database, limits)
+        self.measurer = Responder("measuring", limits, "Unpacking the file", "Send less")
+        advice = "Send fewer rows, use `haltode predict` on the downloaded model"
+        self.predictor = Responder("predicting", limits, "Predicting", advice)
+
+    def close(self) -> None:
+        for part in (self.inspector, self.measurer, self.predictor):
+            part.close()
 
     def job(self, job_id: str) -> Job:
         return _found(self.store.get(job_id), "job", job_id)
@@ -57,11 +60,11 @@ class Service:
         """Raises `ConfigError` if it is too large, reads what it may not, or has a wrong column.
 
         Args:
-            again: It was accepted before, so the job that it starts from may be gone by now.
+            again: It was accepted before, so its columns have been checked.
         """
         paths = [(f"data.{key}", self._why_not(path)) for key, path in config.data.paths.items()]
         if source := config.train.init_from:
-            paths.append((_INIT_FROM, self._why_no_start(source, again)))
+            paths.append((_INIT_FROM, self._why_no_start(source)))
         if problems := [(key, text) for key, text in paths if text] + self.limits.problems(config):
             raise ConfigError(problems)
         is_new_file = config.data.name == "file" and not again
@@ -72,19 +75,18 @@ class Service:
         """Admit a config that is about to be queued, and keep the model that it starts from."""
         self.admit(config)
         if (source := config.train.init_from or "").startswith(JOB):
-            with suppress(FileNotFoundError):
-                if job := self.store.get(source.removeprefix(JOB)):
-                    return self._starts.keep(job.id, self.store.folders.of(job) / MODEL_FILE)
-            raise ConfigError([(_INIT_FROM, "That job's model is gone. Name another.")])
-        return None
+            job = self.store.get(job_id := source.removeprefix(JOB))
+            model = None if job is None else self.store.folders.of(job) / MODEL_FILE
+            if not self._starts.keep(job_id, model):
+                raise ConfigError([(_INIT_FROM, "That job's model is gone. Name another.")])
 
-    def _why_no_start(self, name: str, again: bool) -> str | None:
+    def _why_no_start(self, name: str) -> str | None:
         if not name.startswith(JOB):
             problem = self._why_not(name)
             if not problem and os.path.isdir(name):  # The file in there could be a link.
                 return self._why_not(os.path.join(name, MODEL_FILE))
             return problem
-        if again and self._starts.has(name.removeprefix(JOB)):
+        if self._starts.has(name.removeprefix(JOB)):
             return None
         if (job := self.store.get(name.removeprefix(JOB))) is None:
             return "There is no such job. GET /v1/jobs lists them."
@@ -96,16 +98,7 @@ class Service:
         if name.startswith(UPLOAD):
             known = self.uploads.get(name.removeprefix(UPLOAD))
             return None if known else NO_SUCH_UPLOAD
-        try:
-            path = Path(name)
-            if path.is_absolute() and any(map(path.resolve().is_relative_to, self._allowed)):
-                return None
-        except (OSError, RuntimeError):  # The path is too long, or has a loop of links.
-            pass
-        return (
-            "Send the file with `haltode upload` and give the path that it prints, or give an "
-            "absolute path inside a folder that the server allows with --allow-path."
-        )
+        return None if allowed.is_inside(name, self.limits.folders or ()) else allowed.ADVICE
 
 
 def _found(thing: Thing | None, kind: str, name: str) -> Thing:

@@ -11,7 +11,8 @@ from haltode.errors import ConfigError
 from haltode.service.store.database import Database
 from haltode.service.store.holds import upload_names
 from haltode.service.store.uploads import uploads_folder
-from haltode.service.workers.helper import Helper, NoAnswer
+from haltode.service.workers.responder import Responder, TooBusy, TooMuchWork
+from haltode.training.config.limits import Limits
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.named_files import UploadedFiles
 
@@ -22,9 +23,12 @@ _READING_KEYS = {"name", "path", "test_path", "decimal", "na_values", "targets"}
 class Inspector:
     """It has two processes, so that no submission waits for the preview of a large file."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, limits: Limits) -> None:
         self._database, self._folder = database, uploads_folder(database)
-        self._viewer, self._checker = Helper("inspecting"), Helper("inspecting")
+        self._allowed = limits.folders
+        work, advice = "Reading the file", "Try with its first rows alone"
+        self._viewer = Responder("inspecting", limits, work, advice)
+        self._checker = Responder("inspecting", limits, work, advice)
         # The editor checks a config at every change, and a sweep checks each of its own.
         self._remembered = lru_cache(maxsize=64)(self._wrong_columns)
 
@@ -37,9 +41,8 @@ class Inspector:
         request = await to_thread.run_sync(self._request, question, data)
         try:
             reply = await self._viewer.ask_in_turn(request)
-        except NoAnswer as what:
-            text = f"Reading the file {what}. Try with its first rows alone."
-            raise ConfigError([("data.path", text)]) from None
+        except TooMuchWork as error:
+            raise ConfigError([("data.path", str(error))]) from None
         if "problems" in reply:
             raise ConfigError([(field, text) for field, text in reply["problems"]])
         return reply["answer"]
@@ -50,7 +53,7 @@ class Inspector:
         A file that is large, or that cannot be read here and now, is left for the job to judge.
         """
         keys = data.model_dump_json(include=_READING_KEYS | {key for key, _ in data.columns})
-        with suppress(OSError, NoAnswer):
+        with suppress(OSError, TooBusy, TooMuchWork):
             files = [os.stat(UploadedFiles(self._folder).locate(x)) for x in data.paths.values()]
             if sum(file.st_size for file in files) <= _MOST_CHECKED_BYTES:
                 return self._remembered(keys, *((x.st_size, x.st_mtime_ns) for x in files))
@@ -66,4 +69,5 @@ class Inspector:
             "data": data.model_dump(exclude_defaults=True),
             "folder": str(self._folder),
             "names": upload_names(self._database, data.paths.values()),
+            "allowed": self._allowed,
         }

@@ -33,7 +33,7 @@ class Job:
     name: str
     folded_name: str
     config: dict[str, Any]
-    limits: dict[str, int] | None  # those of the server that accepted it
+    limits: dict[str, Any] | None  # those of the server that accepted it
     device: str  # auto, cpu, cuda or mps. After the first step, it is the device that was used.
     processes: int
     sweep: str | None

@@ -29,16 +29,21 @@ class Starts:
     def has(self, job_id: str) -> bool:
         return bool(ID.fullmatch(job_id)) and (self._folder / job_id).is_file()
 
-    def keep(self, job_id: str, model: Path) -> None:
-        """Raises `FileNotFoundError` if the model has just been deleted."""
-        self._folder.mkdir(exist_ok=True)
+    def keep(self, job_id: str, model: Path | None) -> bool:
+        """Keep a job's model, or go on keeping it. Returns False if it is gone."""
         path = self._folder / job_id
-        try:
-            os.link(model, path)
-        except FileExistsError:
+        with suppress(FileNotFoundError):
             os.utime(path)
-        except OSError:  # The file system has no hard links.
-            write_atomically(path, model.read_bytes())
+            return True
+        if model is None:
+            return False
+        self._folder.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):
+            try:
+                os.link(model, path)
+            except OSError:  # The file system has no hard links, or another request was first.
+                write_atomically(path, model.read_bytes())
+        return path.exists()
 
     def remove_unused(self) -> None:
         """Remove the models that no job can still need, because each has succeeded or is gone."""
@@ -48,7 +53,7 @@ class Starts:
             name = JOB + path.name
             names_it = sa.cast(c.config, sa.Text).contains(f'"init_from": "{name}"')
             # A search turns into jobs, so look at it first or the name could slip between the two.
-            if search_that_names(self._database, name):
+            if self._database.rows(search_that_names(self._database, name)):
                 continue
             if not self._database.rows(unfinished.where(names_it)):
                 with suppress(FileNotFoundError):

@@ -36,7 +36,7 @@ class Sweep:
     seeds: list[int]
     created_at: float
     search: dict[str, Any] | None  # a `Search`, if it is one. The rest is for that
-    limits: dict[str, int] | None  # those of the server that accepted it
+    limits: dict[str, Any] | None  # those of the server that accepted it
     trials_left: int  # those that have no jobs yet
     paused: bool  # It was cancelled, and makes no trials until it is resumed.
 
@@ -153,12 +153,11 @@ class Sweeps:
         return Sweep(**rows[0]) if rows else None
 
 
-def search_that_names(database: Database, name: str) -> str | None:
-    """The id of a search whose trials to come may name this upload or job."""
+def search_that_names(database: Database, name: str) -> sa.Executable:
+    """Selects the id of a search whose trials to come may name this upload or job."""
     c = database.tables["sweeps"].c
     names_it = (sa.cast(column, sa.Text).contains(f'"{name}"') for column in (c.search, c.grid))
-    rows = database.rows(sa.select(c.id).where(c.trials_left > 0, sa.or_(*names_it)).limit(1))
-    return rows[0]["id"] if rows else None
+    return sa.select(c.id).where(c.trials_left > 0, sa.or_(*names_it)).limit(1)
 
 
 def _with_best(rows: list[Record], objectives: list[str], seeds: int) -> list[Record]:

@@ -26,7 +26,8 @@ from haltode.training.run.context import RunContext
 def main() -> int:
     messages = children.when_parent_leaves(lambda: os._exit(1))
     pipe = children.pipe_to_parent()
-    children.lower_priority()
+    children.be_killed_first()
+    os.nice(10)  # Threads that exist keep their priority, so this comes before torch starts any.
     run_to_the_end = load_trainer()
     print("ready", file=pipe)
     paths, names, device, limits, trial, lease = messages.get()

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from haltode.errors import ConfigError, DataError
-from haltode.service.workers.helper import serve
+from haltode.service.workers.responder import serve
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.named_files import UploadedFiles, read_tables, wrong_columns
 from haltode.training.data.preview import preview
 
 
 def _answer(
-    question: str, data: dict[str, Any], folder: str, names: dict[str, str]
+    question: str, data: dict[str, Any], folder: str, names: dict[str, str], allowed: list[str]
 ) -> dict[str, Any]:
     """The reply has an `answer`, or else the `problems` of a `ConfigError`."""
-    config, uploads = DataConfig.model_validate(data), UploadedFiles(Path(folder), names)
+    config, uploads = DataConfig.model_validate(data), UploadedFiles(Path(folder), names, allowed)
     try:
         if question == "wrong_columns":
             return {"answer": wrong_columns(config, read_tables(config, uploads))}

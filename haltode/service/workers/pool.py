@@ -16,11 +16,12 @@ from haltode.service.store.database import DATABASE_ERRORS, URL_VARIABLE, Databa
 from haltode.service.store.jobs import Store, new_id
 from haltode.service.store.searches import Searches
 from haltode.service.store.starts import Starts
-from haltode.service.store.uploads import Uploads
+from haltode.service.store.uploads import uploads_folder
 from haltode.service.store.workers import WorkerRegistry
 from haltode.service.workers.dispatch import Dispatcher
 from haltode.service.workers.slots import Slot
 from haltode.service.workers.supervision import PAUSE_SECONDS
+from haltode.training import scratch
 
 _ROUND_SECONDS, _STALL_CHECK_SECONDS, _TIDY_SECONDS = 0.5, 2.0, 10.0
 _REST_SECONDS = 0.05  # The least time between rounds, however fast jobs are submitted.
@@ -64,7 +65,7 @@ class _WorkerProcess:
 class WorkerPool:
     def __init__(self, settings: HostSettings, store: Store, dispatcher: Dispatcher) -> None:
         self.store, self._settings, self._dispatcher = store, settings, dispatcher
-        self._registry, self._uploads = (WorkerRegistry(store.database), Uploads(store.database))
+        self._registry = WorkerRegistry(store.database)
         self._searches, self._starts = Searches(store.database), Starts(store.database)
         self._workers = [_WorkerProcess(settings, slot, self._registry) for slot in settings.slots]
         self._woken, self._closing = threading.Event(), threading.Event()
@@ -138,7 +139,8 @@ class WorkerPool:
             log.warning("Ended the database sessions of a host that stalled", sessions=count)
 
     def _tidy(self) -> None:
-        self._uploads.remove_abandoned()
+        scratch.remove_abandoned()
+        scratch.remove_abandoned(uploads_folder(self.store.database))
         self._starts.remove_unused()
         self.store.purge()
         self.store.database.reserve.refill()

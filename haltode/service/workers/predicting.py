@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from haltode.errors import ConfigError, DataError, HaltodeError, ModelError, PluginError
-from haltode.service.workers.helper import serve
+from haltode.service.workers.responder import serve
 from haltode.training.artifacts import tables
 from haltode.training.files import decode_text, encoding_of
 from haltode.training.prediction import TrainedModel, load

@@ -1,7 +1,7 @@
 """The largest jobs and requests that a server accepts. `haltode train` has no such limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,15 @@ class Limits:
     upload: int = 2 << 30  # bytes of an upload, packed or unpacked
     predict: int = 64 << 20  # bytes of a request to predict, packed or unpacked
     memory: int = 0  # bytes that a job has resident; 0 leaves it to the worker's machine
+    step_seconds: int = 3600  # that a job may go without finishing a step or an evaluation
+    request_seconds: int = 120  # that the server works on one preview or prediction
+    request_memory: int = 4 << 30  # bytes that the process which does so has resident
+    folders: Sequence[str] | None = None  # that a config's paths may lead into; None for any
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Those that --limit sets. The folders come from --allow-path."""
+        return [field.name for field in fields(cls) if field.name != "folders"]
 
     def refusal(self, name: str, what: str, advice: str) -> str:
         return (

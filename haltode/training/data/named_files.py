@@ -1,10 +1,12 @@
 """The files that a config names, and the columns that it names in them. None of it loads torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from haltode.errors import DataError
+from haltode.training import allowed
 from haltode.training.config.documents import UPLOAD
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.readers import read_file
@@ -14,13 +16,18 @@ _OF_TRAINING_ALONE = ("ignore", "categorical")
 
 
 class UploadedFiles(NamedTuple):
-    """Where a server keeps the files that configs name as upload:ID, and what people call them."""
+    """Where a server keeps the files that configs name as upload:ID, and what people call them.
+
+    Any other path must lead into one of `allowed_folders`, unless that is None.
+    """
 
     folder: Path | None = None
     names: Mapping[str, str] = {}
+    allowed_folders: Sequence[str] | None = None
 
     def locate(self, path: str) -> str:
         if not path.startswith(UPLOAD):
+            allowed.check(path, self.allowed_folders)
             return path
         if self.folder is None:
             raise DataError(
@@ -28,16 +35,26 @@ class UploadedFiles(NamedTuple):
             )
         return str(self.folder / path.removeprefix(UPLOAD))
 
+    def pinned(self, path: str) -> AbstractContextManager[str]:
+        """Like `locate`, for a file that is read within the block."""
+        if path.startswith(UPLOAD):
+            return nullcontext(self.locate(path))
+        return allowed.pinned(path, self.allowed_folders)
+
 
 def read_tables(config: DataConfig, uploads: UploadedFiles) -> list[Table]:
     """The training table, and the test table if there is one."""
     wanted, tables = [name for _, name in config.columns], list[Table]()
     for path in config.paths.values():
-        tables += read_file(
-            *(uploads.locate(path), wanted, config.decimal, uploads.names.get(path, path)),
-            na_values=config.na_values,
-            trained=tables[0].notation() if tables else None,
-        )
+        with uploads.pinned(path) as place:
+            tables += read_file(
+                place,
+                wanted,
+                config.decimal,
+                uploads.names.get(path, path),
+                na_values=config.na_values,
+                trained=tables[0].notation() if tables else None,
+            )
     if len(tables) > 2:
         raise DataError("A file has its own training and test arrays. Remove data.test_path.")
     return tables

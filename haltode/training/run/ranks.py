@@ -5,20 +5,22 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from haltode import children
 from haltode.errors import HaltodeError, TrainingError
+from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
 from haltode.training.run.checkpoints import read_last
 from haltode.training.run.context import RunContext
 from haltode.training.run.group import LostProcess, ProcessGroup
 from haltode.training.run.loop import Run
+from haltode.training.scratch import scratch_folder
 
 
 @contextmanager
@@ -38,7 +40,7 @@ def run_on_all_ranks(
         yield make_run(group)
         return
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltode-")))
+        folder = stack.enter_context(scratch_folder())
         others = []
         for rank in range(1, group.size):  # They load torch while rank 0 loads the data.
             others.append(children.spawn(__name__, str(rank), stdout=subprocess.PIPE))
@@ -49,8 +51,10 @@ def run_on_all_ranks(
         (folder / "config.json").write_text(config.model_dump_json())
         places = folder, resume_from, context.uploads, context.starts
         paths = [path and str(path) for path in places]
+        limits = context.limits and asdict(context.limits)
+        message = [paths, context.device, limits, context.trial, torch.get_num_threads()]
         for process in others:
-            children.send(process, [paths, context.device, context.trial, torch.get_num_threads()])
+            children.send(process, message)
         for process in others:
             _wait_until_ready(process)
         stack.enter_context(run.connected(folder / "rendezvous"))
@@ -70,12 +74,15 @@ def _run_other_rank(rank: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     messages = children.when_parent_leaves(lambda: os._exit(1))
     pipe = children.pipe_to_parent()
-    paths, device, trial, threads = messages.get()
+    paths, device, limits, trial, threads = messages.get()
+    limits = limits and Limits(**limits)
     folder, earlier, uploads, starts = (path and Path(path) for path in paths)
     torch.set_num_threads(threads)
     try:
         config = Config.check(json.loads((folder / "config.json").read_bytes()), here=False)
-        context = RunContext(device=device, uploads=uploads, starts=starts, trial=trial)
+        context = RunContext(
+            device=device, uploads=uploads, starts=starts, trial=trial, limits=limits
+        )
         group = ProcessGroup(rank, config.train.processes)
         run = Run(config, None, read_last(earlier, config) if earlier else None, context, group)
         print("null", file=pipe)

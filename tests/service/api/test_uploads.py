@@ -4,9 +4,15 @@ import csv
 import gzip
 import hashlib
 import io
+import os
+import socket
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from support.runs import flowers, run, weights, write_csv
 from support.servers import Server, haltode, have_ended, wait_for
 from torch.testing import assert_close
@@ -28,7 +34,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server(folder, f"--limit=upload={MOST}", f"--limit=predict={MOST}") as server:
+    (folder / "tmp").mkdir()
+    limits = (f"--limit=upload={MOST}", f"--limit=predict={MOST}")
+    with Server(folder, *limits, env=os.environ | {"TMPDIR": str(folder / "tmp")}) as server:
         yield server
 
 
@@ -101,11 +109,14 @@ def test_the_same_content_is_one_upload_whose_name_is_only_text(server, folder):
     assert made.json()["sha256"] == hashlib.sha256(content).hexdigest()
     assert server.http.post("/v1/datasets", content=content).json() == made.json()
     assert (folder / "datasets" / made.json()["id"]).read_bytes() == content
-    assert server.http.get("/v1/datasets?limit=1").json() == [made.json()]
+    renamed = server.http.post("/v1/datasets?name=new.csv", content=content).json()
+    assert renamed == made.json() | {"name": "new.csv"}
+    assert server.http.get("/v1/datasets?limit=1").json() == [renamed]
 
 
 def test_too_much_is_refused_however_it_is_packed_or_sent(server, folder, trained):
     np.savez_compressed(archive := io.BytesIO(), x=np.zeros(MOST))
+    parquet.write_table(pa.table({"x": np.zeros(MOST)}), columns := io.BytesIO())
     before = sorted((folder / "datasets").iterdir())
     for route, limit in (("/v1/datasets", "upload"), (f"/v1/jobs/{trained}/predict", "predict")):
         for body in (
@@ -114,10 +125,40 @@ def test_too_much_is_refused_however_it_is_packed_or_sent(server, folder, traine
             {"files": {"file": bytes(MOST + 1)}},
             {"content": gzip.compress(bytes(MOST + 1))},
             {"content": archive.getvalue()},
+            {"content": gzip.compress(archive.getvalue())},
+            {"content": columns.getvalue()},
         ):
             reply = server.http.post(route, **body)
             assert (reply.status_code, f"--limit {limit}=N" in reply.text) == (413, True)
     assert sorted((folder / "datasets").iterdir()) == before
+
+
+def test_what_a_killed_server_was_receiving_is_removed_and_nothing_else(server, folder, trained):
+    def bodies():
+        return {*folder.glob("tmp/*/inputs"), *folder.glob("datasets/*/body")}
+
+    @contextmanager
+    def half_sent(to):
+        before = bodies()
+        with ExitStack() as stack:
+            for route in (f"/v1/jobs/{trained}/predict", "/v1/datasets"):
+                sender = stack.enter_context(socket.create_connection(("127.0.0.1", to.port)))
+                head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n"
+                sender.sendall(f"{head}x,y\n".encode())
+            wait_for(lambda: len(bodies() - before) == 2)
+            yield bodies() - before
+
+    another = partial(
+        Server, folder, "--workers=0", env=os.environ | {"TMPDIR": str(folder / "tmp")}
+    )
+    with half_sent(server) as in_use:
+        with another() as doomed, half_sent(doomed) as abandoned:
+            doomed.process.kill()
+            doomed.process.wait()
+        with another():
+            wait_for(lambda: not any(path.parent.exists() for path in abandoned))
+        assert bodies() == in_use
+    wait_for(lambda: not bodies())
 
 
 def test_a_config_can_name_only_an_upload_that_is_there(server):

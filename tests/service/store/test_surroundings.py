@@ -18,7 +18,7 @@ from haltode.service.store.jobs import new_job
 from haltode.service.store.reserve import is_disk_full
 from haltode.service.store.uploads import Uploads
 from haltode.training.config.limits import Limits
-from haltode.training.files import partial_file
+from haltode.training.scratch import scratch_folder
 
 
 @pytest.fixture
@@ -55,6 +55,35 @@ def test_a_job_is_cancelled_and_deleted_on_a_full_disk(small_disk):
         assert store.database.rows(store.database.tables["jobs"].select()) == []
 
 
+def add(uploads, content):
+    with scratch_folder(uploads.folder) as folder:
+        (folder / "body").write_bytes(content)
+        return uploads.add(folder / "body", None)
+
+
+def test_an_upload_whose_row_finds_no_room_leaves_no_file(small_disk):
+    with opened(small_disk) as store:
+        uploads = Uploads(store.database)
+        first = add(uploads, b"x,y\n1,2\n")
+        (small_disk / "body").write_bytes(b"x,y\n3,4\n")
+        fill(small_disk)
+        with pytest.raises(DATABASE_ERRORS, check=is_disk_full):
+            uploads.add(small_disk / "body", None)
+        assert [path.name for path in uploads.folder.iterdir()] == [first.id]
+
+
+def test_the_list_agrees_with_the_disk_after_an_upload_meets_its_deletion(tmp_path, database_url):
+    with opened(tmp_path, database_url) as store, ThreadPoolExecutor(3) as pool:
+        uploads = Uploads(store.database)
+        for _ in range(40):
+            upload = add(uploads, content := b"x,y\n1,2\n")
+            again = pool.submit(add, uploads, content)
+            assert list(pool.map(uploads.delete, [upload] * 2)) == [None] * 2
+            assert again.result().id == upload.id
+            listed = [upload.id for upload in uploads.newest(9, None)]
+            assert listed == [path.name for path in uploads.folder.iterdir()]
+
+
 def test_an_upload_is_never_deleted_under_a_job_that_is_being_queued(tmp_path, database_url):
     with opened(tmp_path, database_url) as store, ThreadPoolExecutor(1) as pool:
         uploads, start = Uploads(store.database), Barrier(2)
@@ -64,10 +93,7 @@ def test_an_upload_is_never_deleted_under_a_job_that_is_being_queued(tmp_path, d
             return uploads.delete(upload) is None
 
         for number in range(25):
-            with partial_file(uploads.folder) as file:
-                file.write(b"x,y\n%d,1\n" % number)
-                file.flush()
-                upload = uploads.add(file, None)
+            upload = add(uploads, b"x,y\n%d,1\n" % number)
             row = new_job(configure("annuli_1d"), Limits())
             row["config"]["data"]["path"] = upload.path
             deleted, queued = pool.submit(delete, upload), False

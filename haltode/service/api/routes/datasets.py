@@ -13,7 +13,7 @@ from haltode.training.config.sections import DataConfig, TimeFormat
 from haltode.training.config.values import Word
 from haltode.training.data.preview import Preview
 from haltode.training.data.signature import Mark
-from haltode.training.files import partial_file
+from haltode.training.scratch import scratch_folder
 
 _LONGEST_NAME = 200
 _EXAMPLE = (
@@ -35,9 +35,12 @@ async def upload(
     request: Request,
     name: Annotated[str | None, Query(max_length=_LONGEST_NAME, description="For people.")] = None,
 ) -> DatasetView:
-    """Keep a CSV, Parquet or NPZ file, which is the body or the one file of a form."""
-    with partial_file(service.uploads.folder) as file:
-        filename = await receive_file(request, file, service.limits, "upload")
+    """Keep a data file, which is the body or the one file of a form.
+
+    Content that is here already keeps its id, and takes the new name if there is one.
+    """
+    with scratch_folder(service.uploads.folder) as folder:
+        filename = await receive_file(request, file := folder / "body", service, "upload")
         label = "".join(filter(str.isprintable, name or filename or ""))[:_LONGEST_NAME]
         return _view(await run_in_threadpool(service.uploads.add, file, label or None))
 

@@ -1,7 +1,6 @@
 """A job's model: downloading it, and predicting with it."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
@@ -14,8 +13,9 @@ from haltode.errors import ConfigError
 from haltode.service.api.bodies import receive_file
 from haltode.service.api.dependencies import Id, Service, ServiceDep
 from haltode.service.api.views import ALSO_CSV, Predictions, file_body
-from haltode.service.workers.helper import NoAnswer
+from haltode.service.workers.responder import TooMuchWork
 from haltode.training.records import MODEL_FILE, Checkpoint, checkpoint_file
+from haltode.training.scratch import scratch_folder
 
 _BINARY = "application/octet-stream"
 
@@ -85,18 +85,16 @@ async def predict(
 ) -> Response:
     """A prediction and a halting time for each row of the body: JSON, CSV, Parquet, NPZ or NPY."""
     path = await to_thread.run_sync(_model_file, service, job_id, checkpoint)
-    with tempfile.TemporaryDirectory(prefix="haltode-") as folder:
-        inputs, out = Path(folder, "inputs"), Path(folder, "out")
-        with inputs.open("wb") as file:
-            await receive_file(request, file, service.limits, "predict")
+    with scratch_folder() as folder:
+        inputs, out = folder / "inputs", folder / "out"
+        await receive_file(request, inputs, service, "predict")
         task = {"model": str(path), "inputs": str(inputs), "out": str(out), "csv": format == "csv"}
         task |= {"seed": seed, "skip_failed": skip_failed, "decimal": decimal}
         task |= {"rtol": rtol, "t_max": t_max}
         try:
             reply = await service.predictor.ask_in_turn(task)
-        except NoAnswer as what:
-            advice = "Send fewer rows, or download the model and use `haltode predict`."
-            raise ConfigError([("inputs", f"Predicting {what}. {advice}")]) from None
+        except TooMuchWork as error:
+            raise ConfigError([("inputs", str(error))]) from None
         if "error" not in reply:
             return _send(out.open("rb"), "text/csv" if format == "csv" else "application/json", {})
     if reply["field"] is None:
