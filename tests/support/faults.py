@@ -35,3 +35,8 @@ def unlucky(outputs, targets, rows):
     if len(outputs) == rows:
         raise ValueError(f"not {rows} rows")
     return outputs.square().mean()
+
+
+@haltode.register("loss", "hanging")
+def hanging(outputs, targets):
+    signal.pause()

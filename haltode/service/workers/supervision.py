@@ -110,8 +110,9 @@ class Supervisor:
         self._store, self._job, self._trainer, self._stopping = store, job, trainer, stopping
         self._log = log.bind(job=job.id, attempt=job.attempt)
         self._stored, self._renewed_at = 0, 0.0
-        most = Limits(**job.limits or {}).memory
-        self._most_memory = most or int(_SHARE_OF_MEMORY * psutil.virtual_memory().total)
+        self._limits = Limits(**job.limits or {})
+        machine = psutil.virtual_memory().total
+        self._most_memory = self._limits.memory or int(_SHARE_OF_MEMORY * machine)
 
     def run(self, device: str) -> None:
         store, job = self._store, self._job
@@ -151,6 +152,7 @@ class Supervisor:
 
     def _follow(self) -> bool:
         trainer, give_up_at = self._trainer, None
+        advanced_at = time.monotonic()
         while True:
             if trainer.records.qsize() < _MOST_RECORDS:
                 trainer.ended.wait(_BATCH_SECONDS)
@@ -164,6 +166,10 @@ class Supervisor:
                 children.send(trainer.process, self._renewed_at + _LEASE_SECONDS)
             if outcome:
                 return self._finish(outcome)
+            if records:
+                advanced_at = time.monotonic()
+            elif trainer.records.empty():  # Some may have come while the database was down.
+                self._check_time(time.monotonic() - advanced_at)
             self._check_memory()
             if self._stopping.is_set() and give_up_at is None:
                 trainer.process.terminate()
@@ -171,6 +177,12 @@ class Supervisor:
             if ended or (give_up_at and time.monotonic() > give_up_at):
                 self._requeue()
                 return True
+
+    def _check_time(self, seconds: float) -> None:
+        if seconds > self._limits.step_seconds:
+            what = "The job went too many seconds without finishing a step or an evaluation"
+            advice = "Lower train.batch_size or solver.max_steps, look for a hang in your own code"
+            raise _CannotGoOn(self._limits.refusal("step_seconds", what, advice))
 
     def _check_memory(self) -> None:
         most = self._most_memory

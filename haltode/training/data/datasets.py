@@ -8,6 +8,7 @@ import numpy as np
 
 from haltode import registry
 from haltode.errors import PluginError
+from haltode.training import allowed
 from haltode.training.config.schema import Config
 from haltode.training.config.sections import DataConfig
 from haltode.training.data import generated, samples, series
@@ -31,6 +32,8 @@ def load_dataset(config: Config, uploads: UploadedFiles | None = None) -> Datase
     seed = config.train.seed if data.seed is None else data.seed
     random = np.random.default_rng([seed, 1])  # Split with another stream than the data's.
     if data.name in _DATASETS:
+        if data.path:
+            allowed.check(data.path, uploads.allowed_folders)
         return _divide(_DATASETS[data.name](data, seed), data, random)
     if data.name in _SERIES:
         data, tables = _SERIES[data.name](data, seed)

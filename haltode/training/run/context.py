@@ -1,6 +1,7 @@
 """The settings of a run that come from whoever starts it, and not from the config."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,3 +19,8 @@ class RunContext:
     trial: TrialRules | None = None  # if the run is part of a search
     limits: Limits | None = None
     supervised: bool = False  # A server will retry the run, so a lost rank is raised, not reported.
+
+    @property
+    def allowed_folders(self) -> Sequence[str] | None:
+        """The folders that the config's paths may lead into, or None for any."""
+        return None if self.limits is None else self.limits.folders

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from haltode.errors import ModelError, TrainingError
+from haltode.training import allowed
 from haltode.training.artifacts import model_file
 from haltode.training.config.documents import JOB, UPLOAD
 from haltode.training.config.schema import Config
@@ -22,7 +23,7 @@ _MOST_LISTED = 3
 
 
 def read_source(name: str, context: RunContext) -> model_file.Contents:
-    path = Path(name).expanduser()
+    path, allowed_folders = Path(name).expanduser(), context.allowed_folders
     for prefix, folder in ((JOB, context.starts), (UPLOAD, context.uploads)):
         if name.startswith(prefix):
             if folder is None:
@@ -30,12 +31,15 @@ def read_source(name: str, context: RunContext) -> model_file.Contents:
                     f"train.init_from is {name}, which is on a server. Submit the config there, "
                     "or give the path of a model."
                 )
-            path = folder / name.removeprefix(prefix)
-    try:
-        return model_file.read(path / MODEL_FILE if path.is_dir() else path)
-    except ModelError as error:
-        advice = "Name a model file, a checkpoint, or the folder of a finished run."
-        raise TrainingError(f"train.init_from: {error} {advice}") from None
+            path, allowed_folders = folder / name.removeprefix(prefix), None
+    file = str(path / MODEL_FILE if path.is_dir() else path)
+    with allowed.pinned(file, allowed_folders) as place:
+        try:
+            return model_file.read(Path(place))
+        except ModelError as error:
+            problem = str(error).replace(place, file)
+            advice = "Name a model file, a checkpoint, or the folder of a finished run."
+            raise TrainingError(f"train.init_from: {problem} {advice}") from None
 
 
 def adapted(data: Dataset, source: model_file.Contents, config: Config) -> Dataset:

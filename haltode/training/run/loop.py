@@ -68,7 +68,8 @@ class Run:
         registry.use_plugins(())  # Before seeding, in case importing one draws random numbers.
         seed_everything(settings.seed)
         torch.backends.cudnn.deterministic = True
-        data = load_dataset(config, UploadedFiles(context.uploads, context.upload_names))
+        files = UploadedFiles(context.uploads, context.upload_names, context.allowed_folders)
+        data = load_dataset(config, files)
         self._trial = context.trial
         if self._trial is not None:
             check_objectives(self._trial["objectives"], data.signature)

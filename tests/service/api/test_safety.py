@@ -10,8 +10,10 @@ from support import FAULTS
 from support.runs import configure
 from support.servers import Server, opened, report, stand_in, wait_for
 
+from haltode.service.store.jobs import new_job
 from haltode.training.config.documents import shipped
 from haltode.training.config.limits import Limits
+from haltode.training.config.schema import Config
 
 TOKEN = "open-sesame"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -72,9 +74,18 @@ def test_the_limits_are_above_every_shipped_config():
 
 
 def test_what_only_the_data_reveals_is_refused_as_the_job_starts(server):
-    assert "--limit steps=N" in error_of(server, train={"epochs": 10**8})
     wide = {"dim": 16384, "field_hidden": [16384]}
     assert "--limit parameters=N" in error_of(server, model=wide)
+
+
+def test_a_job_that_never_finishes_a_step_fails_and_frees_its_worker(server, folder):
+    given = {"data": {"name": "annuli"}, "loss": {"task": "hanging"}}
+    with opened(folder) as store:
+        job = store.create(new_job(Config.check(given, here=False), Limits(step_seconds=1)))
+    assert "--limit step_seconds=N" in wait_for(lambda: server.job(job.id)["error"])
+    assert server.job(job.id)["attempt"] == 1
+    # Only a worker can find this fault.
+    assert "--limit steps=N" in error_of(server, train={"epochs": 10**8})
 
 
 def test_a_job_that_runs_out_of_memory_says_so(server):

@@ -8,7 +8,7 @@ from importlib.resources import files
 import pytest
 import torch
 from support import FAULTS
-from support.runs import load
+from support.runs import flowers, load, write_csv
 from support.servers import ENDLESS, Server, haltode, have_ended, wait_for
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
@@ -143,6 +143,18 @@ def test_a_failed_job_says_why(server, allowed):
     assert outcome["state"] == "failed"
     assert "lacks train-images" in outcome["error"] == server.job(job_id)["error"]
     assert server.http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "failed"
+
+
+def test_a_link_that_is_repointed_while_its_job_is_queued_is_refused(server, allowed, tmp_path):
+    (link := allowed / "link.csv").symlink_to(write_csv(allowed / "inside.csv", flowers()))
+    ahead = server.submit("annuli_2d", ENDLESS)
+    config = {"data": {"path": str(link), "targets": "species"}}
+    queued = server.http.post("/v1/jobs", json=config).json()["id"]
+    link.unlink()
+    link.symlink_to(write_csv(tmp_path / "outside.csv", flowers()))
+    server.http.post(f"/v1/jobs/{ahead}/cancel")
+    (outcome,) = server.follow(queued)
+    assert f"{link} leads outside" in outcome["error"]
 
 
 def test_a_job_that_diverged_still_serves_its_last_checkpoint(server, tmp_path):
