@@ -85,6 +85,11 @@ class Service:
             problem = self._why_not(name)
             if not problem and os.path.isdir(name):  # The file in there could be a link.
                 return self._why_not(os.path.join(name, MODEL_FILE))
+            if problem == allowed.ADVICE:
+                job_id = name if self.store.get(name) else "ID"
+                return (
+                    f"To start from a job's model, write {JOB}{job_id}. Or from a file: {problem}"
+                )
             return problem
         if self._starts.has(name.removeprefix(JOB)):
             return None
@@ -98,6 +103,8 @@ class Service:
         if name.startswith(UPLOAD):
             known = self.uploads.get(name.removeprefix(UPLOAD))
             return None if known else NO_SUCH_UPLOAD
+        if self.uploads.get(name):
+            return f"This is the id of an upload. Write {UPLOAD}{name}."
         return None if allowed.is_inside(name, self.limits.folders or ()) else allowed.ADVICE
 
 

@@ -57,6 +57,7 @@ class Spread(BaseModel):
 class SweepRow(BaseModel):
     values: dict[str, Any]
     jobs: dict[State, int]
+    job_ids: list[str] = Field(description="In the order of the seeds.")
     metrics: dict[str, Spread]
     stopped_early: int = Field(description="How many of its jobs succeeded before their last step.")
     best: bool | None = Field(

@@ -148,8 +148,14 @@ class Store:
         return None if row is None else Job(**row._asdict())
 
     def find(self, query: JobQuery, limit: int | None, after: Job | None = None) -> list[Job]:
-        page = query.page(self._jobs, limit, after.number if after else None)
+        sweep_names = self._sweep_names() if query.search else {}
+        page = query.page(self._jobs, sweep_names, limit, after.number if after else None)
         return [Job(**row) for row in self.database.rows(page)]
+
+    def _sweep_names(self) -> dict[str, str]:
+        c = self.database.tables["sweeps"].c
+        named = self.database.rows(sa.select(c.id, c.name).where(c.name.is_not(None)))
+        return {sweep["id"]: folded(sweep["name"]) for sweep in named}
 
     def records(self, job_id: str, after: int, limit: int) -> list[str]:
         """The records that follow `seq` = `after`, as JSON."""

@@ -56,9 +56,15 @@ class JobQuery:
     sort: JobOrder = "time"
     reverse: bool = False
 
-    def page(self, jobs: sa.Table, limit: int | None, after: int | None) -> sa.Select[Any]:
-        """Select the jobs that follow the one whose `number` is `after`."""
-        keys, conditions = self._keys(jobs), list(self._conditions(jobs))
+    def page(
+        self, jobs: sa.Table, sweep_names: Mapping[str, str], limit: int | None, after: int | None
+    ) -> sa.Select[Any]:
+        """Select the jobs that follow the one whose `number` is `after`.
+
+        Args:
+            sweep_names: Each sweep's folded name, by its id. A search finds its jobs by that too.
+        """
+        keys, conditions = self._keys(jobs), list(self._conditions(jobs, sweep_names))
         if after is not None:
             last = jobs.alias()
             its_keys = sa.select(*self._keys(last)).where(last.c.number == after)
@@ -82,13 +88,20 @@ class JobQuery:
         }
         return [*keys[self.sort], -c.number]
 
-    def _conditions(self, jobs: sa.Table) -> Iterator[sa.ColumnElement[bool]]:
+    def _conditions(
+        self, jobs: sa.Table, sweep_names: Mapping[str, str]
+    ) -> Iterator[sa.ColumnElement[bool]]:
         c = jobs.c
         yield c.state.in_([self.state] if self.state else _STATE_ORDER)
         for word in folded(self.search).split():
-            in_name = c.folded_name.contains(word, autoescape=True)
-            # A short word, such as a seed, would begin the ids of many jobs by chance.
-            yield in_name | c.id.startswith(word, autoescape=True) if len(word) >= 6 else in_name
+            matches = [c.folded_name.contains(word, autoescape=True)]
+            if sweeps := [sweep for sweep, name in sweep_names.items() if word in name]:
+                # The ids go in the statement's text, which has no limit on their number.
+                listed = sa.bindparam(None, sweeps, expanding=True, literal_execute=True)
+                matches.append(c.sweep.in_(listed))
+            if len(word) >= 6:  # A shorter one, such as a seed, would begin many ids by chance.
+                matches.append(c.id.startswith(word, autoescape=True))
+            yield sa.or_(*matches)
         if self.sweep is not None:
             yield c.sweep == self.sweep
         if self.since is not None:

@@ -118,11 +118,14 @@ class Sweeps:
     def table(self, sweep: Sweep) -> list[Record]:
         """A row for each point or trial, with the metrics of its jobs that succeeded."""
         c = self._jobs.c
-        query = sa.select(c.point, c.state, c.result, c.step, c.run).where(c.sweep == sweep.id)
+        query = sa.select(c.id, c.point, c.state, c.result, c.step, c.run)
+        query = query.where(c.sweep == sweep.id, c.state != DELETED)
+        ids: dict[int, list[str]] = defaultdict(list)
         stopped_early: Counter[int] = Counter()
         states: dict[int, Counter[str]] = defaultdict(Counter)
         metrics: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for job in self._database.rows(query.order_by(c.number)):
+            ids[job["point"]].append(job["id"])
             states[job["point"]][job["state"]] += 1
             if job["state"] == "succeeded":
                 stopped_early[job["point"]] += job["step"] < job["run"]["total_steps"]
@@ -132,6 +135,7 @@ class Sweeps:
             {
                 "values": values,
                 "jobs": {state: states[point][state] for state in get_args(State)},
+                "job_ids": ids[point],
                 "metrics": {name: _spread(found) for name, found in metrics[point].items()},
                 "stopped_early": stopped_early[point],
             }

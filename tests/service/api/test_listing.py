@@ -85,3 +85,12 @@ def test_every_search_and_order_gives_the_right_jobs_page_by_page(
         sweep = client.sweep(config, {"optimizer.lr": [0.1, 0.2]}, 2, name="rates")
         (job,) = client.jobs(search="rates 0.2, 1)")
         assert (job["name"], job["sweep"]) == ("rates (optimizer.lr = 0.2, seed 1)", sweep)
+
+        # These jobs are named after their config, so only their sweep has the words.
+        other = client.sweep(config | {"name": "rings"}, seeds=3, name="Größe 50%")
+        (row,) = client.table(other)
+        for order in ("time", "name", "state", "result"):
+            jobs = client.jobs(None, search="GRÖSSE 50%", sort=order, reverse=order != "name")
+            assert [job["id"] for job in jobs] == row["job_ids"]
+        assert [job["name"] for job in client.jobs(search="größe rings 2)")] == ["rings (seed 2)"]
+        assert client.jobs(search="größe rates") == []

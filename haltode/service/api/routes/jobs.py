@@ -23,6 +23,7 @@ from haltode.service.store.jobs import Job, new_job
 from haltode.service.store.listing import JobQuery, job_name
 from haltode.service.store.workers import waiting_for
 from haltode.training.artifacts.exports import as_csv
+from haltode.training.config.documents import JOB
 from haltode.training.config.schema import Config
 from haltode.training.records import FIT_FILE, HALTING_FILE, JobOrder, Record, State
 
@@ -30,7 +31,8 @@ After = Annotated[int, Query(ge=0, lt=2**62, description="Start after the record
 
 _CSV_PAGE = 1000
 _SEARCH = (
-    "Words that are all in its name, in any letter case; or 6 or more digits that begin its id."
+    "Words that are all in its name or its sweep's, in any letter case; or 6 or more digits that "
+    "begin its id."
 )
 _SINCE = "Submitted at or after this date or time, which is in UTC unless it has an offset."
 _SORT = (
@@ -155,9 +157,17 @@ def _snapshot(service: Service, job_id: str, name: str, when: str) -> Response:
 
 
 @router.get("/{job_id}/config")
-def job_config(service: ServiceDep, job_id: Id) -> ConfigText:
+def job_config(
+    service: ServiceDep,
+    job_id: Id,
+    fine_tune: Annotated[bool, Query(description="Name this job in `train.init_from`.")] = False,
+) -> ConfigText:
     """Its config as YAML, without the keys that have their defaults."""
-    return ConfigText(text=Config.check(service.job(job_id).config, here=False).as_yaml())
+    job = service.job(job_id)
+    config = Config.check(job.config, here=False)
+    if fine_tune:
+        config = config.with_keys("train", init_from=JOB + job.id)
+    return ConfigText(text=config.as_yaml())
 
 
 @router.websocket("/{job_id}/stream")
