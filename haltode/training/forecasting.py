@@ -1,6 +1,6 @@
 """Solving a trained trajectory for each row of a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from haltode.models.network import Result
 from haltode.training.config.schema import Config
-from haltode.training.data.series import series_for, whole
+from haltode.training.data.series import Series, series_for
+from haltode.training.data.series_splits import to_forecast
 from haltode.training.data.signature import Signature
 from haltode.training.data.table import Table
+from haltode.training.data.windows import Window, windows
+from haltode.training.records import counted
 
 
 def forecasts(
@@ -26,14 +29,48 @@ def forecasts(
     Args:
         reasons: Gets the index of each row that no batch has, with why it cannot be predicted.
     """
-    series, device = series_for(signature, config.data, table), next(model.parameters()).device
-    every = whole(series, [config.model.start_rows] * len(series))
+    entries, device = len(signature.targets) + config.model.augment, next(model.parameters()).device
+    solves = [
+        (series, window)
+        for series in series_for(signature, config.data, table, reasons)
+        for window in windows(series.times, series.states, config.model.start_rows, entries)
+    ]
+    if not solves:
+        return
+    _note_guesses(table, solves, signature.targets, entries)
+    every = to_forecast(solves)
     for chosen in every.batches(size):
-        some, batch = [series[i] for i in chosen.tolist()], every.padded(chosen).to(device)
-        lengths = torch.tensor([len(one) for one in some])
+        some, batch = [solves[i] for i in chosen.tolist()], every.padded(chosen).to(device)
         yield (
-            torch.tensor(np.concatenate([one.rows for one in some])),
-            torch.repeat_interleave(lengths),
-            torch.cat([torch.arange(len(one)) for one in some]),
+            torch.tensor(np.concatenate([series.rows[w.first : w.end] for series, w in some])),
+            torch.repeat_interleave(torch.tensor([w.end - w.first for _, w in some])),
+            torch.cat([torch.arange(w.first, w.end) - w.begin for _, w in some]),
             model(batch.inputs, batch.known),
+        )
+
+
+def _note_guesses(
+    table: Table, solves: Sequence[tuple[Series, Window]], targets: Sequence[str], entries: int
+) -> None:
+    """Say which forecasts start from measurements that leave some of the state open."""
+    few: list[tuple[int, int]] = []
+    absent: dict[str, int] = {}
+    for series, window in solves:
+        measured = np.isfinite(series.states[window.begin : window.given])
+        row = table.rows[series.rows[window.given - 1]]
+        if measured.sum() < entries:
+            few.append((row, int(measured.sum())))
+        for column in np.flatnonzero(~measured.any(0)).tolist():
+            absent.setdefault(targets[column], row)
+    if few:
+        (row, count), others = few[0], f" So it is for {len(few) - 1:,} more." * (len(few) > 1)
+        table.note(
+            f"The forecast from row {row} has {counted(count, 'measured value')}, too few to "
+            f"settle the {entries} entries of the model's state, so it is partly a guess.{others} "
+            "Give more measured rows."
+        )
+    for name, row in absent.items():
+        table.note(
+            f"{name!r} is not measured in the rows that the forecast from row {row} starts from, "
+            "so it is inferred from the other columns, and may be a guess."
         )

@@ -120,11 +120,54 @@ def test_one_series_is_split_in_time_and_dates_are_seconds(tmp_path, form):
     path = write_csv(tmp_path / "s.csv", {"when": dates, "y": np.arange(20) + 0.5})
     data = dataset(path, FIT, time="when", validation_fraction=0.25, normalize=False)
     ends = [split.inputs[[0, -1], 0] / 25_200 for split in (data.train, data.validation, data.test)]
-    assert [end.tolist() for end in ends] == [[0, 11], [12, 15], [16, 19]]
-    # What a forecast is given, it is not scored on.
+    assert [end.tolist() for end in ends] == [[0, 11], [2, 15], [6, 19]]
+    # A forecast is given the ten rows before it, and is scored on all of its own.
     (batch,) = data.test.parts(1)
-    assert batch.known[0, :, 0].tolist() == [16.5, 17.5]
-    assert batch.targets[0, :, 0].nan_to_num().tolist() == [0, 0, 18.5, 19.5]
+    assert batch.known[0, :, 0].tolist() == [row + 0.5 for row in range(6, 16)]
+    assert batch.targets[0, :, 0].nan_to_num().tolist() == [0] * 10 + [16.5, 17.5, 18.5, 19.5]
+
+
+@pytest.mark.parametrize(("first", "given"), [(20, [18, 19]), (0, [100, 101]), (50, [100, 101])])
+def test_a_test_files_series_starts_from_the_training_file_only_if_it_continues_it(
+    tmp_path, first, given
+):
+    path = write_csv(tmp_path / "a.csv", {"t": range(20), "y": range(20)})
+    later = write_csv(tmp_path / "b.csv", {"t": range(first, first + 6), "y": range(100, 106)})
+    data = dataset(path, FIT | {"start_rows": 2}, time="t", test_path=str(later), normalize=False)
+    (batch,) = data.test.parts(1)
+    assert batch.known[0, :, 0].tolist() == given
+
+
+def dated_runs(days_apart):
+    """Ten runs of 41 hourly rows, each of which decays from a start of its own."""
+    run, hour = np.divmod(np.arange(410), 41)
+    hours = (24 * days_apart * run + hour).round().astype("timedelta64[h]")
+    return {"batch": run, "when": np.datetime64("2026-03-01T00:00") + hours} | {
+        "y": (5 + run) * np.exp(-hour / 15)
+    }
+
+
+@pytest.mark.parametrize(
+    ("days_apart", "columns", "question"),
+    [
+        (7, ["batch", "when", "y"], "Are the 10 values of 'batch' separate runs?"),
+        (41 / 24, ["batch", "when", "y"], "Are the 10 values of 'batch' separate runs?"),
+        (7, ["when", "y"], "with 9 long pauses. Are these separate runs?"),
+    ],
+)
+def test_dated_runs_that_make_one_series_are_asked_about(tmp_path, days_apart, columns, question):
+    path = write_csv(tmp_path / "runs.csv", {key: dated_runs(days_apart)[key] for key in columns})
+    (notice,) = dataset(path, FIT, time="when").notices
+    assert notice.startswith("The data is 1 series of 410 rows")
+    assert question in notice
+
+
+def test_nothing_is_asked_of_named_runs_or_of_one_series_with_a_column_of_years(tmp_path):
+    path = write_csv(tmp_path / "runs.csv", dated_runs(7))
+    assert not dataset(path, FIT, time="when", series="batch").notices
+    month = np.arange(120)
+    columns = {"year": month // 12, "t": month, "y": np.sin(month / 2) + 9 * (month == 50)}
+    assert not dataset(write_csv(tmp_path / "one.csv", columns), FIT, time="t").notices
 
 
 @pytest.mark.parametrize(

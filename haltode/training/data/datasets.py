@@ -11,7 +11,7 @@ from haltode.errors import PluginError
 from haltode.training import allowed
 from haltode.training.config.schema import Config
 from haltode.training.config.sections import DataConfig
-from haltode.training.data import generated, samples, series
+from haltode.training.data import generated, samples, series_splits
 from haltode.training.data.images import load_images
 from haltode.training.data.named_files import UploadedFiles, read_tables
 from haltode.training.data.readers import from_columns, is_table
@@ -42,7 +42,7 @@ def load_dataset(config: Config, uploads: UploadedFiles | None = None) -> Datase
             read_tables(data, uploads) if data.name == "file" else _registered(data, seed, uploads)
         )
     if data.time is not None:
-        found = series.from_tables(data, config.model, tables, random)
+        found = series_splits.from_tables(data, config.model, tables, random)
     else:
         found = samples.from_tables(data, config.loss.weights, tables, random)
     if uploads.names and data.name == "file":  # A name is for messages, and may not be unique.

@@ -34,7 +34,7 @@ class NaiveForecaster:
         ]
 
     def __call__(self, times: Numbers, known: Numbers) -> Numbers:
-        """Both forecasts from the `known` states, as (rows, 2, columns).
+        """Both forecasts from the states of the first rows, as (rows, 2, columns).
 
         A column without a whole cycle has its last value, and one without any its training mean.
         """
@@ -42,7 +42,7 @@ class NaiveForecaster:
         for column, period in enumerate(self._periods):
             if not (given := np.isfinite(known[:, column])).any():
                 continue
-            at, values = ticks[given], known[given, column]
+            at, values = ticks[: len(known)][given], known[given, column]
             found[:, :, column] = values[-1]
             if period is not None and at[-1] - at[0] + 1 >= period:
                 found[:, 1, column] = _last_cycle(ticks, at, values, period, self._on_grid)

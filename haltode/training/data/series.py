@@ -1,28 +1,30 @@
-"""Irregular time series, with gaps, as segments to train on and whole series to forecast."""
+"""Reading irregular time series, with gaps, from a table."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from haltode.errors import DataError
-from haltode.training.config.sections import DataConfig, ModelConfig
+from haltode.training.config.sections import DataConfig
 from haltode.training.data.features import THE_MODEL
-from haltode.training.data.naive import NaiveForecaster
-from haltode.training.data.named_files import target_names
-from haltode.training.data.signature import Clock, Feature, Numbers, Scale, Signature, TimeForm
-from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit, held_out, hold_out
+from haltode.training.data.signature import Numbers, Signature
+from haltode.training.data.splits import RowIndices
 from haltode.training.data.table import Table, spelling
-from haltode.training.data.times import Times, read_times, times_like_training
+from haltode.training.data.times import Times, times_like_training
+from haltode.training.data.windows import long_pauses
+from haltode.training.records import counted
 
 _HALF_A_DAY = 12 * 3600
+_JUMP = 5  # times the mean change from row to row
+_LEAST_RUN = 3  # rows
 
 
 @dataclass(frozen=True)
 class Series:
+    name: str  # empty if no column names it
     rows: RowIndices  # its rows' indices in the table
     times: Numbers
     inputs: Numbers
@@ -32,21 +34,46 @@ class Series:
         return len(self.rows)
 
     def __getitem__(self, part: slice) -> Self:
-        return type(self)(*(x[part] for x in vars(self).values()))
+        return type(self)(self.name, *(array[part] for array in self._arrays))
+
+    @property
+    def _arrays(self) -> list[NDArray[Any]]:
+        return [self.rows, self.times, self.inputs, self.states]
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(np.isfinite(self.states).any())
+
+    def then(self, later: Self) -> Self:
+        pairs = zip(self._arrays, later._arrays, strict=True)
+        return type(self)(self.name, *map(np.concatenate, pairs))
 
     def standardised(self, signature: Signature) -> Self:
         clock, scale, target_scale = signature.clock, signature.scale, signature.target_scale
         assert clock is not None and scale is not None and target_scale is not None
-        times = (self.times - clock.origin) / clock.unit
-        return type(self)(
-            self.rows, times, scale.apply(self.inputs), target_scale.apply(self.states)
+        return replace(
+            self,
+            times=(self.times - clock.origin) / clock.unit,
+            inputs=scale.apply(self.inputs),
+            states=target_scale.apply(self.states),
         )
 
 
 def read_series(
-    table: Table, config: DataConfig, timing: Times, named_by: str | None = None
+    table: Table, config: DataConfig, timing: Times, reasons: dict[int, str] | None = None
 ) -> list[Series]:
-    """Split a table into series sorted by time, and fill gaps in the inputs by interpolation."""
+    """Split a table into series sorted by time, and fill gaps in the inputs by interpolation.
+
+    Args:
+        reasons: When predicting. A series that cannot be used is then no error: each of its rows is
+            entered here, with the cause.
+    """
+    named_by = None if reasons is None else THE_MODEL
+
+    def refuse(name: str, rows: RowIndices, problem: str, at_fault: int = 0) -> None:
+        if reasons is None:
+            raise table.error(name, rows[at_fault], problem)
+        reasons.update(dict.fromkeys(rows.tolist(), f"In column {name!r}, {problem}"))
 
     def columns(key: str, names: Sequence[str]) -> Numbers:
         found = [table.find(name, named_by or f"data.{key}") for name in names]
@@ -60,41 +87,49 @@ def read_series(
     assert config.time is not None
     states, inputs = columns("targets", config.targets), columns("inputs", config.inputs)
     times, time = timing.values, table.find(config.time, named_by or "data.time")
-    owners = np.zeros(len(table), np.intp)
+    owners, text = np.zeros(len(table), np.intp), None
     if config.series is not None and (named_by is None or table.matching(config.series)):
         name = table.find(config.series, "data.series")
-        owners = _owners(table, name, times, config.case_sensitive)
+        owners, text = _owners(table, name, times, config.case_sensitive), table.text(name)
+        if len(unnamed := np.flatnonzero(owners < 0)):
+            refuse(name, unnamed, "the series is not named. Repeat it in every row.")
     order, found = np.lexsort((times, owners)), []
-    for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-        if len(rows) < 2:
-            raise table.error(time, rows[0], "this series has one row, and needs at least two.")
+    order = order[owners[order] >= 0]
+    for rows in filter(len, np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)):
         if len(same := np.flatnonzero(np.diff(times[rows]) == 0)):
-            raise table.error(
-                *(time, rows[same[0] + 1]),
-                f"row {table.rows[rows[same[0]]]} has the same time. Merge the two, or name the "
-                "column that tells series apart in data.series.",
-            )
-        if timing.form == "clock":
-            _check_midnight(table, time, times, np.sort(rows))
-        if np.isnan(states[rows]).all():
-            raise table.error(config.targets[0], rows[0], "this series has no measured state.")
-        if (empty := np.isnan(inputs[rows]).all(0)).any():
-            raise table.error(config.inputs[empty.argmax()], rows[0], "this series has no value.")
-        filled = _filled(times[rows], inputs[rows], hold=config.interpolation == "hold")
-        found.append(Series(rows, times[rows], filled, states[rows]))
+            one, other = (table.rows[row] for row in rows[same[0] : same[0] + 2])
+            clash = f"row {one} has the same time as row {other}. Merge the two, or "
+            if named_by and config.series:
+                clash += f"tell their series apart in the column {config.series!r}."
+            elif named_by:
+                clash += "predict each series by itself."
+            else:
+                clash += "name the column that tells series apart in data.series."
+            refuse(time, rows, clash, same[0] + 1)
+        elif timing.form == "clock" and (midnight := _midnight(times[np.sort(rows)])):
+            problem = "the clock seems to pass midnight. Write the date too, or else sort the rows."
+            refuse(time, np.sort(rows), problem, midnight)
+        elif len(rows) < 2:
+            refuse(time, rows, "this series has one row, and needs at least two.")
+        elif np.isnan(states[rows]).all():
+            refuse(config.targets[0], rows, "this series has no measured state.")
+        elif (empty := np.isnan(inputs[rows]).all(0)).any():
+            refuse(config.inputs[empty.argmax()], rows, "this series has no value.")
+        else:
+            drive = filled(times[rows], inputs[rows], hold=config.interpolation == "hold")
+            own_name = "" if text is None else text.values[owners[rows[0]]]
+            found.append(Series(own_name, rows, times[rows], drive, states[rows]))
     return found
 
 
 def _owners(table: Table, name: str, times: Numbers, case_sensitive: bool) -> RowIndices:
-    """Each row's series. Names that are spelled alike are one, unless they share a time."""
+    """Each row's series, or −1. Names that are spelled alike are one, unless they share a time."""
     text = table.text(name)
-    if "" in text.values:
-        row = text.first_row(text.values.index(""))
-        raise table.error(name, row, "the series is not named. Repeat it in every row.")
+    unnamed = np.array([not value for value in text.values])[text.codes]
     firsts: dict[str, int] = {}
     alike = [firsts.setdefault(spelling(x, case_sensitive), i) for i, x in enumerate(text.values)]
     if len(firsts) == len(alike):
-        return text.codes
+        return np.where(unnamed, -1, text.codes.astype(np.intp))
     merged = np.array(alike)[text.codes]
     pairs, counts = np.unique(np.column_stack([merged, times]), axis=0, return_counts=True)
     clashing = set(pairs[counts > 1, 0].tolist())
@@ -102,174 +137,69 @@ def _owners(table: Table, name: str, times: Numbers, case_sensitive: bool) -> Ro
         if found := [i for i, x in enumerate(alike) if i != x and (x in clashing) == apart]:
             pair = f"{text.values[alike[found[0]]]!r} and {text.values[found[0]]!r}"
             table.note(f"In {name!r}, {pair} are taken as {verdict}.")
-    return np.where(np.isin(merged, list(clashing)), text.codes, merged)
+    return np.where(unnamed, -1, np.where(np.isin(merged, list(clashing)), text.codes, merged))
 
 
-def _check_midnight(table: Table, name: str, times: Numbers, rows: RowIndices) -> None:
-    """Sorting clock times that pass midnight would put the morning before its evening."""
-    steps = np.diff(times[rows])
+def _midnight(times: Numbers) -> int | None:
+    """Where clock times pass midnight. Sorting those would put the morning before its evening."""
+    steps = np.diff(times)
     jumps = abs(steps) > _HALF_A_DAY
-    if jumps.any() and steps.min() < 0 and times[rows].max() < 2 * _HALF_A_DAY:
-        raise table.error(
-            *(name, rows[jumps.argmax() + 1]),
-            "the clock seems to pass midnight. Write the date too, or else sort the rows.",
-        )
+    if jumps.any() and steps.min() < 0 and times.max() < 2 * _HALF_A_DAY:
+        return int(jumps.argmax()) + 1
+    return None
 
 
-def _filled(times: Numbers, values: Numbers, hold: bool = False) -> Numbers:
+def filled(times: Numbers, values: Numbers, hold: bool = False) -> Numbers:
     """Interpolate the missing entries of `values`. An empty column becomes zeros."""
-    filled = np.zeros_like(values)
-    for column, out in zip(values.T, filled.T, strict=True):
+    whole = np.zeros_like(values)
+    for column, out in zip(values.T, whole.T, strict=True):
         if (present := ~np.isnan(column)).any() and hold:
             out[:] = column[present][np.maximum(present.cumsum() - 1, 0)]
         elif present.any():
             out[:] = np.interp(times, times[present], column[present])
-    return filled
+    return whole
 
 
-def from_tables(
-    config: DataConfig, model: ModelConfig, tables: Sequence[Table], random: np.random.Generator
-) -> Dataset:
-    """Build a dataset from one table, or from a training table and a test table."""
-    config = config.model_copy(update={"targets": target_names(config, tables[0])})
-    inputs = [tables[0].find(name, "data.inputs") for name in config.inputs]
-    if both := [name for name in inputs if name in config.targets]:
-        raise DataError(f"{both[0]!r} is in data.inputs and is a target. Keep it in one.")
-    assert config.time is not None
-    asked: TimeForm | None = None if config.time_format == "auto" else config.time_format
-    times = read_times(tables[0], tables[0].find(config.time, "data.time"), asked)
-    train = read_series(tables[0], config, times)
-    form = asked if asked and times.form == "date" and asked != "number" else times.form
-    if len(tables) > 1:
-        time = tables[1].find(config.time, "data.time")
-        later = times_like_training(tables[1], time, form, times.values.min())
-        test = read_series(tables[1], config, later)
-    else:
-        train, test = _hold_out(train, config.test_fraction, "data.test_fraction", random)
-    train, test = train[: config.train_samples], test[: config.test_samples]
-    key = "data.validation_fraction"
-    train, validation = _hold_out(train, config.validation_fraction, key, random)
-
-    signature = _describe(config, train)
-    train, validation, test = (
-        [series.standardised(signature) for series in part] for part in (train, validation, test)
-    )
-    segments, starts = _segments(train, model.segment)
-    naive = NaiveForecaster([one.times for one in train], [one.states for one in train])
-    assert signature.clock is not None
-    clock = signature.clock.model_copy(update={"segments": len(segments)})
-    return Dataset(
-        *(config.name, " and ".join(table.source for table in tables)),
-        signature.model_copy(update={"clock": clock, "notation": tables[0].notation(form)}),
-        train=segments,
-        test=_scored(test or train, model.start_rows, naive),
-        validation=_scored(validation, model.start_rows, naive) if validation else None,
-        tests_on_train=not test,
-        starts=starts,
-        test_names=_names(tables[-1], config.series, test or train) if config.series else (),
-    )
-
-
-def _names(table: Table, column: str, series: list[Series]) -> tuple[str, ...]:
-    names, codes = table.text(table.find(column, "data.series"))
-    return tuple(names[codes[one.rows[0]]] for one in series)
-
-
-def _hold_out(
-    series: list[Series], fraction: float, key: str, random: np.random.Generator
-) -> tuple[list[Series], list[Series]]:
-    """Hold out whole series if there are several, and otherwise the end of the only one."""
-    if len(series) > 1:
-        stay, leave = hold_out(np.arange(len(series)), fraction, key, random)
-        return [series[i] for i in stay], [series[i] for i in leave]
-    count = held_out(len(only := series[0]), fraction, key, least=2)
-    return ([only[:-count]], [only[-count:]]) if count else (series, [])
-
-
-def _describe(config: DataConfig, train: list[Series]) -> Signature:
-    states = np.vstack([series.states for series in train])
-    if (empty := np.isnan(states).all(0)).any():
-        raise DataError(
-            f"{config.targets[empty.argmax()]!r} is never measured in training. Take it out of "
-            "data.targets; model.augment adds states that are not measured."
+def ask_if_several(table: Table, config: DataConfig, series: Series) -> None:
+    """Runs on different dates make one series, if no column is named that tells them apart."""
+    pauses = long_pauses(series.times)
+    changes = abs(np.diff(filled(series.times, series.states), axis=0))
+    jumps = np.flatnonzero((changes > _JUMP * changes.mean(0)).any(1)) + 1
+    if not len(breaks := np.union1d(pauses, jumps)):
+        return
+    fact = f"The data is 1 series of {len(series):,} rows"
+    used = [*config.targets, *config.inputs, config.time or ""]
+    others = set(table.columns).difference(*map(table.matching, used))
+    for name in filter(others.__contains__, table.columns):
+        cuts = _where_runs_begin(table, name, series)
+        if len(cuts) and np.isin(cuts, breaks).mean() >= 0.5:
+            table.note(
+                f"{fact}. Are the {len(cuts) + 1:,} values of {name!r} separate runs? If so, set "
+                "data.series to that column."
+            )
+            return
+    paused = np.diff(series.times)[pauses - 1].sum()
+    if paused > np.ptp(series.times) / 2 and len(series) >= _LEAST_RUN * (len(pauses) + 1):
+        table.note(
+            f"{fact}, with {counted(len(pauses), 'long pause')}. Are these separate runs? If so, "
+            "add a column that names each, and set data.series to it."
         )
-    assert config.time is not None
-    origin, unit = float(min(series.times[0] for series in train)), 1.0
-    if config.normalize:
-        unit = _time_to_change(train, Scale.fit(states))
-    return Signature(
-        task="trajectory",
-        shape=[len(config.inputs)],
-        features=[Feature(name=name) for name in config.inputs],
-        scale=Scale.fit(np.vstack([series.inputs for series in train]), config.normalize),
-        targets=config.targets,
-        target_scale=Scale.fit(states, config.normalize),
-        clock=Clock(time=config.time, series=config.series, origin=origin, unit=unit),
-    )
 
 
-def _time_to_change(train: list[Series], scale: Scale) -> float:
-    """Estimate how long the state takes to move by one standard deviation, as the unit of time.
-
-    In that unit dy/dt is near 1. The lag doubles, as neighbouring rows may differ only by noise.
-    """
-    paths = [(s.times, _filled(s.times, scale.apply(s.states))) for s in train]
-    lag = 1
-    while True:
-        span = np.concatenate([t[lag:] - t[:-lag] for t, _ in paths]).mean()
-        change = np.sqrt(np.square(np.vstack([y[lag:] - y[:-lag] for _, y in paths])).mean())
-        if change >= 0.5 or (lag := 2 * lag) >= max(map(len, train)):
-            return float(span / max(change, 0.1))
+def _where_runs_begin(table: Table, name: str, series: Series) -> RowIndices:
+    """Where the column changes, if each of its values has one stretch of several rows."""
+    try:
+        codes = table.text(name).codes[series.rows]
+    except DataError:  # A column that is not used need not be readable.
+        return np.empty(0, np.intp)
+    cuts = np.flatnonzero(codes[1:] != codes[:-1]) + 1
+    is_runs = len(cuts) + 1 == len(np.unique(codes)) <= len(series) / _LEAST_RUN
+    return cuts if is_runs else cuts[:0]
 
 
-def _pack(series: Sequence[Series], **more: Tensor) -> SeriesSplit:
-    times = np.concatenate([one.times for one in series])
-    paths = np.column_stack([times, np.vstack([one.inputs for one in series])])
-    states = torch.tensor(np.vstack([one.states for one in series]), dtype=torch.float32)
-    lengths = torch.tensor([len(one) for one in series])
-    return SeriesSplit(torch.tensor(paths), states, lengths=lengths, **more)
-
-
-def _segments(train: list[Series], length: int | None) -> tuple[SeriesSplit, Tensor]:
-    """Cut the series up for multiple shooting. Also returns a guess of each segment's start."""
-    pieces: list[Series] = []
-    links, starts = [], []
-    for series in train:
-        guess, step = _filled(series.times, series.states), length or len(series)
-        for begin in range(0, len(series) - 1, step):
-            piece, followed = series[begin : begin + step + 1], begin + step + 1 < len(series)
-            if followed:  # The last row is also the next segment's first, and is scored only there.
-                blank = np.full_like(piece.states[:1], np.nan)
-                piece = replace(piece, states=np.vstack([piece.states[:-1], blank]))
-            links.append((len(pieces), len(pieces) + 1 if followed else -1))
-            pieces.append(piece)
-            starts.append(guess[begin])
-    return _pack(pieces, links=torch.tensor(links)), torch.tensor(np.stack(starts)).float()
-
-
-def whole(series: Sequence[Series], firsts: Sequence[int]) -> SeriesSplit:
-    """Batch series to forecast. Series i has `firsts[i]` measured rows given and not scored."""
-    packed, masks = _pack(series), []
-    for one, count in zip(series, firsts, strict=True):
-        measured = np.isfinite(one.states).any(1)
-        masks.append(measured & (measured.cumsum() <= count))
-    states, given = packed.targets, torch.tensor(np.concatenate(masks))[:, None]
-    return replace(
-        packed, targets=states.where(~given, torch.nan), known=states.where(given, torch.nan)
-    )
-
-
-def _scored(series: Sequence[Series], start_rows: int, naive: NaiveForecaster) -> SeriesSplit:
-    """Batch series for evaluation, leaving at least half of each one's measurements to score."""
-    measured = [int(np.isfinite(one.states).any(1).sum()) for one in series]
-    split = whole(series, [max(1, min(start_rows, count // 2)) for count in measured])
-    assert split.known is not None
-    given = split.known.split(split.lengths.tolist())
-    guesses = [naive(one.times, x.numpy()) for one, x in zip(series, given, strict=True)]
-    return replace(split, naive=torch.tensor(np.concatenate(guesses), dtype=torch.float32))
-
-
-def series_for(signature: Signature, config: DataConfig, table: Table) -> list[Series]:
+def series_for(
+    signature: Signature, config: DataConfig, table: Table, reasons: dict[int, str]
+) -> list[Series]:
     """Read and standardise series for a trained model. The series column is optional."""
     assert signature.clock is not None and signature.features is not None
     columns = {
@@ -282,5 +212,5 @@ def series_for(signature: Signature, config: DataConfig, table: Table) -> list[S
     if signature.notation is not None:
         form = signature.notation.times
     times = times_like_training(table, time, form, signature.clock.origin)
-    found = read_series(table, config.model_copy(update=columns), times, THE_MODEL)
+    found = read_series(table, config.model_copy(update=columns), times, reasons)
     return [series.standardised(signature) for series in found]

@@ -72,7 +72,9 @@ SERIES = {"time": "time", "series": "cup", "targets": "celsius"}
 
 def test_forecasts_go_from_the_best_series_to_the_worst_over_their_own_measurements(tmp_path):
     columns = {name: np.array(values) for name, values in cooling().items()}
-    fit, prediction, axes = trained(tmp_path, columns, {"kind": "trajectory"}, **SERIES)
+    fit, _, axes = trained(tmp_path, columns, {"kind": "trajectory"}, **SERIES)
+    first_halves = np.where(np.arange(200) % 20 < 10, columns["celsius"], np.nan)
+    prediction = haltode.load(tmp_path).predict(columns | {"celsius": first_halves})
     errors = (prediction.outputs[:, 0].numpy() - columns["celsius"]).reshape(-1, 20)[:, 10:]
     order = np.argsort(np.square(errors).mean(1))
     assert [fit["series"][i]["name"] for i in (0, -1)] == [f"cup {order[i]}" for i in (0, -1)]

@@ -87,3 +87,17 @@ def test_a_forecast_that_fails_has_not_beaten_it(tmp_path):
     for figures in ({"failed_rows": 5}, {"failed_rows": 4, "rmse": 0.0}):
         warning = shortfall({"baseline": base, "samples": 5} | figures, signature)
         assert f"failed for {figures['failed_rows']} of the 5 test series" in warning
+
+
+@pytest.mark.parametrize("period", [7, 12])
+def test_a_seasonal_series_has_its_last_cycle_and_a_drift_its_last_value(tmp_path, period):
+    month = np.arange(145)
+    noise = np.random.default_rng(0).normal(size=145)
+    y = (100 + 2 * month) * (1 + 0.2 * np.sin(2 * np.pi * month / period)) + noise
+    base, _ = series_baseline(tmp_path, {"t": 1949 + month / 12, "y": y})
+    errors = y[116:] - np.resize(y[116 - period : 116], 29)
+    assert base.pop("name") == "the last cycle"
+    assert base == pytest.approx({"rmse": np.mean(errors**2) ** 0.5, "mae": abs(errors).mean()})
+
+    base, _ = series_baseline(tmp_path, {"t": month, "y": month})
+    assert (base["name"], base["mae"]) == ("the last value", pytest.approx(15))

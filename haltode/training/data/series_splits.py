@@ -1,0 +1,181 @@
+"""Time series as a dataset: segments to train on, and held-out series to forecast."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltode.errors import DataError
+from haltode.training.config.sections import DataConfig, ModelConfig
+from haltode.training.data.naive import NaiveForecaster
+from haltode.training.data.named_files import target_names
+from haltode.training.data.series import Series, ask_if_several, filled, read_series
+from haltode.training.data.signature import Clock, Feature, Scale, Signature, TimeForm
+from haltode.training.data.splits import Dataset, SeriesSplit, held_out, hold_out
+from haltode.training.data.table import Table
+from haltode.training.data.times import read_times, times_like_training
+from haltode.training.data.windows import Window, windows
+
+
+def from_tables(
+    config: DataConfig, model: ModelConfig, tables: Sequence[Table], random: np.random.Generator
+) -> Dataset:
+    """Build a dataset from one table, or from a training table and a test table."""
+    config = config.model_copy(update={"targets": target_names(config, tables[0])})
+    inputs = [tables[0].find(name, "data.inputs") for name in config.inputs]
+    if both := [name for name in inputs if name in config.targets]:
+        raise DataError(f"{both[0]!r} is in data.inputs and is a target. Keep it in one.")
+    assert config.time is not None
+    asked: TimeForm | None = None if config.time_format == "auto" else config.time_format
+    times = read_times(tables[0], tables[0].find(config.time, "data.time"), asked)
+    seen = read_series(tables[0], config, times)
+    form = asked if asked and times.form == "date" and asked != "number" else times.form
+    if config.series is None:
+        ask_if_several(tables[0], config, seen[0])
+    if len(tables) > 1:
+        time = tables[1].find(config.time, "data.time")
+        later = times_like_training(tables[1], time, form, times.values.min())
+        test = read_series(tables[1], config, later)
+    else:
+        seen, test = _hold_out(seen, config.test_fraction, "data.test_fraction", random)
+    seen, test = seen[: config.train_samples], test[: config.test_samples]
+    key = "data.validation_fraction"
+    train, validation = _hold_out(seen, config.validation_fraction, key, random)
+
+    signature = _describe(config, train)
+    standardised = [series.standardised(signature) for series in train]
+    segments, starts = _segments(standardised, model.segment)
+    naive = NaiveForecaster([x.times for x in standardised], [x.states for x in standardised])
+
+    def to_score(held: Sequence[Series], earlier: Sequence[Series]) -> SeriesSplit:
+        pasts = {series.name: series for series in earlier}
+        if len(tables) > 1 and held is test:  # Another file's series may only share a name.
+            pasts = {x.name: pasts[x.name] for x in held if _continues(x, pasts.get(x.name))}
+        cases = [_case(series, pasts.get(series.name), model) for series in held]
+        return _with_naive([(x.standardised(signature), window) for x, window in cases], naive)
+
+    assert signature.clock is not None
+    clock = signature.clock.model_copy(update={"segments": len(segments)})
+    return Dataset(
+        name=config.name,
+        source=" and ".join(table.source for table in tables),
+        signature=signature.model_copy(
+            update={"clock": clock, "notation": tables[0].notation(form)}
+        ),
+        train=segments,
+        test=to_score(test, seen) if test else to_score(train, []),
+        validation=to_score(validation, train) if validation else None,
+        tests_on_train=not test,
+        starts=starts,
+        test_names=tuple(series.name for series in test or train) if config.series else (),
+    )
+
+
+def _continues(series: Series, past: Series | None) -> bool:
+    """Whether the series begins where the other ends, give or take a missing row."""
+    if past is None:
+        return False
+    return bool(0 <= series.times[0] - past.times[-1] <= 2 * np.diff(past.times).max())
+
+
+def _hold_out(
+    series: list[Series], fraction: float, key: str, random: np.random.Generator
+) -> tuple[list[Series], list[Series]]:
+    """Hold out whole series if there are several, and otherwise the end of the only one."""
+    if len(series) > 1:
+        stay, leave = hold_out(np.arange(len(series)), fraction, key, random)
+        return [series[i] for i in stay], [series[i] for i in leave]
+    count = held_out(len(only := series[0]), fraction, key, least=2)
+    return ([only[:-count]], [only[-count:]]) if count else (series, [])
+
+
+def _describe(config: DataConfig, train: list[Series]) -> Signature:
+    states = np.vstack([series.states for series in train])
+    if (empty := np.isnan(states).all(0)).any():
+        raise DataError(
+            f"{config.targets[empty.argmax()]!r} is never measured in training. Take it out of "
+            "data.targets; model.augment adds states that are not measured."
+        )
+    assert config.time is not None
+    origin, unit = float(min(series.times[0] for series in train)), 1.0
+    if config.normalize:
+        unit = _time_to_change(train, Scale.fit(states))
+    return Signature(
+        task="trajectory",
+        shape=[len(config.inputs)],
+        features=[Feature(name=name) for name in config.inputs],
+        scale=Scale.fit(np.vstack([series.inputs for series in train]), config.normalize),
+        targets=config.targets,
+        target_scale=Scale.fit(states, config.normalize),
+        clock=Clock(time=config.time, series=config.series, origin=origin, unit=unit),
+    )
+
+
+def _time_to_change(train: list[Series], scale: Scale) -> float:
+    """Estimate how long the state takes to move by one standard deviation, as the unit of time.
+
+    In that unit dy/dt is near 1. The lag doubles, as neighbouring rows may differ only by noise.
+    """
+    paths = [(s.times, filled(s.times, scale.apply(s.states))) for s in train]
+    lag = 1
+    while True:
+        span = np.concatenate([t[lag:] - t[:-lag] for t, _ in paths]).mean()
+        change = np.sqrt(np.square(np.vstack([y[lag:] - y[:-lag] for _, y in paths])).mean())
+        if change >= 0.5 or (lag := 2 * lag) >= max(map(len, train)):
+            return float(span / max(change, 0.1))
+
+
+def _pack(series: Sequence[Series], **more: Tensor) -> SeriesSplit:
+    times = np.concatenate([one.times for one in series])
+    paths = np.column_stack([times, np.vstack([one.inputs for one in series])])
+    states = torch.tensor(np.vstack([one.states for one in series]), dtype=torch.float32)
+    lengths = torch.tensor([len(one) for one in series])
+    return SeriesSplit(torch.tensor(paths), states, lengths=lengths, **more)
+
+
+def _segments(train: list[Series], length: int | None) -> tuple[SeriesSplit, Tensor]:
+    """Cut the series up for multiple shooting. Also returns a guess of each segment's start."""
+    pieces: list[Series] = []
+    links, starts = [], []
+    for series in train:
+        guess, step = filled(series.times, series.states), length or len(series)
+        for begin in range(0, len(series) - 1, step):
+            piece, followed = series[begin : begin + step + 1], begin + step + 1 < len(series)
+            if followed:  # The last row is also the next segment's first, and is scored only there.
+                blank = np.full_like(piece.states[:1], np.nan)
+                piece = replace(piece, states=np.vstack([piece.states[:-1], blank]))
+            links.append((len(pieces), len(pieces) + 1 if followed else -1))
+            pieces.append(piece)
+            starts.append(guess[begin])
+    return _pack(pieces, links=torch.tensor(links)), torch.tensor(np.stack(starts)).float()
+
+
+def _case(series: Series, past: Series | None, model: ModelConfig) -> tuple[Series, Window]:
+    """A held-out series with all that was measured before it, and the window that forecasts it.
+
+    Without a past, it is given its own first rows, and at least half are left to score.
+    """
+    if past is not None and (past := past[: past.times.searchsorted(series.times[0])]).is_measured:
+        size = past.states.shape[1] + model.augment
+        *_, latest = windows(past.times, past.states, model.start_rows, size)
+        return past.then(series), latest._replace(end=len(past) + len(series))
+    rows = np.flatnonzero(np.isfinite(series.states).any(1))
+    given = rows[: max(1, min(model.start_rows, len(rows) // 2))].max(initial=0) + 1
+    return series, Window(0, 0, int(given), len(series))
+
+
+def to_forecast(cases: Sequence[tuple[Series, Window]]) -> SeriesSplit:
+    """Batch windows. The rows that one is given are `known`, and are not among its targets."""
+    packed = _pack([series[w.begin : w.end] for series, w in cases])
+    masks = [torch.arange(w.begin, w.end) < w.given for _, w in cases]
+    states, given = packed.targets, torch.cat(masks)[:, None]
+    return replace(
+        packed, targets=states.where(~given, torch.nan), known=states.where(given, torch.nan)
+    )
+
+
+def _with_naive(cases: Sequence[tuple[Series, Window]], naive: NaiveForecaster) -> SeriesSplit:
+    guesses = [naive(series.times, series.states[: w.given])[w.begin :] for series, w in cases]
+    return replace(to_forecast(cases), naive=torch.tensor(np.concatenate(guesses)).float())
