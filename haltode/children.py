@@ -16,6 +16,8 @@ from typing import Any, TextIO
 
 Child = subprocess.Popen[bytes]
 
+SECRETS = ("HALTODE_TOKEN", "HALTODE_DATABASE_URL", "PGPASSWORD")
+
 
 def spawn(module: str, *arguments: str, **options: Any) -> Child:
     """Run one of our modules. The `options` are those of `Popen`."""
@@ -29,8 +31,7 @@ def spawn(module: str, *arguments: str, **options: Any) -> Child:
 
 def without_secrets() -> dict[str, str]:
     """The environment for a child that runs users' models, and whose output is logged."""
-    secret = ("HALTODE_TOKEN", "HALTODE_DATABASE_URL", "PGPASSWORD")
-    return {name: value for name, value in os.environ.items() if name not in secret}
+    return {name: value for name, value in os.environ.items() if name not in SECRETS}
 
 
 def send(child: Child, message: object) -> None:

@@ -48,6 +48,22 @@ def have_ended(processes):
     return all(map(ended, processes))
 
 
+def descendants(pid, words=""):
+    """Those of the process that have these words in their command."""
+    found = []
+    with suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if words in " ".join(child.cmdline()):
+                    found.append(child)
+    return found
+
+
+def responders(pid):
+    """The process's children that measure, preview or predict."""
+    return [child for child in descendants(pid, "popen_loky") if child.ppid() == pid]
+
+
 def require(found, what):
     """A program that a test needs. Without it the test is skipped, unless this is CI."""
     if not found:
@@ -100,13 +116,7 @@ class Host:
 
     def children(self, module=""):
         """This host's own descendants that run `haltode.service.workers.<module>`."""
-        found = []
-        with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    if f"haltode.service.workers.{module}" in " ".join(child.cmdline()):
-                        found.append(child)
-        return found
+        return descendants(self.process.pid, f"haltode.service.workers.{module}")
 
 
 def place(folder, url):

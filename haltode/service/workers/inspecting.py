@@ -4,13 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from haltode.errors import ConfigError, DataError
-from haltode.service.workers.responder import serve
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.named_files import UploadedFiles, read_tables, wrong_columns
 from haltode.training.data.preview import preview
 
 
-def _answer(
+def answer(
     question: str, data: dict[str, Any], folder: str, names: dict[str, str], allowed: list[str]
 ) -> dict[str, Any]:
     """The reply has an `answer`, or else the `problems` of a `ConfigError`."""
@@ -28,7 +27,3 @@ def _answer(
         return {"problems": error.problems}
     except DataError as error:
         return {"problems": [("data", str(error))]}
-
-
-if __name__ == "__main__":
-    serve(_answer)

@@ -12,8 +12,6 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import IO, Any
 
-from haltode.service.workers.responder import serve
-
 Stream = IO[bytes] | gzip.GzipFile
 
 _GZIP, _ZIP, _PARQUET = b"\x1f\x8b", b"PK\3\4", b"PAR1"
@@ -121,10 +119,6 @@ def _text_bytes(values: Any) -> int:
     return values.nbytes
 
 
-def _answer(path: str, most: int) -> dict[str, Any]:
+def answer(path: str, most: int) -> dict[str, Any]:
     with open(path, "rb") as file:
         return {"bytes": _unpacked(file, most)}
-
-
-if __name__ == "__main__":
-    serve(_answer)

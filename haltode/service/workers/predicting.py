@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from haltode.errors import ConfigError, DataError, HaltodeError, ModelError, PluginError
-from haltode.service.workers.responder import serve
 from haltode.training.artifacts import tables
 from haltode.training.files import decode_text, encoding_of
 from haltode.training.prediction import TrainedModel, load
@@ -46,7 +45,7 @@ def _from_json(path: Path) -> Any:
     return given
 
 
-def _answer(model: str, inputs: str, out: str, csv: bool, **options: Any) -> dict[str, Any]:
+def answer(model: str, inputs: str, out: str, csv: bool, **options: Any) -> dict[str, Any]:
     try:
         trained = _model(model, os.stat(model).st_mtime_ns)
     except (ModelError, PluginError, OSError) as error:
@@ -69,7 +68,3 @@ def _answer(model: str, inputs: str, out: str, csv: bool, **options: Any) -> dic
         text = encode({"predictions": tables.as_rows(columns), "notices": notices})
     Path(out).write_bytes(text.encode(errors="backslashreplace"))
     return {}
-
-
-if __name__ == "__main__":
-    serve(_answer)

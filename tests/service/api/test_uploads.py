@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from support.runs import flowers, run, weights, write_csv
-from support.servers import Server, haltode, have_ended, wait_for
+from support.servers import Server, descendants, haltode, have_ended, responders, wait_for
 from torch.testing import assert_close
 
 from haltode import load
@@ -97,8 +97,10 @@ def test_bad_inputs_are_explained(server, trained, body, words):
 def test_predicting_outlives_its_process(server, table, trained):
     route = f"/v1/jobs/{trained}/predict?checkpoint=last"
     before = server.http.post(route, content=table.read_bytes()).json()
-    (process,) = server.children("predicting")
-    process.kill()
+    processes = responders(server.process.pid)
+    assert processes
+    for process in processes:
+        process.kill()
     assert server.http.post(route, content=table.read_bytes()).json() == before
 
 
@@ -153,8 +155,11 @@ def test_what_a_killed_server_was_receiving_is_removed_and_nothing_else(server, 
     )
     with half_sent(server) as in_use:
         with another() as doomed, half_sent(doomed) as abandoned:
+            doomed.http.post("/v1/datasets", content=gzip.compress(b"x,y\n5,6\n"))
+            assert responders(doomed.process.pid)
+            processes = descendants(doomed.process.pid)
             doomed.process.kill()
-            doomed.process.wait()
+            wait_for(lambda: have_ended(processes))
         with another():
             wait_for(lambda: not any(path.parent.exists() for path in abandoned))
         assert bodies() == in_use

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -9,6 +10,7 @@ import psutil
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from support.servers import responders, wait_for
 
 from haltode.service.workers.responder import Responder, TooBusy, TooMuchWork
 from haltode.training.config.limits import Limits
@@ -16,10 +18,6 @@ from haltode.training.config.limits import Limits
 
 def responder(module, **limits):
     return closing(Responder(module, Limits(**limits), "Reading the file", "Send less"))
-
-
-def processes(module):
-    return [x for x in psutil.Process().children() if x.cmdline()[-1:] == [module]]
 
 
 def test_reading_is_stopped_at_its_memory_and_the_next_request_is_answered(tmp_path):
@@ -44,9 +42,34 @@ def test_long_work_is_blamed_on_the_request_and_a_long_wait_is_not(tmp_path, mon
             patch.setattr("haltode.service.workers.responder._PATIENCE", 100)
             with pytest.raises(TooMuchWork, match="--limit request_seconds=N"):
                 measurer.ask({"path": str(endless), "most": 1 << 40})
-            assert not processes("haltode.service.workers.measuring")
+            assert not responders(os.getpid())
             measurer.ask({"path": str(endless), "most": 1})
-        (process,) = processes("haltode.service.workers.measuring")
+        (process,) = responders(os.getpid())
         assert process.nice() == psutil.Process().nice()
         with pytest.raises(TooBusy, match=r"got only 0\.0 seconds of the CPU"):
             measurer.ask({"path": str(stalled), "most": 1})
+
+
+@pytest.mark.filterwarnings("ignore:A worker stopped")  # It may idle just as it is asked.
+def test_the_process_ends_when_idle_and_comes_back(monkeypatch):
+    monkeypatch.setattr("haltode.service.workers.responder._IDLE_SECONDS", 0.2)
+    with responder("measuring") as measurer:
+        for _ in range(2):
+            assert measurer.ask({"path": __file__, "most": 1}) == {"bytes": 0}
+            wait_for(lambda: not responders(os.getpid()))
+
+
+def test_closing_ends_a_request_and_its_process_which_had_no_secrets(tmp_path, monkeypatch):
+    monkeypatch.setenv("HALTODE_TOKEN", "sesame")
+    os.mkfifo(stalled := tmp_path / "stalled")
+    with ThreadPoolExecutor(1) as pool, responder("measuring") as measurer:
+        with pytest.raises(TooMuchWork, match="crashed"):
+            measurer.ask({"unknown": 1})
+        measurer.ask({"path": __file__, "most": 1})
+        (process,) = responders(os.getpid())
+        assert "sesame" not in process.environ().values()
+        reply = pool.submit(measurer.ask, {"path": str(stalled), "most": 1})
+        wait_for(measurer._lock.locked)
+    with pytest.raises(TooBusy, match="stopping"):
+        reply.result()
+    assert not responders(os.getpid())
