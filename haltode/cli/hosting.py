@@ -27,8 +27,9 @@ def serve(options: Namespace) -> bool:
     )
     _stop_on_sigterm()
     with suppress(KeyboardInterrupt), server as url:
-        display.say(f"Serving on {url}, with jobs in {options.data_dir.resolve()}")
-        display.say("Open that address for the dashboard. Ctrl-C saves the jobs and stops.")
+        with suppress(OSError):  # The output may go to a file on a full disk.
+            display.say(f"Serving on {url}, with jobs in {options.data_dir.resolve()}")
+            display.say("Open that address for the dashboard. Ctrl-C saves the jobs and stops.")
         threading.Event().wait()
     return True
 
@@ -39,7 +40,8 @@ def worker(options: Namespace) -> bool:
     with suppress(KeyboardInterrupt), running_workers(settings):
         kinds = [slot.gpus > 0 for slot in settings.slots]
         counts = f"{kinds.count(False)} CPU and {kinds.count(True)} CUDA workers"
-        display.say(f"Running {counts}, with jobs in {options.data_dir.resolve()}")
+        with suppress(OSError):  # The output may go to a file on a full disk.
+            display.say(f"Running {counts}, with jobs in {options.data_dir.resolve()}")
         threading.Event().wait()
     return True
 

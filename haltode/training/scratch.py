@@ -4,6 +4,7 @@ The process holds a lock on a file in the folder, and the system releases that w
 """
 
 import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -31,7 +32,11 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 def remove_abandoned(parent: Path | None = None) -> None:
     """Remove the scratch folders whose processes have died."""
-    for folder in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
+    try:
+        parent = parent or Path(tempfile.gettempdir())
+    except FileNotFoundError:  # Python takes only a folder that it can write to, and all are full.
+        parent = Path(os.environ.get("TMPDIR", "/tmp"))
+    for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             with (folder / _LOCK).open("r+b") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -14,7 +14,7 @@ from alembic.util import CommandError
 from filelock import FileLock
 
 from haltode.errors import ServiceError
-from haltode.service.store.reserve import Reserve
+from haltode.service.store.reserve import Reserve, is_disk_full
 from haltode.training.files import write_atomically
 
 URL_VARIABLE = "HALTODE_DATABASE_URL"
@@ -84,7 +84,7 @@ class Database:
             self._direct = self.engine
         self.queue_url = queue.render_as_string(hide_password=False)
         try:
-            self._migrate()
+            self._open()
         except BaseException:
             self.close()
             raise
@@ -123,38 +123,51 @@ class Database:
         """A lock is needed because servers and workers may all start at once on an empty folder."""
         return FileLock(self.folder / "migration.lock")
 
-    def _migrate(self) -> None:
+    def _open(self) -> None:
         paired_with_postgres = (self.folder / _MARKER).exists()
         if paired_with_postgres and not self.shared and not (self.folder / _FILE).exists():
             raise ServiceError(
                 f"The jobs of {self.folder} are in Postgres. Pass --database or set {URL_VARIABLE}."
             )
-        config, schema = Config(), sa.MetaData()
-        config.set_main_option("script_location", "haltode.service.store:migrations")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with self.migration_lock(), self.engine.begin() as connection:
-                # SQLite's driver would not start a transaction for schema changes by itself.
-                lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
-                connection.exec_driver_sql(lock if self.shared else "BEGIN IMMEDIATE")
-                if self.shared:
-                    connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-                self._refuse_that_of_another_program(connection)
-                config.attributes["connection"] = connection
-                command.upgrade(config, "head")
-                schema.reflect(connection)
-                self.tables = schema.tables
-                if self.shared:
-                    self._pair_with_folder(connection)
+            self.reserve.spend_on(self._migrate)
         except CommandError:
             text = f"A newer haltode wrote {self._name}. Upgrade to open it."
             raise ServiceError(text) from None
-        except OSError as error:
+        except (OSError, sa.exc.DBAPIError) as error:
+            raise self.cannot_open(error) from None
+
+    def cannot_open(self, error: Exception) -> ServiceError:
+        """What to tell the operator about an error of the disk or the database at the start."""
+        if is_disk_full(error):
+            place = self.folder if isinstance(error, OSError) else self._name
+            return ServiceError(
+                f"The disk of {place} is full, and there is no reserve left to start from. Free a "
+                "megabyte there and start again; jobs can then be deleted. Nothing is lost."
+            )
+        if isinstance(error, OSError):
             text = f"Cannot use {self.folder}: {error.strerror}. Choose another --data-dir."
-            raise ServiceError(text) from None
-        except sa.exc.DBAPIError as error:
-            advice = "Check --database" if self.shared else "Choose another --data-dir"
-            raise ServiceError(f"Cannot open {self._name}: {cause_of(error)}. {advice}.") from None
+            return ServiceError(text)
+        advice = "Check --database" if self.shared else "Choose another --data-dir"
+        return ServiceError(f"Cannot open {self._name}: {cause_of(error)}. {advice}.")
+
+    def _migrate(self) -> None:
+        config, schema = Config(), sa.MetaData()
+        config.set_main_option("script_location", "haltode.service.store:migrations")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.migration_lock(), self.engine.begin() as connection:
+            # SQLite's driver would not start a transaction for schema changes by itself.
+            lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+            connection.exec_driver_sql(lock if self.shared else "BEGIN IMMEDIATE")
+            if self.shared:
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+            self._refuse_that_of_another_program(connection)
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+            schema.reflect(connection)
+            self.tables = schema.tables
+            if self.shared:
+                self._pair_with_folder(connection)
 
     def _refuse_that_of_another_program(self, connection: sa.Connection) -> None:
         tables = set(sa.inspect(connection).get_table_names())

@@ -1,6 +1,7 @@
 """Room that is set aside in the data folder, so that a full disk does not refuse its own remedy.
 
-Ending or deleting a job is a write to the database, and SQLite needs room for any write.
+Ending or deleting a job is a write to the database. SQLite needs room for any write, and even to
+open a database.
 """
 
 import errno
@@ -23,7 +24,8 @@ def is_disk_full(error: BaseException) -> bool:
     cause = getattr(error, "orig", error)  # The driver's own error, if it is the database's.
     return (
         getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        or getattr(cause, "sqlite_errorname", None) == "SQLITE_FULL"
+        # The second is of the index that SQLite makes beside a database as it opens it.
+        or getattr(cause, "sqlite_errorname", None) in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
         or getattr(cause, "sqlstate", None) == "53100"
     )
 
@@ -33,7 +35,7 @@ class Reserve:
         self._file = folder / "reserve"
 
     def is_all_that_is_left(self) -> bool:
-        return shutil.disk_usage(self._file.parent).free < _PIECE
+        return shutil.disk_usage(self._file.parent).free <= _PIECE
 
     def refill(self) -> None:
         if self._size() < _BYTES and shutil.disk_usage(self._file.parent).free > 2 * _BYTES:

@@ -44,13 +44,13 @@ class _QueuedAttempt(NamedTuple):
 
 class Dispatcher:
     def __init__(self, store: Store) -> None:
-        self._store, self._registry, database = (
-            store,
-            WorkerRegistry(store.database),
-            store.database,
-        )
-        with database.migration_lock():
-            DBOS.migrate(database.queue_url)
+        database = store.database
+        self._store, self._registry = store, WorkerRegistry(database)
+        try:
+            with database.migration_lock():
+                database.reserve.spend_on(lambda: DBOS.migrate(database.queue_url))
+        except (OSError, sa.exc.DBAPIError) as error:
+            raise database.cannot_open(error) from None
         self._client = DBOSClient(
             system_database_url=database.queue_url,
             serializer=SERIALIZER,

@@ -14,6 +14,7 @@ from haltode import children
 from haltode.service.logs import log, start_logging
 from haltode.service.store.database import DATABASE_ERRORS, URL_VARIABLE, Database, cause_of
 from haltode.service.store.jobs import Store, new_id
+from haltode.service.store.reserve import is_disk_full
 from haltode.service.store.searches import Searches
 from haltode.service.store.starts import Starts
 from haltode.service.store.uploads import uploads_folder
@@ -45,7 +46,11 @@ class _WorkerProcess:
         self.name, self.slot, self.started_at = new_id(), slot, time.monotonic()
         self.reaped = False
         # Register it before it starts, or a job submitted now would be told there is no worker.
-        registry.heartbeat(self.name, slot.gpus)
+        try:
+            registry.heartbeat(self.name, slot.gpus)
+        except DATABASE_ERRORS as error:
+            if not is_disk_full(error):  # The worker waits for room, and then registers itself.
+                raise
         self.process = children.spawn(
             "haltode.service.workers.worker",
             *(str(settings.folder.resolve()), self.name, str(slot.gpus), settings.log_level),

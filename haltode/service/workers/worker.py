@@ -28,6 +28,18 @@ from haltode.service.workers.supervision import Supervisor, TrainingProcess
 _REGISTRY_HEARTBEAT_SECONDS, _RETRY_SECONDS = 2.0, 1.0
 
 
+def _wait_for_room(database: Database, stopping: threading.Event) -> bool:
+    """Wait while the disk is full. Returns False if told to stop.
+
+    Otherwise every queued job would fail in turn, and use up the reserve to say so.
+    """
+    if database.reserve.is_all_that_is_left():
+        log.warning("The disk is full, so no job starts. Delete jobs or datasets, or add room")
+    while database.reserve.is_all_that_is_left() and not stopping.is_set():
+        stopping.wait(_RETRY_SECONDS)
+    return not stopping.is_set()
+
+
 class _AttemptRunner:
     def __init__(self, store: Store, name: str, gpus: int, stopping: threading.Event) -> None:
         self._store, self._name, self._gpus, self._stopping = store, name, gpus, stopping
@@ -40,7 +52,8 @@ class _AttemptRunner:
     def attempt(self, job_id: str, number: int) -> None:
         with self._busy:
             try:
-                if self._wait_ready() and (job := self._store.claim(job_id, number, self._name)):
+                ready = _wait_for_room(self._store.database, self._stopping) and self._wait_ready()
+                if ready and (job := self._store.claim(job_id, number, self._name)):
                     supervisor = Supervisor(self._store, job, self._trainer, self._stopping)
                     supervisor.run(self._device_for(job))
             except DATABASE_ERRORS as error:  # The dispatcher will find the job dropped.
@@ -102,6 +115,8 @@ def main(folder: Path, name: str, gpus: int) -> None:
     when_parent_leaves(stopping.set)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     with closing(Database(folder, os.environ.get(URL_VARIABLE))) as database:
+        if not _wait_for_room(database, stopping):
+            return
         registry = WorkerRegistry(database)
         worker = _AttemptRunner(Store(database), name, gpus, stopping)
         _listen(database, worker, name, gpus)
@@ -120,8 +135,8 @@ if __name__ == "__main__":
     start_logging(sys.argv[4])
     try:
         main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
-    except ServiceError as error:
-        log.error("A worker cannot start", error=str(error))
+    except (ServiceError, *DATABASE_ERRORS) as error:
+        log.error("A worker cannot start", error=cause_of(error))
     except Exception:
         log.exception("A worker failed")
     else:

@@ -1,24 +1,29 @@
 """The store amid a full disk, a rival request, and databases that were not made for it."""
 
+import os
 import shutil
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from threading import Barrier
+from unittest import mock
 
+import httpx
 import psycopg
 import pytest
+from support.postgres import free_port
 from support.runs import configure
-from support.servers import opened, stand_in
+from support.servers import HALTODE, Server, descendants, have_ended, opened, stand_in, wait_for
 
 from haltode.errors import ConfigError, ServiceError
 from haltode.service.store.database import DATABASE_ERRORS
 from haltode.service.store.jobs import new_job
 from haltode.service.store.reserve import is_disk_full
 from haltode.service.store.uploads import Uploads
+from haltode.service.workers.dispatch import Dispatcher
 from haltode.training.config.limits import Limits
-from haltode.training.scratch import scratch_folder
+from haltode.training.scratch import remove_abandoned, scratch_folder
 
 
 @pytest.fixture
@@ -53,6 +58,64 @@ def test_a_job_is_cancelled_and_deleted_on_a_full_disk(small_disk):
         fill(small_disk)
         store.purge()
         assert store.database.rows(store.database.tables["jobs"].select()) == []
+
+
+def test_a_server_starts_on_a_full_disk_even_after_a_kill_and_its_jobs_wait(small_disk):
+    with opened(small_disk) as store:
+        store.database.reserve.refill()
+        running = stand_in(store).id
+        queued = store.create(new_job(configure("annuli_1d", "train.max_steps=1"), Limits())).id
+
+    def health():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).json()
+        assert killed.poll() is None
+
+    fill(small_disk)
+    command = [*HALTODE, "serve", "--data-dir", small_disk, "--port", str(port := free_port())]
+    with open("/dev/full", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as killed:
+        try:
+            assert wait_for(health) == {"status": "disk full"}
+        finally:
+            family = descendants(killed.pid)
+            for process in (killed, *family):
+                process.kill()
+    wait_for(lambda: have_ended(family))
+
+    fill(small_disk)
+    with Server(small_disk) as server:
+        wait_for(lambda: "no job starts" in server.log())
+        fill(small_disk)
+        assert server.http.post(f"/v1/jobs/{running}/cancel").json()["state"] == "cancelled"
+        assert server.http.delete(f"/v1/jobs/{running}").status_code == 204
+        (job,) = server.http.get("/v1/jobs").json()
+        assert (job["id"], "disk, which is full" in job["waiting_for"]) == (queued, True)
+        (small_disk / "filler").unlink()
+        assert server.follow(queued)[-1]["state"] == "succeeded"
+        assert "Traceback" not in server.log()
+
+
+def test_a_full_disk_without_a_reserve_is_called_that(small_disk):
+    with opened(small_disk) as store:
+        job = stand_in(store)
+    fill(small_disk)
+    with pytest.raises(ServiceError, match=r"is full.*Free a megabyte"), opened(small_disk):
+        pass
+    filler = small_disk / "filler"
+    os.truncate(filler, filler.stat().st_size - 1_000_000)
+    with opened(small_disk) as store, closing(Dispatcher(store)):
+        store.cancel(id=job.id)
+        store.delete(id=job.id)
+        assert store.get(job.id) is None
+
+
+def test_what_was_abandoned_is_removed_when_no_temporary_folder_has_room(tmp_path, monkeypatch):
+    (abandoned := tmp_path / "haltode-abandoned").mkdir()
+    (abandoned / "in-use").touch()
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.gettempdir", mock.Mock(side_effect=FileNotFoundError))
+    remove_abandoned()
+    assert not abandoned.exists()
 
 
 def add(uploads, content):

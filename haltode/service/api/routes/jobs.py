@@ -30,6 +30,7 @@ from haltode.training.records import FIT_FILE, HALTING_FILE, JobOrder, Record, S
 After = Annotated[int, Query(ge=0, lt=2**62, description="Start after the record with this seq.")]
 
 _CSV_PAGE = 1000
+_NO_ROOM = "room on the server's disk, which is full. Delete jobs or datasets, or add room"
 _SEARCH = (
     "Words that are all in its name or its sweep's, in any letter case; or 6 or more digits that "
     "begin its id."
@@ -44,16 +45,16 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 
 def _views(service: Service, jobs: Sequence[Job]) -> list[JobView]:
-    workers = service.workers.recently_alive() if any(job.state == "queued" for job in jobs) else []
-    return [
-        JobView(
-            **vars(job),
-            waiting_for=waiting_for(job.device, job.processes, workers)
-            if job.state == "queued"
-            else None,
-        )
-        for job in jobs
-    ]
+    any_queued = any(job.state == "queued" for job in jobs)
+    workers = service.workers.recently_alive() if any_queued else []
+    is_full = any_queued and service.store.database.reserve.is_all_that_is_left()
+
+    def need(job: Job) -> str | None:
+        if job.state != "queued":
+            return None
+        return _NO_ROOM if is_full else waiting_for(job.device, job.processes, workers)
+
+    return [JobView(**vars(job), waiting_for=need(job)) for job in jobs]
 
 
 @router.post("", status_code=202, openapi_extra=document_body(CONFIG_SCHEMA, CONFIG_EXAMPLE))
