@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
+from haltode import __version__
 from haltode.errors import (
     AccessError,
     ConfigError,
@@ -34,6 +36,11 @@ _ERRORS: dict[int, type[ServiceError]] = {
 }
 
 
+def _release(version: str) -> list[int]:
+    """A version's first two numbers. Those that share them have the same routes."""
+    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
+
+
 class Connection:
     def __init__(self, url: str | None, token: str | None) -> None:
         url = url or os.environ.get("HALTODE_SERVER") or DEFAULT_SERVER
@@ -43,6 +50,7 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise AccessError("The token must be one line of ASCII. Check HALTODE_TOKEN.")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._release_checked = False
         try:
             # A proxy from the environment could not reach this machine's own loopback.
             self._use_proxy = not is_loopback(httpx.URL(self.url).host)
@@ -55,6 +63,29 @@ class Connection:
         return (self.url.startswith("https") or self._use_proxy) and httpx.create_ssl_context()
 
     def request(self, method: str, *path: str, **options: Any) -> httpx.Response:
+        if not self._release_checked:
+            self._refuse_an_older_server()
+            self._release_checked = True
+        return self._send(method, *path, **options)
+
+    def _refuse_an_older_server(self) -> None:
+        """It would leave out fields that we read, and silently ignore options that we send."""
+        try:
+            theirs = self._send("GET", "version").json()["version"]
+        except NotFoundError as error:
+            if str(error) != "Not Found":  # A proxy or another program gave this answer.
+                raise
+            theirs = None
+        except (ValueError, LookupError, TypeError):
+            raise ServiceError(f"{self.url} answered 200. Is it a haltode server?") from None
+        if theirs is None or _release(theirs) < _release(__version__):
+            raise ServiceError(
+                f"The server at {self.url} has an older haltode than this one, {__version__}, so "
+                "nothing was sent. Upgrade the server, or install its release here: "
+                f"{self.url}/openapi.json names it."
+            )
+
+    def _send(self, method: str, *path: str, **options: Any) -> httpx.Response:
         options = {"timeout": 30} | options
         options["headers"] = self._headers | options.get("headers", {})
         options["params"] = {k: x for k, x in options.get("params", {}).items() if x is not None}

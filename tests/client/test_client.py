@@ -3,6 +3,7 @@
 import os
 import time
 from itertools import islice
+from unittest import mock
 
 import httpx
 import nbformat
@@ -14,7 +15,8 @@ from support.runs import flowers, write_csv
 from support.servers import Server, opened, report, stand_in
 
 from haltode import Client, HaltodeError, errors
-from haltode.client import api
+from haltode.cli import main
+from haltode.client import api, connection
 
 STRANDED = {"train.device": "cuda", "train.processes": 64}
 
@@ -96,6 +98,25 @@ def test_a_refusal_in_another_programs_form_is_not_taken_for_a_bad_config(monkey
     monkeypatch.setattr(httpx, "request", lambda *_, **__: refusal)
     with pytest.raises(errors.ServiceError, match=r"answered 422\. Is it a haltode server"):
         Client().jobs()
+
+
+@pytest.mark.parametrize("command", ["jobs --sort name", "submit annuli_1d", "delete 01234567"])
+def test_a_server_from_before_the_route_of_versions_is_sent_nothing(monkeypatch, capsys, command):
+    request = mock.Mock(return_value=httpx.Response(404, json={"detail": "Not Found"}))
+    monkeypatch.setattr(httpx, "request", request)
+    assert main(command.split()) == 1
+    assert "has an older haltode" in capsys.readouterr().err
+    assert [call.args[0] for call in request.call_args_list] == ["GET"]
+
+
+def test_a_server_may_be_newer_than_its_client_but_not_older(client, monkeypatch):
+    major, minor, *_ = map(int, connection.__version__.split("."))
+    for ours in (f"{major}.{minor}.99", "0.0.1"):
+        monkeypatch.setattr(connection, "__version__", ours)
+        assert Client(client.url, token="sesame").jobs(search="no such name") == []
+    monkeypatch.setattr(connection, "__version__", f"{major}.{minor + 10}.0")
+    with pytest.raises(errors.ServiceError, match=r"older haltode.*Upgrade the server"):
+        Client(client.url, token="sesame").jobs()
 
 
 def test_a_url_may_have_its_scheme_in_capitals(client, folder):

@@ -54,6 +54,11 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         """The workers that are alive."""
         return [WorkerView(**vars(worker)) for worker in service.workers.alive()]
 
+    @app.get("/v1/version", tags=["operation"])
+    async def version() -> dict[str, str]:
+        """The server's release of haltode, as `version`."""
+        return {"version": __version__}
+
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operation"], openapi_extra={"security": []})
     def health() -> dict[str, str]:

@@ -7,8 +7,9 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import FAULTS
-from support.runs import configure
+from support.runs import configure, run, weights
 from support.servers import Server, opened, report, stand_in, wait_for
+from torch.testing import assert_close
 
 from haltode.service.store.jobs import new_job
 from haltode.training.config.documents import shipped
@@ -86,6 +87,21 @@ def test_a_job_that_never_finishes_a_step_fails_and_frees_its_worker(server, fol
     assert server.job(job.id)["attempt"] == 1
     # Only a worker can find this fault.
     assert "--limit steps=N" in error_of(server, train={"epochs": 10**8})
+
+
+def test_a_failed_fine_tune_is_submitted_again_after_its_source_was_deleted(server, folder):
+    with opened(folder) as store:
+        source = stand_in(store)
+        run(store.folders.of(source), "annuli_2d", "train.max_steps=1", "train.seed=7")
+        kept = weights(store.folders.of(source))
+        store.finish(source, "succeeded")
+        start = f"train.init_from=job:{source.id}"
+        first = server.submit("annuli_2d", start, "train.device=cuda", "train.processes=64")
+        store.finish(store.claim(first, 1, "stand-in"), "failed", "It diverged.")
+    assert server.http.delete(f"/v1/jobs/{source.id}").status_code == 204
+    again = server.submit("annuli_2d", start, "train.max_steps=1", "optimizer.lr=1e-12")
+    wait_for(lambda: server.job(again)["finished_at"])
+    assert_close(server.weights(again), kept)
 
 
 def test_a_job_that_runs_out_of_memory_says_so(server):
