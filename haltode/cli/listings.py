@@ -9,6 +9,9 @@ from haltode.training.records import encode
 _SHOWN = {
     "accuracy": "ACCURACY",
     "rmse": "RMSE",
+    "baseline_accuracy": "BASELINE",
+    "baseline_rmse": "BASELINE",
+    "failed_rows": "FAILED ROWS",
     "loss": "LOSS",
     "halt_time_mean": "HALTING TIME",
     "evaluations_mean": "EVALUATIONS",
@@ -19,8 +22,11 @@ _SEARCHED = {
     "validation_rmse": "VAL. RMSE",
     "validation_task_loss": "VAL. TASK LOSS",
     "validation_evaluations_mean": "VAL. EVALUATIONS",
+    "validation_failed_rows": "VAL. FAILED ROWS",
     "accuracy": "TEST ACCURACY",
     "rmse": "TEST RMSE",
+    "baseline_accuracy": "BASELINE",
+    "baseline_rmse": "BASELINE",
 }
 
 
@@ -44,10 +50,13 @@ def is_stranded(job: Json) -> bool:
 
 def _score(job: Json) -> str:
     result = job["result"] or {}
+    base = result.get("baseline", {})
     if result.get("accuracy") is not None:
-        return f"{result['accuracy']:.2%}"
+        beside = f" (baseline {base['accuracy']:.2%})" if base else ""
+        return f"{result['accuracy']:.2%}{beside}"
+    beside = "" if base.get("rmse") is None else f" (baseline {base['rmse']:.4g})"
     failed = f", {result['failed_rows']:,} failed" if result.get("failed_rows") else ""
-    return "" if result.get("rmse") is None else f"RMSE {result['rmse']:.4g}{failed}"
+    return "" if result.get("rmse") is None else f"RMSE {result['rmse']:.4g}{beside}{failed}"
 
 
 def sweep_table(points: list[Json], as_json: bool) -> None:

@@ -49,7 +49,7 @@ class Search(BaseModel, frozen=True):
 class Trial(NamedTuple):
     point: Point
     ended: bool
-    costs: list[float] | None  # the means over its seeds, if any of them succeeded
+    costs: list[float] | None  # the means over its seeds, if each of them has a result
 
 
 def next_point(

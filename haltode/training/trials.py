@@ -11,11 +11,17 @@ class TrialRules(TypedDict):
     medians: dict[str, list[float]]  # the `costs` of earlier trials, by the epoch's number
 
 
+def is_comparable(metric: str, evaluation: Mapping[str, Any]) -> bool:
+    """A failed row counts against the accuracy. It is left out of an error, and may save work."""
+    return metric == "accuracy" or not evaluation.get("failed_rows")
+
+
 def costs(objectives: Sequence[str], evaluation: Mapping[str, Any]) -> list[float] | None:
-    """The objectives as numbers to lower, or None if the evaluation lacks one."""
+    """The objectives as numbers to lower, or None if one is lacking or cannot be compared."""
     found = []
     for name in objectives:
-        if (value := evaluation.get("evaluations_mean" if name == "evaluations" else name)) is None:
+        value = evaluation.get("evaluations_mean" if name == "evaluations" else name)
+        if value is None or not is_comparable(name, evaluation):
             return None
         found.append(-value if name == "accuracy" else value)
     return found

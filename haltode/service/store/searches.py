@@ -96,10 +96,12 @@ class Searches:
         for row in rows:
             own = jobs[row["number"]]
             done = [job for job in own if job["state"] == "succeeded"]
-            scores = (costs(search.objectives, job["result"]["validation"]) for job in done)
-            means = [statistics.mean(x) for x in zip(*filter(None, scores), strict=True)]
+            found = (costs(search.objectives, job["result"]["validation"]) for job in done)
+            scores, means = list(filter(None, found)), None
+            if len(scores) == len(sweep.seeds):  # A mean over its luckier seeds would flatter it.
+                means = [statistics.mean(x) for x in zip(*scores, strict=True)]
             ended = not any(job["state"] in ACTIVE for job in own)
-            trials.append(Trial(row["point"], ended, means or None))
+            trials.append(Trial(row["point"], ended, means))
             if search.prune and ended and done:
                 curves += row["curves"] or self._keep_curves(row, done, search)
         return trials, curves

@@ -16,7 +16,7 @@ from haltode.service.store.jobs import DELETED, new_id, new_job
 from haltode.service.store.listing import job_name, name_in_sweep
 from haltode.training.config.limits import Limits
 from haltode.training.records import ID, OutputColumn, Record, State
-from haltode.training.trials import costs, dominates
+from haltode.training.trials import costs, dominates, is_comparable
 
 _METRICS = (
     *("accuracy", "rmse", "mae", "loss", "task_loss"),
@@ -123,20 +123,19 @@ class Sweeps:
         ids: dict[int, list[str]] = defaultdict(list)
         stopped_early: Counter[int] = Counter()
         states: dict[int, Counter[str]] = defaultdict(Counter)
-        metrics: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        results: dict[int, list[Record]] = defaultdict(list)
         for job in self._database.rows(query.order_by(c.number)):
             ids[job["point"]].append(job["id"])
             states[job["point"]][job["state"]] += 1
             if job["state"] == "succeeded":
                 stopped_early[job["point"]] += job["step"] < job["run"]["total_steps"]
-                for name, value in _metrics(job["result"]):
-                    metrics[job["point"]][name].append(value)
+                results[job["point"]].append(job["result"])
         rows = [
             {
                 "values": values,
                 "jobs": {state: states[point][state] for state in get_args(State)},
                 "job_ids": ids[point],
-                "metrics": {name: _spread(found) for name, found in metrics[point].items()},
+                "metrics": _metrics(results[point]),
                 "stopped_early": stopped_early[point],
             }
             for point, values in enumerate(self._points(sweep))
@@ -182,12 +181,27 @@ def _with_best(rows: list[Record], objectives: list[str], seeds: int) -> list[Re
     ]
 
 
-def _metrics(result: Record) -> list[tuple[str, float]]:
-    splits = (("", result), ("validation_", result.get("validation", {})))
-    named = [(prefix + name, split.get(name)) for prefix, split in splits for name in _METRICS]
-    for prefix, split in splits:
-        named += [(f"{prefix}metrics.{name}", x) for name, x in split.get("metrics", {}).items()]
-    return [(name, value) for name, value in named if value is not None]
+def _metrics(results: list[Record]) -> dict[str, Record]:
+    validations = [result.get("validation", {}) for result in results]
+    return _of_split(results) | {f"validation_{k}": x for k, x in _of_split(validations).items()}
+
+
+def _of_split(evaluations: list[Record]) -> dict[str, Record]:
+    """The spread of each metric over seeds, but for those that a seed's failed rows spoil."""
+    found: dict[str, list[float]] = defaultdict(list)
+    worst = max(evaluations, key=lambda x: x.get("failed_rows", 0), default={})
+    for evaluation in evaluations:
+        named = {name: evaluation.get(name) for name in _METRICS}
+        named |= {f"metrics.{name}": x for name, x in evaluation.get("metrics", {}).items()}
+        named = {k: x for k, x in named.items() if is_comparable(k, worst)}
+        baseline = evaluation.get("baseline", {})
+        named |= {f"baseline_{name}": baseline.get(name) for name in ("accuracy", "rmse")}
+        if worst.get("failed_rows"):
+            named["failed_rows"] = evaluation.get("failed_rows", 0)
+        for name, value in named.items():
+            if value is not None:
+                found[name].append(value)
+    return {name: _spread(values) for name, values in found.items()}
 
 
 def _spread(values: list[float]) -> Record:

@@ -29,6 +29,11 @@ class Contents(NamedTuple):
     weights: dict[str, Tensor]
     training: dict[str, Tensor]
 
+    @property
+    def data_seed(self) -> int:
+        """The seed that split its data. A fine-tune's config does not show that."""
+        return int(self.metadata.get("data_seed", self.config.data_seed))
+
 
 class Saved(NamedTuple):
     model: Network | Trajectory
@@ -37,13 +42,14 @@ class Saved(NamedTuple):
     metadata: dict[str, str]  # with which to save it again
 
 
-def describe(config: Config, data: Dataset) -> dict[str, str]:
+def describe(config: Config, data: Dataset, data_seed: int) -> dict[str, str]:
     """The metadata that all the files of a run share."""
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "config": config.model_dump_json(),
         "data": json.dumps(data.describe()),
+        "data_seed": str(data_seed),
         "signature": data.signature.model_dump_json(),
     }
 

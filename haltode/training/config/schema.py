@@ -59,6 +59,11 @@ class Config(ConfigSection):
             raise ConfigError(problems)
         return config
 
+    @property
+    def data_seed(self) -> int:
+        """The seed of the splits and of generated data, unless a fine-tune takes its source's."""
+        return self.train.seed if self.data.seed is None else self.data.seed
+
     def as_yaml(self) -> str:
         """The shortest document that gives this config: it has no key that is at its default."""
         keys = self.model_dump(mode="json", exclude_defaults=True)

@@ -59,8 +59,8 @@ class DataConfig(ConfigSection):
     validation_fraction: Fraction = 0.0
     """The share of the training rows held out for validation."""
     seed: Seed | None = None
-    """The seed of the splits and of generated data, if not `train.seed`. Set it to vary the weights
-    over one split."""
+    """The seed of the splits and of generated data, if not `train.seed`, or in fine-tuning the
+    source's. Set it to vary the weights over one split."""
     normalize: bool = True
     """Standardise by the training split: images by channel, tables by column. Generated points stay
     as they are."""

@@ -29,7 +29,7 @@ _SERIES = {"cosine": generated.cosine, "pendulum": generated.pendulum}
 
 def load_dataset(config: Config, uploads: UploadedFiles | None = None) -> Dataset:
     data, uploads = config.data, uploads or UploadedFiles()
-    seed = config.train.seed if data.seed is None else data.seed
+    seed = config.data_seed
     random = np.random.default_rng([seed, 1])  # Split with another stream than the data's.
     if data.name in _DATASETS:
         if data.path:

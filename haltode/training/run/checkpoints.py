@@ -90,12 +90,13 @@ class Checkpoints:
         optimizer: Optimizer,
         config: Config,
         data: Dataset,
+        data_seed: int,
         journal: Journal | None,
     ) -> None:
         self.progress = Progress()
         self._model, self._optimizer, self._settings = model, optimizer, config.train
         self._data, self._journal = data, journal
-        self._description = model_file.describe(config, data)
+        self._description = model_file.describe(config, data, data_seed)
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._best: dict[str, Tensor] = {}

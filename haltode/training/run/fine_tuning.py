@@ -1,5 +1,6 @@
 """Starting a run from the weights that `train.init_from` names."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,7 +65,41 @@ def adapted(data: Dataset, source: model_file.Contents, config: Config) -> Datas
         notices.append("They were trained to predict other labels or targets.")
     if config.model.has_halting_unit and not source.config.model.has_halting_unit:
         notices.append("They have no halting unit, so that is new.")
+    if (activation := source.config.model.activation) != config.model.activation:
+        notices.append(f"They were trained with model.activation {activation}.")
+    if change := _change_of_split(data, source, config):
+        notices.append(
+            f"The data is not split as it was for them, since {change}. Any rows that they were "
+            "trained on may now be held out, and would flatter the scores."
+        )
     return in_units_of(data, old).noting(*notices)
+
+
+def _change_of_split(data: Dataset, source: model_file.Contents, config: Config) -> str | None:
+    """Why the held-out rows may not be the source's, if the data has the same columns."""
+    before, now = source.config.data, config.data
+    old, new = source.signature, data.signature
+    if old.features is None or new.features is None:
+        return None
+    if [feature.name for feature in old.features] != [feature.name for feature in new.features]:
+        return None
+    draws_test = not now.test_path and not data.tests_on_train
+    if not draws_test and data.validation is None:
+        return None
+    if now.seed not in (None, source.data_seed):
+        return f"data.seed was {source.data_seed}"
+    # With one seed, a smaller share of the same rows is a part of the larger one.
+    if draws_test and now.test_fraction > before.test_fraction:
+        return f"data.test_fraction was {before.test_fraction}"
+    if now.validation_fraction > before.validation_fraction:
+        return f"data.validation_fraction was {before.validation_fraction}"
+    counts = ["test_samples"]
+    if new.clock is None:  # The count of a series' segments changes with their length.
+        counts += ["train_samples", "validation_samples"]
+    described = json.loads(source.metadata["data"]), data.describe()
+    if len({sum(own.get(key, 0) for key in counts) for own in described}) > 1:
+        return "it has other rows"
+    return None
 
 
 def in_units_of(data: Dataset, old: Signature) -> Dataset:

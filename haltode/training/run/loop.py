@@ -68,16 +68,21 @@ class Run:
         registry.use_plugins(())  # Before seeding, in case importing one draws random numbers.
         seed_everything(settings.seed)
         torch.backends.cudnn.deterministic = True
+        source, data_seed = None, config.data_seed
+        if resume_point is not None:  # The source of a fine-tune may be gone by now.
+            data_seed = resume_point.file.data_seed
+        elif settings.init_from:
+            source = read_source(settings.init_from, context)
+            if config.data.seed is None:  # Another split would test on rows that it has learned.
+                data_seed = source.data_seed
         files = UploadedFiles(context.uploads, context.upload_names, context.allowed_folders)
-        data = load_dataset(config, files)
+        data = load_dataset(config.with_keys("data", seed=data_seed), files)
         self._trial = context.trial
         if self._trial is not None:
             check_objectives(self._trial["objectives"], data.signature)
-        source = None
-        if config.train.init_from and resume_point is not None:  # The source may be gone by now.
+        if settings.init_from and resume_point is not None:
             data = in_units_of(data, resume_point.file.signature)
-        elif config.train.init_from:
-            source = read_source(config.train.init_from, context)
+        elif source is not None:
             data = adapted(data, source, config)
         # A run that began without the native kernel resumes without it, to get the same weights.
         slow = resume_point is not None and resume_point.progress.engine == "batched"
@@ -90,7 +95,7 @@ class Run:
         self._objective = Objective(model, config, data.signature, group)
         no_decay = [model.starts] if isinstance(model, Trajectory) else []
         self._optimizer = Optimizer(model.parameters(), config.optimizer, no_decay)
-        self._checkpoints = Checkpoints(model, self._optimizer, config, data, journal)
+        self._checkpoints = Checkpoints(model, self._optimizer, config, data, data_seed, journal)
         if resume_point is not None:
             self._checkpoints.restore(resume_point)
         self._progress, self._reseeds = self._checkpoints.progress, runs_users_code(config)

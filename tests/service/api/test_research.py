@@ -2,8 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
-from support.runs import configure, run
+from support.runs import configure, run, write_csv
 from support.servers import Server, have_ended, wait_for
 from support.servers import haltode as command
 from torch.testing import assert_close
@@ -74,6 +75,33 @@ def test_a_killed_search_ends_with_its_budget_and_outlives_the_job_that_it_start
         expected = served.predict(body["inputs"], rtol=1e-7, t_max=0.25)
         assert (row["halt_time"], row["evaluations"]) == (0.25, expected.evaluations.item())
         assert server.http.post(route, json=body, params={"rtol": 0}).status_code == 422
+
+
+def test_two_workers_on_postgres_never_prefer_the_trial_whose_forecasts_fail(tmp_path, postgres):
+    # Half of the cups are measured for only a minute, and their error is the smaller for it.
+    cup, row = np.divmod(np.arange(240), 20)
+    minute = np.where(cup % 2, row / 20, 3.0 * row)
+    columns = {"cup": cup, "minute": minute, "y": 20 + (30 + 4 * cup) * np.exp(-minute / 25)}
+    data = {"path": str(write_csv(tmp_path / "cups.csv", columns)), "validation_fraction": 0.6}
+    config = {
+        "data": data | {"time": "minute", "series": "cup"},
+        "model": {"kind": "trajectory", "field_hidden": [4], "segment": 2},
+        "solver": {"dt_max": 1},
+        "train": {"epochs": 2},
+    }
+    # With 30 steps of at most a minute, no long series is solved to its end.
+    body = {"config": config, "grid": {"solver.max_steps": [30, 1000]}}
+    flags = ("--workers", "2", "--allow-path", tmp_path)
+    with Server(tmp_path / "data", *flags, url=postgres.create()) as server:
+        client = haltode.Client(server.url)
+        reply = server.http.post("/v1/sweeps", json=body | {"trials": 2, "objectives": "rmse"})
+        sweep = reply.json()["id"]
+        assert client.wait(sweep, timeout=120)["jobs"]["succeeded"] == 2
+        table, jobs = client.table(sweep), client.jobs(sweep=sweep)
+    best = {row["values"]["solver.max_steps"]: row["best"] for row in table}
+    assert best == {30: False, 1000: True}
+    errors = {j["config"]["solver"]["max_steps"]: j["result"]["validation"]["rmse"] for j in jobs}
+    assert errors[30] < errors[1000]
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,16 @@ def planned(**body):
 
 
 def finish(store, job, accuracy, evaluations):
-    """Report eight epochs, in which the test split ranks the jobs the other way round."""
-    job = store.claim(job.id, job.attempt, "stand-in")
+    """The test split ranks the jobs the other way round."""
     validation = {"accuracy": accuracy, "evaluations_mean": evaluations}
+    report(store, job, {"accuracy": 1 - accuracy}, validation)
+
+
+def report(store, job, test, validation):
+    """Report eight epochs that each have these figures, and succeed."""
+    job = store.claim(job.id, job.attempt, "stand-in")
     records = [{"type": "step", "step": 1, "run": {"device": "cpu", "total_steps": 8}}] + [
-        {"type": "eval", "step": n, "epoch": n, "accuracy": 1 - accuracy, "validation": validation}
+        {"type": "eval", "step": n, "epoch": n, "validation": validation} | test
         for n in range(1, 9)
     ]
     assert store.report(job, 0, records)
@@ -72,6 +77,29 @@ def test_rival_hosts_make_each_trial_once_and_the_front_is_chosen_on_validation(
         store.delete(sweep=sweep_id)
         assert sweeps.delete_if_empty(sweep)
         assert store.database.rows(store.database.tables["trials"].select()) == []
+
+
+def test_a_trial_has_no_result_if_rows_failed_for_any_of_its_seeds(tmp_path, database_url):
+    # For each trial and seed, the RMSE over the rows that were solved, and how many were not.
+    results = [[(0.1, 9), (0.1, 9)], [(0.2, 0), (0.1, 9)], [(0.5, 0), (0.7, 0)]]
+    with opened(tmp_path, database_url) as store:
+        sweeps, searches = Sweeps(store.database), Searches(store.database)
+        plan = planned(objectives="rmse", trials=3, seeds=2)
+        sweep_id = sweeps.create(plan, Limits(), None).id
+        for own in results:
+            assert searches.add_trial(sweeps.get(sweep_id))
+            queued = store.find(JobQuery(state="queued"), None)
+            for job, (rmse, failed) in zip(queued, own, strict=True):
+                figures = {"rmse": rmse, "failed_rows": failed, "baseline": {"rmse": 2}}
+                report(store, job, figures, figures)
+        sweep = sweeps.get(sweep_id)
+        table, (trials, _) = sweeps.table(sweep), searches._history(sweep, plan.search)
+    assert [row["best"] for row in table] == [False, False, True]
+    assert [trial.costs for trial in trials] == [None, None, [pytest.approx(0.6)]]
+    means = [{name: x["mean"] for name, x in row["metrics"].items()} for row in table]
+    assert [own.get("rmse") for own in means] == [None, None, pytest.approx(0.6)]
+    assert [own.get("validation_failed_rows") for own in means] == [9, 4.5, None]
+    assert [own["baseline_rmse"] for own in means] == [2, 2, 2]
 
 
 def test_later_trials_close_in_on_the_optimum():

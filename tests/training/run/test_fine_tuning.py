@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing
 from itertools import islice
 
+import numpy as np
 import pytest
 from support.runs import configure, failure, flowers, run, weights, write_csv
 from torch.testing import assert_close
@@ -56,13 +57,35 @@ def test_a_trajectory_keeps_its_field_and_its_units_and_gets_new_segments(tmp_pa
 
 def test_it_resumes_exactly_when_the_source_is_gone(tmp_path, first):
     fewer = write_csv(tmp_path / "fewer.csv", flowers(60))
-    config = configure(job(fewer, first / "model.safetensors", epochs=4))
+    config = configure(job(fewer, first / "model.safetensors", epochs=4, seed=7))
     list(run_to_the_end(config, tmp_path / "whole"))
     with closing(run_to_the_end(config, cut := tmp_path / "cut")) as records:
         list(islice(records, 4))
     shutil.rmtree(first)
     assert list(run_to_the_end(config, cut, cut))[-1]["state"] == "succeeded"
     assert_close(weights(cut), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_it_keeps_the_split_of_its_source_and_of_its_sources_source(tmp_path):
+    # Each row's target is its own, so the baseline's error tells which rows were held out.
+    random = np.random.default_rng(0)
+    path = write_csv(tmp_path / "noise.csv", {key: random.normal(size=50) for key in "xy"})
+
+    def trained(name, source, seed, /, **data):
+        config = job(path, source and tmp_path / source, {"kind": "mlp"}, "y", seed=seed)
+        config["data"] |= data
+        (step,), (evaluation,) = run(tmp_path / name, config)
+        return evaluation["baseline"]["rmse"], step["run"]["data"]["notice"]
+
+    first, _ = trained("first", None, 1)
+    assert trained("apart", None, 2)[0] != first
+    for error, notice in (trained("second", "first", 2), trained("third", "second", 3)):
+        assert error == first
+        assert "not split" not in notice
+    assert "since data.seed was 1." in trained("own", "third", 3, seed=3)[1]
+    assert "test_fraction was 0.2." in trained("more", "first", 1, test_fraction=0.5)[1]
+    path.write_text(path.read_text() + "0.5,0.5\n")
+    assert "since it has other rows." in trained("grown", "first", 1)[1]
 
 
 def test_a_fixed_time_model_can_be_given_a_halting_unit(tmp_path):
