@@ -11,8 +11,12 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from queue import SimpleQueue
 from typing import Any, TextIO
+
+from haltode.errors import HaltodeError
+from haltode.imports import lasting_imports
 
 Child = subprocess.Popen[bytes]
 
@@ -20,9 +24,9 @@ SECRETS = ("HALTODE_TOKEN", "HALTODE_DATABASE_URL", "PGPASSWORD")
 
 
 def spawn(module: str, *arguments: str, **options: Any) -> Child:
-    """Run one of our modules. The `options` are those of `Popen`."""
+    """Run `main(*arguments)` of one of our modules. The `options` are those of `Popen`."""
     # -P keeps the working directory, which may hold anything, off the import path.
-    command = [sys.executable, "-P", "-m", module, *arguments]
+    command = [sys.executable, "-P", "-m", __name__, module, *arguments]
     child = subprocess.Popen(command, stdin=subprocess.PIPE, **options)
     assert child.stdin is not None
     os.set_blocking(child.stdin.fileno(), False)
@@ -79,3 +83,16 @@ def be_killed_first() -> None:
     """When Linux kills to free memory, have it take this process before the server or database."""
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
+
+
+def _run(module: str, *arguments: str) -> None:
+    with lasting_imports():
+        main = import_module(module).main
+    try:
+        sys.exit(main(*arguments))
+    except HaltodeError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _run(*sys.argv[1:])

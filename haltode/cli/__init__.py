@@ -8,6 +8,7 @@ from importlib import import_module
 
 from haltode.cli.arguments import parser
 from haltode.errors import ConfigError, HaltodeError, UnreachableError
+from haltode.imports import lasting_imports
 
 FAILED, BAD_INPUT, UNREACHABLE, INTERRUPTED = 1, 2, 3, 130
 
@@ -20,11 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     # time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
-        if hasattr(options, "plugin"):
-            from haltode.registry import use_plugins
+        with lasting_imports():
+            if hasattr(options, "plugin"):
+                from haltode.registry import use_plugins
 
-            use_plugins(options.plugin)
-        command = getattr(import_module(f"haltode.cli.{options.module}"), options.command)
+                use_plugins(options.plugin)
+            command = getattr(import_module(f"haltode.cli.{options.module}"), options.command)
         return 0 if command(options) else FAILED
     except ConfigError as error:
         print(f"haltode: invalid input\n{error}", file=sys.stderr)

@@ -10,6 +10,7 @@ from pathlib import Path
 from haltode.cli import display
 from haltode.cli.local import load_config, output_folder
 from haltode.client.api import Client
+from haltode.imports import lasting_imports
 from haltode.service.store.database import URL_VARIABLE
 from haltode.service.workers import slots
 from haltode.service.workers.pool import HostSettings, running_workers
@@ -19,7 +20,8 @@ from haltode.training.records import FIT_FILE, HALTING_FILE, METRICS_FILE, MODEL
 
 
 def serve(options: Namespace) -> bool:
-    from haltode.service.server import serving
+    with lasting_imports():
+        from haltode.service.server import serving
 
     limits = Limits(**dict(options.limit))
     server = serving(
@@ -47,7 +49,8 @@ def worker(options: Namespace) -> bool:
 
 
 def demo(options: Namespace) -> bool:
-    from haltode.service.server import serving
+    with lasting_imports():
+        from haltode.service.server import serving
 
     config = load_config(options)
     out, train = output_folder(options), config.train

@@ -14,6 +14,7 @@ from pathlib import Path
 from haltode.choices import suggest
 from haltode.cli import display
 from haltode.errors import ConfigError, HaltodeError
+from haltode.imports import lasting_imports
 from haltode.training.config.documents import absolute_paths, read, shipped, shipped_text
 from haltode.training.config.schema import Config, json_schema
 from haltode.training.files import write_atomically
@@ -75,8 +76,9 @@ def _pausing_on_signals(pause: threading.Event) -> Iterator[None]:
 
 
 def predict(options: Namespace) -> bool:
-    from haltode.training.artifacts import tables
-    from haltode.training.prediction import load
+    with lasting_imports():
+        from haltode.training.artifacts import tables
+        from haltode.training.prediction import load
 
     out: Path | None = options.out
     if out is not None and out.exists():

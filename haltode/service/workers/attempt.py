@@ -8,14 +8,12 @@ checkpoint, and exits with EX_TEMPFAIL.
 import json
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty
 
 from haltode import children
-from haltode.errors import HaltodeError
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
 from haltode.training.records import encode
@@ -53,10 +51,3 @@ def main() -> int:
             with suppress(Empty):
                 lease = messages.get(timeout=0.1)
     return os.EX_TEMPFAIL
-
-
-if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except HaltodeError as error:
-        sys.exit(str(error))

@@ -53,7 +53,10 @@ class _WorkerProcess:
                 raise
         self.process = children.spawn(
             "haltode.service.workers.worker",
-            *(str(settings.folder.resolve()), self.name, str(slot.gpus), settings.log_level),
+            str(settings.folder.resolve()),
+            self.name,
+            str(slot.gpus),
+            settings.log_level,
             env=os.environ | slot.environment | {URL_VARIABLE: settings.database_url or ""},
             process_group=0,
         )

@@ -18,6 +18,7 @@ from anyio import CapacityLimiter, to_thread
 from loky import ProcessPoolExecutor
 
 from haltode import children
+from haltode.imports import lasting_imports
 from haltode.service.logs import log
 from haltode.training.config.limits import Limits
 
@@ -147,7 +148,8 @@ def _prepare(module: str, server: int) -> None:
     os.setpgid(0, 0)  # A Ctrl-C is for the server.
     os.dup2(2, 1)  # What a plugin prints goes to the log.
     children.be_killed_first()
-    import_module(module)  # During a request, loky would take the memory of torch for a leak.
+    with lasting_imports():  # During a request, loky would take the memory of torch for a leak.
+        import_module(module)
 
 
 def _call(module: str, request: Message) -> Message:

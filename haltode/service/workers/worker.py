@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import sys
 import threading
 from contextlib import closing, suppress
 from pathlib import Path
@@ -110,7 +109,7 @@ def _listen(database: Database, worker: _AttemptRunner, name: str, gpus: int) ->
     DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=0.2)
 
 
-def main(folder: Path, name: str, gpus: int) -> None:
+def _work(folder: Path, name: str, gpus: int) -> None:
     stopping = threading.Event()
     when_parent_leaves(stopping.set)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
@@ -131,10 +130,10 @@ def main(folder: Path, name: str, gpus: int) -> None:
             registry.remove(name)
 
 
-if __name__ == "__main__":
-    start_logging(sys.argv[4])
+def main(folder: str, name: str, gpus: str, log_level: str) -> None:
+    start_logging(log_level)
     try:
-        main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+        _work(Path(folder), name, int(gpus))
     except (ServiceError, *DATABASE_ERRORS) as error:
         log.error("A worker cannot start", error=cause_of(error))
     except Exception:

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -69,7 +68,8 @@ def _wait_until_ready(process: children.Child) -> None:
         raise TrainingError(problem)
 
 
-def _run_other_rank(rank: int) -> None:
+def main(rank: str) -> None:
+    """The process of a rank other than 0."""
     for number in (signal.SIGINT, signal.SIGTERM):  # Rank 0 decides when they stop.
         signal.signal(number, signal.SIG_IGN)
     messages = children.when_parent_leaves(lambda: os._exit(1))
@@ -83,7 +83,7 @@ def _run_other_rank(rank: int) -> None:
         context = RunContext(
             device=device, uploads=uploads, starts=starts, trial=trial, limits=limits
         )
-        group = ProcessGroup(rank, config.train.processes)
+        group = ProcessGroup(int(rank), config.train.processes)
         run = Run(config, None, read_last(earlier, config) if earlier else None, context, group)
         print("null", file=pipe)
         with run.connected(folder / "rendezvous"):
@@ -92,7 +92,3 @@ def _run_other_rank(rank: int) -> None:
             messages.get()  # Wait to be ended by rank 0, which may still be receiving.
     except HaltodeError as error:  # After the rendezvous, rank 0 has this error too.
         print(json.dumps(str(error)), file=pipe)
-
-
-if __name__ == "__main__":
-    _run_other_rank(int(sys.argv[1]))
