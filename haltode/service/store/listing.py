@@ -97,7 +97,9 @@ class JobQuery:
             matches = [c.folded_name.contains(word, autoescape=True)]
             if sweeps := [sweep for sweep, name in sweep_names.items() if word in name]:
                 # The ids go in the statement's text, which has no limit on their number.
-                listed = sa.bindparam(None, sweeps, expanding=True, literal_execute=True)
+                listed: sa.BindParameter[list[str]] = sa.bindparam(
+                    None, sweeps, expanding=True, literal_execute=True
+                )
                 matches.append(c.sweep.in_(listed))
             if len(word) >= 6:  # A shorter one, such as a seed, would begin many ids by chance.
                 matches.append(c.id.startswith(word, autoescape=True))
