@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
-from support.servers import Server
+from support.servers import Server, wait_for
 
 TOKEN = "open sesame/+="
 
@@ -38,6 +38,11 @@ def visit(browser, server, route="", url=None, **options):
     assert faults == []
     assert [a for a in addresses if url.partition("//")[2] not in a and a[:5] != "data:"] == []
     assert [a for a in addresses if "sesame" in a or TOKEN.encode().hex() in a] == []
+
+
+def until(page, condition):
+    """Wait for a condition in Python, while the browser's events go on being handled."""
+    wait_for(lambda: page.evaluate("0") or condition())
 
 
 def card(page, title):

@@ -24,6 +24,20 @@ export const swatch = (index) => h("span.swatch", { style: `background: ${color(
 // Plotly reads some HTML in its labels, and templates in some.
 export const asText = (text) => text.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
+// A long label keeps both its ends, since labels often differ in only one of them.
+export function shortened(label, most) {
+  const letters = [...label];
+  if (letters.length <= most) return label;
+  const half = Math.floor((most - 1) / 2);
+  return `${letters.slice(0, half).join("")}…${letters.slice(-half).join("")}`;
+}
+
+export const baselineStyle = (color = themed("faint")) => ({
+  name: "baseline",
+  mode: "lines",
+  line: { color, width: 1.5, dash: "dashdot" },
+});
+
 let loading;
 function library() {
   return (loading ??= new Promise((resolve) => {

@@ -1,17 +1,19 @@
 // The curves of one run or of several, all zoomed to the same steps.
 
 import { every } from "./api.js";
-import { asText, chart, color, dark, swatch } from "./charts.js";
+import { asText, baselineStyle, chart, color, dark, swatch } from "./charts.js";
 import { pause } from "./connection.js";
 import { fill, h, heading } from "./dom.js";
+import { score } from "./results.js";
 import { FIGURES, thin } from "./track.js";
 
 const POINTS = 300;
 const MARKED = 60;
 const DASHES = { step: "solid", eval: "dot", validation: "dash" };
 const OF_HALTING = ["ponder_loss", "halt_time_mean"];
+const SCORES = ["loss", "accuracy", "rmse"]; // Any other figure is left out while it is all zero.
 
-// Each of the `runs` has a `track` and a `label`.
+// Each of the `runs` has a `track` and a `label`. Its track may be replaced.
 export function curves(runs, signal) {
   const panels = Object.entries(FIGURES).map(([key, title]) => ({ key, ...chart(title, signal) }));
   const logarithmic = h("input", { type: "checkbox" });
@@ -48,18 +50,25 @@ export function curves(runs, signal) {
       logarithmic.checked,
       dark.matches,
     ]);
-    if (facts === drawn || !runs.some((run) => run.track.step.loss.x.length)) return;
+    if (facts === drawn) return;
     drawn = facts;
-    element.hidden = false;
+    element.hidden = !runs.some((run) => run.track.step.loss.x.length);
+    if (element.hidden) return;
     fill(key, legend(runs));
     const last = Math.max(...runs.map((run) => run.track.step.loss.x.at(-1) ?? 0));
     for (const panel of panels) {
       const traces = runs.flatMap((run, index) =>
         tracesOf(run, panel.key, range, runs.length > 1 ? index : null),
       );
-      if (!traces.length || signal.aborted) continue;
-      const isNew = panel.card.hidden;
-      await panel.draw(traces, {
+      const isFlat =
+        !SCORES.includes(panel.key) && !runs.some((run) => run.track.nonzero.has(panel.key));
+      if (!traces.length || isFlat || signal.aborted) {
+        panel.card.hidden = true;
+        continue;
+      }
+      const isNew = !panel.plot.data;
+      fill(panel.caption, baselineCaption(runs, panel.key));
+      await panel.draw([...baselinesOf(runs, panel.key, last), ...traces], {
         hovermode: "x unified",
         xaxis: { range: range ? [...range] : [-0.02 * last, 1.03 * last], hoverformat: ",d" },
         yaxis: {
@@ -89,6 +98,31 @@ function legend(runs) {
   return names.map((name, index) =>
     h("span", { style: "margin-right: 12px" }, swatch(index), name),
   );
+}
+
+function baselineCaption(runs, key) {
+  const found = runs.map((run) => run.track.baselines.eval).filter((own) => own?.[key] != null);
+  if (!found.length) return null;
+  const facts = runs.length > 1 ? "" : ` ${score(found[0])}`;
+  return [h("span.swatch.baseline"), `baseline${facts}`];
+}
+
+// A level line for each different baseline. Only a lone run shows that of validation too.
+function baselinesOf(runs, key, last) {
+  const levels = new Map();
+  for (const { track } of runs) {
+    const { eval: tested, validation } = track.baselines;
+    if (runs.length === 1) levels.set(validation?.[key], ["baseline, validation", color(2)]);
+    levels.set(tested?.[key], [`baseline, ${track.evaluatedOn}`]);
+  }
+  return [...levels]
+    .filter(([level]) => level != null)
+    .map(([level, [name, own]]) => ({
+      ...baselineStyle(own),
+      x: [0, last],
+      y: [level, level],
+      name,
+    }));
 }
 
 // A lone run has a colour for each split. In an overlay, each run has one, chosen by its `place`.

@@ -2,7 +2,7 @@
 
 import { every } from "./api.js";
 import { chart, color, dark, titled } from "./charts.js";
-import { h, heading } from "./dom.js";
+import { count, h, heading } from "./dom.js";
 
 const TITLES = { halt_time: "Halting time", evaluations: "Field evaluations" };
 
@@ -17,15 +17,19 @@ export function difficulty(status, signal) {
     {},
     panels.map((panel) => panel.card),
   );
-  const element = h("div", { hidden: true }, heading("Do harder samples take more?"), cards);
+  const when = h("span.faint");
+  const element = h("div", { hidden: true }, heading("Do harder samples take more?", when), cards);
   let drawn = null;
 
   every(1000, signal, async () => {
     const result = status()?.result;
     const levels = result?.by_difficulty;
     if (!levels || drawn === (drawn = JSON.stringify([result.step, dark.matches]))) return;
-    element.hidden = false;
-    for (const { key, caption, draw } of panels) {
+    // A model without a solver has nothing but zeros to show.
+    const telling = panels.filter(({ key }) => levels[`${key}_mean`].some(Boolean));
+    element.hidden = !telling.length;
+    when.textContent = `at step ${count(result.step)}`;
+    for (const { key, caption, draw } of telling) {
       const correlation = result[`${key}_correlation`];
       caption.textContent =
         correlation === null ? "" : `rank correlation ${correlation.toFixed(2)}`;

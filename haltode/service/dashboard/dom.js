@@ -39,6 +39,9 @@ export const heading = (title, ...beside) =>
 export const badge = (state) => h(`span.state.${state}`, {}, state);
 export const isActive = (thing) => thing.state === "queued" || thing.state === "running";
 export const count = (value) => value.toLocaleString("en");
+// Such as "1 seed", "1,200 seeds" or "2 series".
+export const counted = (value, noun) =>
+  `${count(value)} ${noun}${value === 1 || noun.endsWith("s") ? "" : "s"}`;
 export const number = (value) => (value == null ? "–" : String(Number(value.toPrecision(4))));
 export const percent = (value) => `${(100 * value).toFixed(2)}%`;
 export const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? null));
@@ -53,26 +56,22 @@ export function duration(seconds) {
     : `${Math.round(seconds / 86400)} days`;
 }
 
-export function score(result) {
-  if (result?.accuracy != null) return percent(result.accuracy);
-  const failed = result?.failed_rows ? `, ${count(result.failed_rows)} failed` : "";
-  return (result?.rmse == null ? "–" : `RMSE ${number(result.rmse)}`) + failed;
-}
-
 export function flatten(mapping, prefix = "") {
   return Object.entries(mapping).flatMap(([key, value]) =>
     value?.constructor === Object ? flatten(value, `${prefix}${key}.`) : [[prefix + key, value]],
   );
 }
 
-// Runs a task, and puts its failure in a `note`.
+// Runs a task. Its failure goes in a `note`, is brought into view, and stays until the next attempt.
 export async function attempt(note, run) {
   note.textContent = "";
   try {
     await run();
   } catch (error) {
-    if (error.name !== "AbortError") note.textContent = error.message;
-    if (error.status === 0) addEventListener("reconnected", () => fill(note), { once: true });
+    if (error.name === "AbortError") return;
+    note.role = "alert";
+    note.textContent = error.message;
+    note.scrollIntoView({ block: "nearest" });
   }
 }
 

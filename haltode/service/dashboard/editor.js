@@ -1,17 +1,17 @@
 // The page that submits a job or a sweep. The server checks the text as it is typed.
 
-import { create, get, newKey, post, retrying } from "./api.js";
-import { action, count, fill, h } from "./dom.js";
+import { create, get, newKey, post, retrying, unlessDeleted } from "./api.js";
+import { action, attempt, counted, fill, h } from "./dom.js";
+import { Draft } from "./draft.js";
 
 const FIRST = "annuli_2d";
 const GRID = "grid:\n  loss.ponder_weight: [0.001, 0.01, 0.1]\nseeds: 3\n";
+const IS_SWEEP = /^["']?config["']? *:/im;
+const SOURCE_IS_GONE = "What this config was made from has been deleted. Your text is kept.";
 
 // `source` is the route that gives the text to start from, if that is not a shipped config.
 export async function editorPage(root, signal, source) {
-  const shipped = await retrying(signal, () => get("configs", signal));
-  const textOf = (name) => shipped.find((config) => config.name === name).text;
-  const original = source && (await retrying(signal, () => get(source, signal))).text;
-  const draft = source ? `haltode-draft-${source}` : "haltode-draft"; // Each source has its own.
+  const draft = new Draft(source);
   const text = h("textarea", {
     wrap: "off",
     spellcheck: false,
@@ -24,19 +24,15 @@ export async function editorPage(root, signal, source) {
     h("span.faint"),
     h("p.note.bad"),
   ];
+  const sourceNote = h("p.note");
   const choice = h(
     "select",
     { ariaLabel: "Shipped config" },
     h("option", { value: "" }, "Start from a shipped config…"),
-    shipped.map(({ name }) => h("option", {}, name)),
   );
-  const widen = h(
-    "button",
-    { onclick: () => replace(GRID + "config:\n" + text.value.replace(/^(?=.)/gm, "  ")) },
-    "Make it a sweep",
-  );
-  const revert =
-    source && h("button", { onclick: () => replace(original) }, "Back to the original");
+  const widen = h("button", { onclick: makeSweep }, "Make it a sweep");
+  const undo = h("button", { onclick: takeBack, title: "Bring back the replaced text" }, "Undo");
+  const revert = h("button", { hidden: true }, "Back to the original");
   let [timer, key] = [null, null];
 
   function show(found) {
@@ -86,49 +82,100 @@ export async function editorPage(root, signal, source) {
     const sent = text.value;
     const answer = await post("configs/check", sent, { signal }).catch((error) => error);
     if (sent !== text.value || signal.aborted) return null;
+    if (answer.transient) throw answer;
     show(answer.problems ?? []);
-    verdict.textContent = answer.kind
-      ? { job: "One job, valid.", sweep: `A sweep of ${count(answer.jobs)} jobs, valid.` }[
-          answer.kind
-        ]
-      : "";
-    if (answer.kind) widen.hidden = answer.kind === "sweep";
+    if (!answer.kind) return void fill(verdict);
+    const isSweep = answer.kind === "sweep";
+    fill(
+      verdict,
+      isSweep ? `A sweep of ${counted(answer.jobs, "job")}, valid.` : "One job, valid.",
+    );
+    widen.disabled = isSweep;
     return answer.kind;
   }
 
+  // A check that nobody asked for leaves the note alone, since that tells how Submit fared.
+  const checkAside = () => check().catch((error) => fill(verdict, `Not checked. ${error.message}`));
+
   function changed() {
     key = newKey();
-    verdict.textContent = "";
+    widen.disabled = IS_SWEEP.test(text.value);
+    undo.disabled = draft.replaced === null;
+    fill(verdict);
     show([]);
     clearTimeout(timer);
-    timer = setTimeout(check, 350);
+    timer = setTimeout(checkAside, 350);
   }
 
-  // Replaces the text as typing would, so that Ctrl-Z brings the old text back.
-  function replace(value) {
-    text.focus({ preventScroll: true });
-    text.select();
-    if (!document.execCommand("insertText", false, value)) text.value = value;
+  // The focus stays where it is, so that a name can be typed into the list of shipped configs.
+  function showDraft() {
+    text.value = draft.text;
     text.setSelectionRange(0, 0);
-    text.oninput();
-    scrollTo(0, 0);
+    changed();
+  }
+
+  function replace(value) {
+    draft.replace(value);
+    showDraft();
+  }
+
+  function takeBack() {
+    draft.undo();
+    choice.value = "";
+    showDraft();
+  }
+
+  function makeSweep() {
+    draft.edit(text.value); // Undo comes back to this very text.
+    replace(GRID + "config:\n" + text.value.replace(/^(?=.)/gm, "  "));
   }
 
   async function submit() {
+    clearTimeout(timer);
+    const sentKey = key;
     const kind = await check();
     if (!kind) return;
-    const made = await create(`${kind}s`, text.value, key);
-    if (source) sessionStorage.removeItem(draft);
-    location.hash = `#/${kind}s/${made.id}`;
+    const made = await create(`${kind}s`, text.value, sentKey);
+    if (source && key === sentKey) draft.discard();
+    if (!signal.aborted) location.hash = `#/${kind}s/${made.id}`;
   }
 
-  text.oninput = () => changed(sessionStorage.setItem(draft, text.value));
-  choice.onchange = () => choice.value && replace(textOf(choice.value));
-  text.value = sessionStorage.getItem(draft) || original || textOf(FIRST);
-  addEventListener("reconnected", check, { signal });
+  // Fetches what the controls offer, and gives the text to start from.
+  async function load() {
+    const shipped = await retrying(signal, () => get("configs", signal));
+    const textOf = (name) => shipped.find((config) => config.name === name).text;
+    choice.append(...shipped.map(({ name }) => h("option", {}, name)));
+    choice.onchange = () => choice.value && replace(textOf(choice.value));
+    if (!source) return textOf(FIRST);
+    const original = await retrying(signal, () => get(source, signal));
+    revert.onclick = () => replace(original.text);
+    revert.hidden = false;
+    return original.text;
+  }
+
+  text.oninput = () => {
+    draft.edit(text.value);
+    choice.value = "";
+    changed();
+  };
+  text.onkeydown = (event) => {
+    const isUndo = event.key === "z" && (event.ctrlKey || event.metaKey);
+    if (event.key === "Enter" && !event.isComposing) breakLine(text, event);
+    if (isUndo && draft.isUntouched) {
+      event.preventDefault();
+      takeBack();
+    }
+  };
+
+  // A draft needs nothing of the server, so it shows even if that is down or its source is gone.
+  const hadDraft = draft.text !== null;
+  if (!hadDraft) draft.edit(await load());
+  addEventListener("reconnected", checkAside, { signal });
+  document.title = "New job · haltode";
   fill(
     root,
-    h("div.row", {}, h("h1", {}, "New job"), h("span.grow"), revert, choice, widen),
+    h("div.row", {}, h("h1", {}, "New job"), h("span.grow"), revert, choice, widen, undo),
+    sourceNote,
     h("div.card.editor", {}, lines, text),
     h(
       "div.verdict",
@@ -138,5 +185,18 @@ export async function editorPage(root, signal, source) {
       note,
     ),
   );
-  changed();
+  showDraft();
+  if (!hadDraft) return;
+  await attempt(sourceNote, async () => {
+    const original = await load().catch(unlessDeleted);
+    if (original === null) fill(sourceNote, SOURCE_IS_GONE);
+  });
+}
+
+// Starts a line with the indent of the one before, or deeper if that one opens a section.
+function breakLine(text, event) {
+  const line = text.value.slice(0, text.selectionStart).split("\n").at(-1);
+  const indent = line.match(/^ */)[0] + (/^[^#]*: *$/.test(line) ? "  " : "");
+  // Unlike a change of the value, this is undone by Ctrl-Z.
+  if (document.execCommand("insertText", false, `\n${indent}`)) event.preventDefault();
 }

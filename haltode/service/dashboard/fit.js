@@ -1,8 +1,13 @@
 // Predictions beside the truth: a confusion matrix, predicted against true, or forecasts.
 
-import { asText, chart, color, themed, titled } from "./charts.js";
-import { count, fill, h, heading, number } from "./dom.js";
+import { asText, chart, color, shortened, themed, titled } from "./charts.js";
+import { count, counted, fill, h, heading, number } from "./dom.js";
+import { score } from "./results.js";
 import { onSnapshot } from "./track.js";
+
+const CELL = 30; // The least width of a confusion matrix's cell, in pixels.
+const LETTER = 7; // about the width of one in a label
+const LONGEST_LABEL = 41;
 
 // `status` gives the job as it was last heard of.
 export function fit(id, track, status, signal) {
@@ -21,9 +26,11 @@ export function fit(id, track, status, signal) {
   const hasBegun = () => track.step.loss.x.length > 0;
   onSnapshot(`jobs/${id}/fit`, status, hasBegun, signal, async (snapshot) => {
     const { samples, failed, step, confusion, targets = [], series } = snapshot;
-    const things = `${count(samples)} ${track.evaluatedOn} ${series ? "series" : "samples"}`;
+    const things = counted(samples, `${track.evaluatedOn} ${series ? "series" : "sample"}`);
     const failures = failed > 0 && `; ${count(failed)} failed, and are left out of the errors`;
-    fill(caption, `${things} at step ${count(step)}`, failures);
+    const baseline = track.baselines.eval;
+    const toBeat = baseline && `. The baseline, ${baseline.name}, has ${score(baseline)}`;
+    fill(caption, `${things} at step ${count(step)}`, failures, toBeat);
     element.hidden = false;
     if (confusion) await drawConfusion(panel("Confusion matrix"), confusion);
     for (const [place, target] of targets.entries()) {
@@ -42,7 +49,19 @@ function describeError({ rmse, relative_error }) {
   return rmse === null ? "" : `RMSE ${number(rmse)}${spread}`;
 }
 
-function drawConfusion({ draw, caption }, { rows, columns, counts }) {
+// It scrolls sideways rather than be squeezed. Classes too many or too long to head their columns
+// are numbered.
+function drawConfusion({ draw, caption, card, plot }, { rows, columns, counts }) {
+  const isSquare = JSON.stringify(rows) === JSON.stringify(columns);
+  const isNumbered = isSquare && columns.join("").length > 40;
+  const suffix = (place) => (isNumbered ? ` (${place + 1})` : "");
+  const sides = rows.map((label, place) => shortened(label, LONGEST_LABEL) + suffix(place));
+  const heads = isNumbered ? columns.map((_, place) => `(${place + 1})`) : columns;
+  const widest = (labels) => LETTER * Math.max(...labels.map((label) => label.length));
+  const cell = Math.max(CELL, widest(counts.flat().map(count)));
+  plot.style.minWidth = `${widest(sides) + cell * columns.length + 40}px`;
+  plot.style.height = `${Math.max(360, 22 * rows.length + 60)}px`;
+  card.classList.add("scrolling");
   caption.textContent = "shaded by the share of the row";
   const total = (row) => row.reduce((sum, own) => sum + own) || 1;
   const cells = {
@@ -50,7 +69,8 @@ function drawConfusion({ draw, caption }, { rows, columns, counts }) {
     z: counts.map((row) => row.map((own) => own / total(row))),
     text: counts.map((row) => row.map((own) => (own ? count(own) : ""))),
     texttemplate: "%{text}",
-    hovertemplate: "%{z:.1%} of the row<extra></extra>",
+    customdata: rows.map((row) => columns.map((column) => asText(`${row} → ${column}`))),
+    hovertemplate: "%{customdata}<br>%{z:.1%} of the row<extra></extra>",
     colorscale: [
       [0, themed("page")],
       [1, themed("accent")],
@@ -61,7 +81,6 @@ function drawConfusion({ draw, caption }, { rows, columns, counts }) {
     ygap: 1,
     showscale: false,
   };
-  const isSquare = JSON.stringify(rows) === JSON.stringify(columns);
   const axis = (title, names) => ({
     ...titled(isSquare ? title : ""),
     tickvals: names.map((_, place) => place),
@@ -69,8 +88,9 @@ function drawConfusion({ draw, caption }, { rows, columns, counts }) {
     showgrid: false,
     fixedrange: true,
   });
-  const yaxis = { ...axis("True", rows), autorange: "reversed" };
-  return draw([cells], { xaxis: axis("Predicted", columns), yaxis });
+  const yaxis = { ...axis("True", sides), autorange: "reversed" };
+  const xaxis = { ...axis("Predicted", heads), tickangle: isNumbered ? 0 : "auto" };
+  return draw([cells], { xaxis, yaxis });
 }
 
 function drawAgainstTrue({ draw }, target) {
@@ -106,7 +126,9 @@ function drawForecasts({ draw, plot }, { series, dates, time }, target) {
   const moment = (seconds) => (dates ? new Date(1000 * seconds).toISOString() : seconds);
   const traces = series.flatMap((one, place) => {
     const axis = place ? place + 1 : "";
-    const label = [one.name && asText(one.name), !one.forecast && "failed"].filter(Boolean);
+    const label = [one.name && asText(shortened(one.name, 17)), !one.forecast && "failed"].filter(
+      Boolean,
+    );
     layout[`xaxis${axis}`] = titled(place === series.length - 1 ? asText(time) : "");
     layout[`yaxis${axis}`] = titled(label.join(": "));
     return Object.keys(styles)

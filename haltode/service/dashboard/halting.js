@@ -1,11 +1,12 @@
 // When the samples stop: over training, by class, as images, and over the plane.
 
 import { every } from "./api.js";
-import { asText, chart, color, dark, themed, titled } from "./charts.js";
-import { count, fill, h, heading, number } from "./dom.js";
+import { asText, chart, color, dark, shortened, themed, titled } from "./charts.js";
+import { count, counted, fill, h, heading, number } from "./dom.js";
 import { onSnapshot } from "./track.js";
 
 const BINS = 48;
+const LONGEST_LABEL = 25;
 const TIME = "Halting time";
 
 // `status` gives the job as it was last heard of.
@@ -27,7 +28,7 @@ export function halting(id, track, status, signal) {
   const halts = () => track.histograms.length > 0;
   onSnapshot(`jobs/${id}/halting`, status, halts, signal, async (snapshot) => {
     element.hidden = false;
-    const when = `${count(snapshot.samples)} ${track.evaluatedOn} samples at step ${count(snapshot.step)}`;
+    const when = `${counted(snapshot.samples, `${track.evaluatedOn} sample`)} at step ${count(snapshot.step)}`;
     classes.caption.textContent = `${when}; the ticks are means`;
     await drawClasses(classes, snapshot.classes);
     if (snapshot.images) showImages(images, snapshot.images);
@@ -107,7 +108,7 @@ function drawClasses({ draw }, classes) {
   });
   const names = {
     tickvals: classes.map((_, place) => place + 0.44),
-    ticktext: classes.map((own) => asText(own.label)),
+    ticktext: classes.map((own) => asText(shortened(own.label, LONGEST_LABEL))),
   };
   const yaxis = { ...names, showgrid: false, fixedrange: true, ticklabelstandoff: 6 };
   return draw(traces, { barmode: "overlay", xaxis: titled(TIME), yaxis, uirevision: true });

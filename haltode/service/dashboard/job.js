@@ -7,6 +7,7 @@ import {
   action,
   badge,
   count,
+  counted,
   duration,
   fill,
   flatten,
@@ -15,17 +16,18 @@ import {
   number,
   plain,
   refill,
-  score,
 } from "./dom.js";
 import { fit } from "./fit.js";
 import { halting } from "./halting.js";
 import { control, deletion } from "./lists.js";
 import { predicting } from "./predict.js";
+import { score } from "./results.js";
 import { Track } from "./track.js";
 
 export async function jobPage(root, signal, id) {
   const [path, track, pace] = [`jobs/${id}`, new Track(), []];
   const [title, notes, note, facts] = [h("div.row"), h("div"), h("p.note.bad"), h("dl.card.facts")];
+  const [shortfall, evaluation] = [h("div"), h("div")];
   const [config, predictions] = [h("pre"), predicting(id, signal)];
   let job;
 
@@ -39,6 +41,7 @@ export async function jobPage(root, signal, id) {
         job.step > 0 &&
         save("Download checkpoint", "model?checkpoint=last", `last-${id}.safetensors`),
       job.step > 0 && save("Download CSV", "metrics.csv", `metrics-${id}.csv`),
+      job.state === "succeeded" && h("a.button", { href: `#/new/${id}/fine-tune` }, "Fine-tune"),
       h("a.button", { href: `#/new/${id}` }, "Edit a copy"),
       deletion(path, job, "this job, with its records and its model", note),
     ];
@@ -55,22 +58,25 @@ export async function jobPage(root, signal, id) {
       h("span.grow"),
       h("div.row", {}, buttons()),
     ]);
+    const { baseline, ...warnings } = Object.fromEntries(track.warnings);
+    refill(
+      shortfall,
+      baseline?.text ?? "",
+      () => baseline && h("p.note.prominent", {}, baseline.text),
+    );
     const said = [
       job.waiting_for && `Waiting for ${job.waiting_for}.`,
       job.run?.data.notice,
       ...caveats(job, track),
-      ...track.warnings.values(),
+      ...Object.values(warnings).map(({ step, text }) => `At step ${count(step)}: ${text}`),
     ];
     refill(notes, [job.error, said], () => [
       h("p.note.bad", {}, job.error),
       said.filter(Boolean).map((text) => h("p.note", {}, text)),
     ]);
     const listed = factsOf(job, secondsLeft(job, pace));
-    refill(facts, listed, () =>
-      listed.map(([name, value, href]) =>
-        h("div", {}, h("dt", {}, name), h("dd", {}, href ? h("a", { href }, value) : value)),
-      ),
-    );
+    refill(facts, listed, () => listed.map(fact));
+    refill(evaluation, [job.result, job.state], () => evaluationOf(job));
     refill(config, 0, () =>
       flatten(job.config)
         .map(([key, value]) => `${key}: ${plain(value)}\n`)
@@ -89,7 +95,9 @@ export async function jobPage(root, signal, id) {
     root,
     title,
     note,
+    shortfall,
     notes,
+    evaluation,
     facts,
     pictures,
     h("details.card", {}, h("summary", {}, "Config"), config),
@@ -109,51 +117,75 @@ function secondsLeft(job, pace) {
 }
 
 // What a reader must know before trusting the result.
-function caveats({ result, run, state, step }, track) {
+function caveats({ result, run, step }, track) {
   if (!result) return [];
-  const what = run.kind === "trajectory" ? "forecasts" : "solves";
+  const what = run.kind === "trajectory" ? "forecast" : "solve";
   const fate = "accuracy" in result ? "count as wrong" : "are left out of the error";
   return [
     result.failed_rows > 0 &&
-      `${count(result.failed_rows)} of ${count(result.samples)} ${what} failed, and ${fate}.`,
+      `${count(result.failed_rows)} of ${counted(result.samples, what)} failed, and ${fate}.`,
     track.stoppedEarly && `It stopped early, at step ${count(step)}: ${track.stoppedEarly}.`,
-    state === "succeeded" &&
-      result.validation &&
-      `The model is that of step ${count(result.step)}, the best in validation.`,
   ];
 }
 
-function factsOf({ id, run, result, ...job }, left) {
+const fact = ([name, value, href]) =>
+  h("div", {}, h("dt", {}, name), h("dd", {}, href ? h("a", { href }, value) : value));
+
+// The result's figures stand apart, under their own step, which need not be the job's latest.
+function evaluationOf({ result, run, state }) {
+  if (!result) return null;
+  const { baseline, validation } = result;
+  const measure = "accuracy" in result ? "accuracy" : "error";
+  const subject = state === "succeeded" ? "Its model" : "Its result so far";
+  const listed = [
+    [`${result.split === "train" ? "Training" : "Test"} ${measure}`, score(result)],
+    baseline && [`Baseline, ${baseline.name}`, score(baseline)],
+    validation && [`Validation ${measure}`, score(validation)],
+    (run.kind === "halting" || result.halted_fraction > 0) && [
+      "Mean halting time",
+      number(result.halt_time_mean),
+    ],
+    result.evaluations_mean > 0 && ["Field evaluations", number(result.evaluations_mean)],
+    ...Object.entries(result.field_parameters ?? {}).map(([name, value]) => [
+      `Fitted ${name}`,
+      typeof value === "number" ? number(value) : plain(value),
+    ]),
+    ...Object.entries(result.metrics ?? {}).map(([name, value]) => [name, number(value)]),
+  ];
+  return h(
+    "section.card.evaluation",
+    {},
+    h(
+      "h3",
+      {},
+      `${subject} is that of step ${count(result.step)}`,
+      validation && h("span.faint", {}, ", the best in validation"),
+    ),
+    h("dl.facts", {}, listed.filter(Boolean).map(fact)),
+  );
+}
+
+function factsOf({ id, run, ...job }, left) {
   const took =
     job.finished_at &&
     job.started_at &&
     (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
   const upload = job.config.data.path?.match(/^upload:(\w+)$/)?.[1];
+  const start = job.config.train.init_from?.match(/^job:(\w+)$/)?.[1];
   return [
-    run && ["Step", `${count(job.step)} / ${count(run.total_steps)}`],
+    run && [
+      job.state === "succeeded" ? "Steps" : "Latest step",
+      `${count(job.step)} / ${count(run.total_steps)}`,
+    ],
     left !== undefined && ["Time left", duration(left)],
     took && [job.attempt > 1 ? "Took, with its pauses" : "Took", duration(took)],
-    result && [
-      `${result.split === "train" ? "Training" : "Test"} ${"accuracy" in result ? "accuracy" : "error"}`,
-      score(result),
-    ],
-    result &&
-      (run.kind === "halting" || result.halted_fraction > 0) && [
-        "Mean halting time",
-        number(result.halt_time_mean),
-      ],
-    result && ["Field evaluations", number(result.evaluations_mean)],
-    ...Object.entries(result?.field_parameters ?? {}).map(([name, value]) => [
-      `Fitted ${name}`,
-      typeof value === "number" ? number(value) : plain(value),
-    ]),
-    ...Object.entries(result?.metrics ?? {}).map(([name, value]) => [name, number(value)]),
     run && [
       "Trained on",
-      `${run.data.name}, ${count(run.data.train_samples)} ${run.kind === "trajectory" ? "segments" : "rows"}`,
+      `${run.data.name}, ${counted(run.data.train_samples, run.kind === "trajectory" ? "segment" : "row")}`,
       upload && `#/data/${upload}`,
     ],
     run && ["Parameters", `${count(run.parameters)} on ${run.device}`],
+    start && ["Fine-tunes", start.slice(0, 6), `#/jobs/${start}`],
     ["Submitted", moment(job.created_at)],
     ["Id", id],
     job.sweep && ["Sweep", job.sweep.slice(0, 6), `#/sweeps/${job.sweep}`],

@@ -1,20 +1,19 @@
 // The list of jobs. The server searches and sorts it, and the address holds the view.
 
-import { attempt, badge, fill, h, heading, moment, score, select } from "./dom.js";
+import { badge, fill, h, heading, moment, select } from "./dom.js";
 import { STATES, control, link, list, progress } from "./lists.js";
+import { briefResult } from "./results.js";
 import { choose, chosen, remembered } from "./view.js";
 
 export const MOST_OVERLAID = 10;
 const SORTS = { name: "Job", state: "State", result: "Result", time: "Submitted" };
 
-// `describe` gives a job's name in the list.
-export function jobList(filter, signal, describe = (job) => job.name) {
-  const note = h("p.note.bad");
-  const changed = () => attempt(note, restart);
+export function jobList(filter, signal) {
+  const changed = () => restart();
   const [search, order, ticks] = [searching(changed), sorting(changed), ticking()];
   const cells = (job, note, refresh) => [
     ["td.pick", 0, () => ticks.box(job)],
-    ["td.name", 0, () => link("jobs", job.id, describe(job))],
+    ["td.name", 0, () => link("jobs", job.id, job.name)],
     [
       "td",
       [job.state, job.waiting_for],
@@ -25,9 +24,9 @@ export function jobList(filter, signal, describe = (job) => job.name) {
       [job.step, job.waiting_for],
       () => (job.run ? progress(job.step, job.run.total_steps) : waiting(job)),
     ],
-    ["td.wide", job.result, () => score(job.result)],
+    ["td.result", [job.result, job.step, job.state], () => briefResult(job)],
     ["td.wide.faint", 0, () => moment(job.created_at)],
-    ["td", job.state, () => control(`jobs/${job.id}`, job, note, refresh)],
+    ["td.control", job.state, () => control(`jobs/${job.id}`, job, note, refresh)],
   ];
   const { name, state, result, time } = order.buttons;
   const { element, running, restart } = list(
@@ -35,13 +34,13 @@ export function jobList(filter, signal, describe = (job) => job.name) {
       path: "jobs",
       query: () => ({ ...filter, ...search.query(), ...order.query() }),
       size: 50,
-      head: ["", name, state, "Progress", [result], [time], ""],
+      head: ["", name, state, "Progress", result, time, ""],
       cells,
       empty: ["There are no such jobs. ", h("a", { href: "#/data" }, "Train on a file of yours.")],
     },
     signal,
   );
-  return { element: [heading("Jobs", ticks.buttons), search.element, note, element], running };
+  return { element: [heading("Jobs", ticks.buttons), search.element, element], running };
 }
 
 const waiting = (job) =>
@@ -61,9 +60,9 @@ function searching(changed) {
     min_accuracy: [
       input("number", { min: 0, max: 100, step: "any" }),
       "Accuracy, % ≥",
-      (x) => x / 100,
+      leastAccuracy,
     ],
-    max_rmse: [input("number", { min: 0, step: "any" }), "RMSE ≤"],
+    max_rmse: [input("number", { min: 0, step: "any" }), "RMSE ≤", mostRmse],
   };
   const controls = Object.entries(conditions).map(([name, [control, label]]) => {
     remembered(name, control, changed);
@@ -76,6 +75,19 @@ function searching(changed) {
         .map(([name, [control, , convert = String]]) => [name, convert(control.value)]),
     );
   return { element: h("div.row.filters", {}, controls), query };
+}
+
+// The list rounds its results, so a bound that could be one of them takes in all that round to it.
+function leastAccuracy(text) {
+  const bound = Number(text);
+  const rounding = Number(bound.toFixed(2)) === bound ? 0.005 : 0;
+  return Math.max(0, bound - rounding) / 100;
+}
+
+function mostRmse(text) {
+  const bound = Number(text);
+  const lastDigit = 10 ** (Math.floor(Math.log10(bound)) - 3);
+  return Number(bound.toPrecision(4)) === bound ? bound + lastDigit / 2 : bound;
 }
 
 // The start of a day in the visitor's own time zone.

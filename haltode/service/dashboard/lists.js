@@ -1,7 +1,18 @@
 // Paged lists that keep themselves up to date, the list of sweeps, and the buttons in their rows.
 
-import { every, get, post, remove } from "./api.js";
-import { action, badge, count, h, heading, isActive, moment, refill, table } from "./dom.js";
+import { early, every, get, post, remove } from "./api.js";
+import {
+  action,
+  badge,
+  count,
+  counted,
+  h,
+  heading,
+  isActive,
+  moment,
+  refill,
+  table,
+} from "./dom.js";
 import { choose, chosen } from "./view.js";
 
 export const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
@@ -13,7 +24,7 @@ export function progress(done, total) {
   ];
 }
 
-export const sweptKeys = ({ grid, search }) => Object.keys({ ...grid, ...search?.ranges });
+const sweptKeys = ({ grid, search }) => Object.keys({ ...grid, ...search?.ranges });
 
 export function sweepProgress({ jobs }) {
   const total = STATES.reduce((sum, state) => sum + jobs[state], 0);
@@ -24,7 +35,7 @@ export function sweepProgress({ jobs }) {
 export function control(path, thing, note, refresh) {
   if (thing.state === "succeeded") return null;
   const [label, route] = isActive(thing) ? ["Cancel", "cancel"] : ["Resume", "resume"];
-  const button = action(label, note, () => post(`${path}/${route}`).then(refresh));
+  const button = action(label, note, () => post(`${path}/${route}`).then(() => early(refresh)));
   // The second half of a double click would land on the opposite button, which takes this one's place.
   const ignoreRepeat = (event) => event.detail > 1 && event.stopImmediatePropagation();
   button.addEventListener("click", ignoreRepeat, { capture: true });
@@ -42,15 +53,25 @@ export function deletion(path, thing, what, note) {
 
 // `cells` gives, for each cell of a row, its kind, the facts that it shows, and how to make it.
 export function list({ path, query, size, head, cells, empty }, signal) {
-  const [body, rows, trail] = [h("tbody"), new Map(), chosen(`${path}-before`)];
+  const [body, rows] = [h("tbody"), new Map()];
+  let trail = chosen(`${path}-before`);
   const [grid, none, note] = [
     table(head, body),
     h("p.faint", { hidden: true }, empty),
-    h("p.note.bad"),
+    h("p.note.bad.pinned"),
   ];
   let [last, latest] = [null, 0];
-  const newer = action("Newer", note, () => refresh(trail.pop()));
-  const older = action("Older", note, () => refresh(trail.push(last)));
+  let shownTrail = []; // It lags behind `trail` until the server answers.
+  const newer = action("Newer", note, () => turnTo(shownTrail.slice(0, -1)));
+  const older = action("Older", note, () => turnTo([...shownTrail, last]));
+  const element = h(`div.list.${path}`, {}, note, grid, h("div.row", {}, newer, older), none);
+
+  // `trail` has the id of the last row of each page before the one that is wanted.
+  async function turnTo(newTrail) {
+    trail = newTrail;
+    await early(refresh);
+    if (element.getBoundingClientRect().top < 0) element.scrollIntoView();
+  }
 
   async function refresh() {
     const asked = ++latest;
@@ -84,15 +105,16 @@ export function list({ path, query, size, head, cells, empty }, signal) {
       if (body.children[place] !== row) body.insertBefore(row, body.children[place] ?? null);
     });
     last = page.at(-1)?.id;
+    shownTrail = [...trail];
     [grid.hidden, none.hidden] = [!page.length, page.length > 0];
     [newer.hidden, older.hidden] = [!trail.length, found.length <= size];
   }
 
   grid.hidden = newer.hidden = older.hidden = true;
   return {
-    element: h("div", {}, note, grid, h("div.row", {}, newer, older), none),
+    element,
     running: every(1500, signal, refresh),
-    restart: () => refresh((trail.length = 0)),
+    restart: () => turnTo([]),
   };
 }
 
@@ -113,7 +135,7 @@ export function sweepList(signal) {
     [
       "td.wide.name",
       0,
-      () => h("code", {}, [...sweptKeys(sweep), `${sweep.seeds.length} seeds`].join(" × ")),
+      () => h("code", {}, [...sweptKeys(sweep), counted(sweep.seeds.length, "seed")].join(" × ")),
     ],
     ["td.wide.faint", 0, () => moment(sweep.created_at)],
     ["td", sweep.state, () => control(`sweeps/${sweep.id}`, sweep, note, refresh)],

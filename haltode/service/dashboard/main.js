@@ -3,11 +3,12 @@
 import { accepts } from "./api.js";
 import { comparePage } from "./compare.js";
 import { token } from "./connection.js";
-import { fill, h } from "./dom.js";
+import { attempt, fill, h } from "./dom.js";
 import { editorPage } from "./editor.js";
 import { jobPage } from "./job.js";
 import { jobList } from "./jobs.js";
 import { sweepList } from "./lists.js";
+import { keepPlace } from "./place.js";
 import { sweepPage } from "./sweep.js";
 import { uploadPage } from "./upload.js";
 import { uploadsPage } from "./uploads.js";
@@ -17,6 +18,10 @@ const PAGES = [
   [/^#\/$/, overviewPage],
   [/^#\/new$/, editorPage],
   [/^#\/new\/(\w+)$/, (root, signal, id) => editorPage(root, signal, `jobs/${id}/config`)],
+  [
+    /^#\/new\/(\w+)\/fine-tune$/,
+    (root, signal, id) => editorPage(root, signal, `jobs/${id}/config?fine_tune=true`),
+  ],
   [/^#\/data$/, uploadsPage],
   [/^#\/data\/(\w+)$/, uploadPage],
   [
@@ -50,7 +55,9 @@ function clearPage() {
 }
 
 async function route() {
-  const [root, { signal }] = [clearPage(), visit];
+  const root = clearPage();
+  const { signal } = visit;
+  keepPlace(root, signal);
   const [pattern, page] = PAGES.find(([pattern]) => pattern.test(pageAddress())) ?? [];
   try {
     if (!page) throw new Error("There is no such page.");
@@ -72,7 +79,11 @@ function askForToken() {
     required: true,
     pattern: "[ -~]+",
   });
-  const note = h("p.note.bad");
+  const note = h(
+    "p.note.bad",
+    {},
+    token.get() && "The server no longer takes this browser's token.",
+  );
   const form = h(
     "form.card.login",
     {},
@@ -86,12 +97,17 @@ function askForToken() {
     input,
     h("button.primary", {}, "Continue"),
   );
-  form.onsubmit = async (event) => {
-    event.preventDefault();
+
+  async function signIn() {
     const given = input.value.trim();
-    if (!(await accepts(given))) return fill(note, "That token is not the server's.");
+    if (!(await accepts(given))) throw new Error("That token is not the server's.");
     token.set(given);
     route();
+  }
+
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    attempt(note, signIn);
   };
   fill(clearPage(), form);
   input.focus();

@@ -23,8 +23,10 @@ export class Track {
   step = columns();
   eval = columns();
   validation = columns();
+  baselines = {}; // of `eval` and of `validation`
+  nonzero = new Set(); // the figures that have been other than zero
   histograms = [];
-  warnings = new Map(); // those that stand, by name
+  warnings = new Map(); // those that stand, by name. Each has its `step` and its `text`.
   evaluatedOn = "test";
   stoppedEarly = null; // or the reason
   isPlainFit = false; // It is a trajectory that no event has stopped.
@@ -33,7 +35,7 @@ export class Track {
   add(record) {
     this.seq = record.seq;
     if (record.type !== "step" && record.type !== "eval") return;
-    append(this[record.type], record.step, record);
+    this.#append(record.type, record.step, record);
     this.isPlainFit =
       (this.isPlainFit || record.run?.kind === "trajectory") && !record.halted_fraction;
     if (record.split === "train") this.evaluatedOn = "training set";
@@ -42,9 +44,9 @@ export class Track {
         ? "its search found it behind the other trials"
         : "validation did not improve for train.patience epochs";
     }
-    if (record.validation) append(this.validation, record.step, record.validation);
+    if (record.validation) this.#append("validation", record.step, record.validation);
     for (const [name, text] of Object.entries(record.warnings ?? {})) {
-      if (text) this.warnings.set(name, `At step ${record.step}: ${text}`);
+      if (text) this.warnings.set(name, { step: record.step, text });
       else this.warnings.delete(name);
     }
     if (record.halt_histogram) {
@@ -53,6 +55,16 @@ export class Track {
         mean: record.halt_time_mean,
         ...record.halt_histogram,
       });
+    }
+  }
+
+  #append(split, step, figures) {
+    this.baselines[split] ??= figures.baseline;
+    for (const key of KEYS) {
+      if (figures[key] == null) continue;
+      this[split][key].x.push(step);
+      this[split][key].y.push(figures[key]);
+      if (figures[key] !== 0) this.nonzero.add(key);
     }
   }
 
@@ -75,17 +87,10 @@ export function onSnapshot(path, status, mayHaveOne, signal, draw) {
     if (!mayHaveOne() || asked === (asked = facts(job.state, isActive(job) && job.step))) return;
     const snapshot = await get(path, signal).catch((error) => {
       if (error.status !== 404) asked = null;
+      if (error.transient) throw error;
     });
     if (snapshot && drawn !== (drawn = facts(snapshot.step, job.state))) await draw(snapshot);
   });
-}
-
-function append(group, step, figures) {
-  for (const key of KEYS) {
-    if (figures[key] == null) continue;
-    group[key].x.push(step);
-    group[key].y.push(figures[key]);
-  }
 }
 
 // Cuts a range of steps into at most `most` stretches, and gives each one's mean, minimum and maximum.

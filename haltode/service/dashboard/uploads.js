@@ -1,6 +1,6 @@
 // The page that takes a file, and lists those sent earlier.
 
-import { post, remove } from "./api.js";
+import { early, post, remove } from "./api.js";
 import { action, fill, h, heading, moment } from "./dom.js";
 import { dropZone } from "./files.js";
 import { link, list } from "./lists.js";
@@ -25,15 +25,20 @@ export async function uploadsPage(root, signal) {
 
   const cells = (upload, note, refresh) => {
     const question = `Delete ${uploadName(upload)}? Models that were trained on it are kept.`;
-    const deletion = () => confirm(question) && remove(`datasets/${upload.id}`).then(refresh);
+    const deletion = async () => {
+      if (!confirm(question)) return;
+      await remove(`datasets/${upload.id}`);
+      await early(refresh);
+    };
     return [
       ["td.name", 0, () => link("data", upload.id, uploadName(upload))],
+      ["td.path", 0, () => h("code", {}, upload.path)],
       ["td", 0, () => size(upload.bytes)],
       ["td.wide.faint", 0, () => moment(upload.created_at)],
       ["td", 0, () => action("Delete", note, deletion, "button.danger")],
     ];
   };
-  const [head, empty] = [["File", "Size", ["Sent"], ""], "There are none."];
+  const [head, empty] = [["File", "Path in a config", "Size", ["Sent"], ""], "There are none."];
   const { element, running } = list(
     { path: "datasets", query: () => ({}), size: 50, head, cells, empty },
     signal,

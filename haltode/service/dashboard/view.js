@@ -9,7 +9,7 @@ export function choose(name, values) {
   const all = choices();
   all.delete(name);
   for (const value of values) if (value) all.append(name, value);
-  history.replaceState(null, "", pageAddress() + (all.size ? `?${all}` : ""));
+  history.replaceState(history.state, "", pageAddress() + (all.size ? `?${all}` : ""));
 }
 
 // Ties an input or a select to the choice of this name.

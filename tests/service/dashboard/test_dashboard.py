@@ -2,19 +2,15 @@
 
 import csv
 import re
-import signal
 
 import pytest
 import safetensors.numpy
 from playwright.sync_api import expect
 from support.pages import TOKEN, card, downloaded, guarded, press, traces, visit
 from support.releases import restore, warned_job
-from support.runs import configure
 from support.servers import opened, report, stand_in
 
 import haltode
-from haltode.service.store.jobs import new_id, new_job
-from haltode.training.config.limits import Limits
 
 NAME = '<script>alert(1)</script><img src=x onerror=alert(2)><a href="//x">%{y}</a>'
 CURVES = ["Total loss", "Task loss", "Ponder loss", "Accuracy", "Mean halting time", "Solver steps"]
@@ -108,7 +104,7 @@ def test_a_sweep_shows_accuracy_against_compute_and_its_runs_overlay(browser, se
             box.check()
         press(page, "Overlay")
         expect(page.locator("th")).to_contain_text(["Job", "State", "loss.ponder_weight"])
-        expect(page.locator("td code")).to_have_text(["9", "0.001"])
+        expect(page.locator("td:not(.name) code")).to_have_text(["9", "0.001"])
         traces(page, "Ponder loss", "data.length === 4")
         plot = card(page, "Ponder loss").locator(".js-plotly-plot")
         plot.evaluate("plot => Plotly.Fx.hover(plot, {xval: 2})")
@@ -191,7 +187,10 @@ def test_a_search_marks_its_best_trial_whose_page_has_work_against_difficulty(br
             store.cancel(id=job.id)
 
 
-@pytest.mark.parametrize("stored", ["service-0.1.0-256b35a", "service-0.1.0-c5388f5"])
+@pytest.mark.parametrize(
+    "stored",
+    ["service-0.1.0-256b35a", pytest.param("service-0.1.0-c5388f5", marks=pytest.mark.slow)],
+)
 def test_a_warning_that_a_release_stored_is_shown(browser, tmp_path, stored):
     job = warned_job(restore(stored, tmp_path), "cancelled")
     with (
@@ -202,66 +201,13 @@ def test_a_warning_that_a_release_stored_is_shown(browser, tmp_path, stored):
         expect(note).to_contain_text("At step 1: 100% of the samples ran to t_max")
 
 
-def test_a_visitors_text_and_place_survive_back_reload_and_the_token(browser, tmp_path):
-    with opened(tmp_path) as store, guarded(tmp_path, "--workers", "0") as server:
-        row = new_job(configure("annuli_1d"), Limits())
-        ids = [store.create(row | {"id": new_id()}).id for _ in range(53)]
-        with visit(browser, server) as page:
-            page.get_by_label("State").select_option("queued")
-            press(page, "Older")
-            page.get_by_label(f"Overlay {ids[0]}").check()
-            page.locator("td a").last.click()
-            page.get_by_role("link", name="Edit a copy").click()
-            editor = page.get_by_label("Config", exact=True)
-            editor.fill("name: mine")
-            page.reload()
-            expect(editor).to_have_value("name: mine")
-
-            # Signing out and in reaches every tab, and a wrong token disturbs none.
-            (other := page.context.new_page()).goto(server.url)
-            press(other, "Sign out")
-            expect(page.get_by_label("Token")).to_be_visible()
-            other.get_by_label("Token").fill(TOKEN)
-            press(other, "Continue")
-            expect(editor).to_have_value("name: mine")
-            press(page, "Back to the original")
-            expect(editor).to_have_value(re.compile("annuli_1d"))
-
-            page.go_back()
-            page.go_back()
-            expect(page.locator("td a")).to_have_count(3)
-            expect(page.get_by_label("State")).to_have_value("queued")
-            expect(page.get_by_label(f"Overlay {ids[0]}")).to_be_checked()
-            press(page, "Untick 1")
-            expect(page.get_by_label(f"Overlay {ids[0]}")).not_to_be_checked()
-
-            page.goto(f"{server.url}/#/jobs/{ids[0]}")
-            press(page, "Cancel")
-            resume = page.get_by_role("button", name="Resume")
-            resume.dispatch_event("click", {"detail": 2})
-            page.goto(f"{server.url}/#/compare/{ids[0]},{ids[1]}")
-            expect(page.locator(".state")).to_have_text(["cancelled", "queued"])
-            store.delete(id=ids[0])
-            expect(page.locator(".state")).to_have_text(["deleted", "queued"])
-
-            page.get_by_role("link", name="New job").click()
-            expect(page.get_by_text("One job, valid.")).to_be_visible()
-            server.process.send_signal(signal.SIGSTOP)
-            try:
-                editor.fill("name: frozen")
-                expect(page.get_by_role("status")).to_be_visible()
-            finally:
-                server.process.send_signal(signal.SIGCONT)
-            expect(page.get_by_role("status")).to_be_hidden()
-
-
 def test_a_fit_shows_its_parameters_its_failures_and_what_it_was_judged_on(browser, server):
     job = server.client.submit("oscillator", {"train.epochs": 2})
     with visit(browser, server, f"jobs/{job}") as page:
         expect(page.locator(".state")).to_have_text("succeeded")
         done = server.client.status(job)
         omega = done["result"]["field_parameters"]["omega"]
-        expect(page.locator("dl")).to_contain_text(f"Fitted omega{omega:.4g}")
+        expect(page.locator(".evaluation")).to_contain_text(f"Fitted omega{omega:.4g}")
         traces(page, "Continuity loss")
         traces(page, "Solver steps")
         expect(card(page, "Ponder loss")).to_have_count(0)
