@@ -13,12 +13,10 @@ const EVERYWHERE = [
   ],
 ];
 
-// These are for a file that is being read with no config in view.
+// These are for a file that is being read with no config in view, whose columns have roles.
 const OF_A_FILE = [
-  [/\b([Ss])et (?:data\.)?decimal(?: \(.*?\))? to/g, "$1et “Decimal mark” to"],
-  [/\b([Ss])et data\.time_format to number/g, "$1et “Dates” to “Times are plain numbers”"],
-  [/\b(day|month|year)_first\b/g, "$1 first"],
-  [/\bdata\.time_format\b/g, "“Dates”"],
+  [/\bset data\.series to (it|that column)/g, "give $1 the role “Series”"],
+  [/\bname (the column .*?) in data\.series/g, "give $1 the role “Series”"],
   [/\b([Ll])ist (it|them) in data\.ignore/g, "$1eave $2 out"],
   [/\bdata\.ignore\b/g, "the role “Leave out”"],
   [/\bdata\.(targets|time|series|inputs)\b/g, (_, key) => `the role “${ROLES[key]}”`],

@@ -8,6 +8,10 @@ export const MEASURES = {
   rmse: "RMSE",
   validation_accuracy: "Validation accuracy",
   validation_rmse: "Validation RMSE",
+  baseline_accuracy: "Baseline accuracy",
+  baseline_rmse: "Baseline RMSE",
+  failed_rows: "Failed rows",
+  validation_failed_rows: "Failed rows in validation",
   loss: "Loss",
   evaluations_mean: "Field evaluations",
   solver_steps_mean: "Solver steps",
@@ -17,7 +21,8 @@ export const MEASURES = {
   validation_task_loss: "Validation task loss",
 };
 export const COSTS = ["evaluations_mean", "solver_steps_mean", "halt_time_mean"];
-const USUAL = ["accuracy", "rmse", "validation_accuracy", "validation_rmse", "loss", ...COSTS];
+const OBJECTIVES_ONLY = ["validation_evaluations_mean", "validation_mae", "validation_task_loss"];
+const USUAL = Object.keys(MEASURES).filter((key) => !OBJECTIVES_ONLY.includes(key));
 const MOST_LINKS = 3;
 
 export const objectiveKey = (name) =>

@@ -1,7 +1,7 @@
 // The page of a sweep: its table, its accuracy against compute, and its jobs.
 
 import { download, every, get, retrying } from "./api.js";
-import { asText, chart, color, dark, swatch, titled } from "./charts.js";
+import { asText, baselineStyle, chart, color, dark, swatch, titled } from "./charts.js";
 import { action, badge, counted, fill, h, heading, refill, select } from "./dom.js";
 import { jobList } from "./jobs.js";
 import { control, deletion, sweepProgress } from "./lists.js";
@@ -21,7 +21,7 @@ const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down"];
 export async function sweepPage(root, signal, id) {
   const path = `sweeps/${id}`;
   const { name, search } = await retrying(signal, () => get(path, signal));
-  const [title, note, results] = [h("div.row"), h("p.note.bad"), h("div.points")];
+  const [title, note, results] = [h("div.row"), h("p.note.bad"), h("div.sweep-table")];
   const costs = Object.fromEntries(COSTS.map((key) => [key, MEASURES[key]]));
   const cost = remembered("cost", select("Measure of compute", costs), draw);
   const tradeOff = chart("", signal);
@@ -59,8 +59,12 @@ export async function sweepPage(root, signal, id) {
     if (figure.hidden) return;
     if (drawn === (drawn = JSON.stringify([tabled, cost.value, dark.matches]))) return;
     figureTitle.textContent = `${MEASURES[score]} against compute`;
-    tradeOff.caption.textContent =
-      "The mean over seeds, with one standard deviation each way. The colours are the table's.";
+    const levels = baselinesOf(rows, score);
+    fill(
+      tradeOff.caption,
+      "The mean over seeds, with one standard deviation each way. The colours are the table's. ",
+      levels.length > 0 && [h("span.swatch.baseline"), "baseline"],
+    );
     const traces = rows.flatMap((row, place) =>
       row.metrics[score] && row.metrics[cost.value] ? [mark(row, place, cost.value, score)] : [],
     );
@@ -71,7 +75,8 @@ export async function sweepPage(root, signal, id) {
         autorangeoptions: { clipmin: 0, clipmax: 1.02 },
       }),
     };
-    await tradeOff.draw(traces, {
+    await tradeOff.draw([...traces, ...levels.map(levelLine)], {
+      xaxis2: { overlaying: "x", range: [0, 1], visible: false, fixedrange: true },
       xaxis: titled(`${MEASURES[cost.value]} for each sample`),
       yaxis,
     });
@@ -97,6 +102,15 @@ function describeSearch({ trials, objectives }) {
   const best = objectives.length > 1 ? " The best are those that no other beats in both." : "";
   return `A search of ${counted(trials, "trial")} for ${goals}, in validation.${best}`;
 }
+
+// Points have different baselines only if their data differ.
+function baselinesOf(rows, score) {
+  const key = score.replace(/^(validation_)?/, "$1baseline_");
+  return [...new Set(rows.flatMap(({ metrics }) => metrics[key]?.mean ?? []))];
+}
+
+// It has an axis of its own, so that it spans the chart without widening it.
+const levelLine = (level) => ({ ...baselineStyle(), x: [0, 1], y: [level, level], xaxis: "x2" });
 
 function mark({ values, metrics }, place, cost, score) {
   const bar = ({ std }) => ({ type: "data", array: [std ?? 0], thickness: 1, color: color(place) });

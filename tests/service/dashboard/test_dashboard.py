@@ -93,7 +93,7 @@ def test_a_sweep_shows_accuracy_against_compute_and_its_runs_overlay(browser, se
         press(page, "Submit")
         expect(page.locator(".state")).to_have_text(["succeeded"] * 3)
         table = server.client.table(page.url.rpartition("/")[2])
-        drawn = traces(page, "The mean over seeds", "data.length === 2")
+        *drawn, _baseline = traces(page, "The mean over seeds", "data.length === 3")
         figures = [
             [row["metrics"][key]["mean"] for key in ("evaluations_mean", "accuracy")]
             for row in table

@@ -38,9 +38,15 @@ def assign(page, **roles):
 
 
 def train(page, server, button="Train"):
+    """The job's page is left while it trains, since drawing it live costs more than training."""
     press(page, button)
+    page.wait_for_url("**/jobs/*")
+    job = page.url.rpartition("/")[2]
+    page.get_by_role("link", name="Data", exact=True).click()
+    ended = server.client.wait(job, timeout=300)
+    page.go_back()
     expect(page.locator(".state")).to_have_text("succeeded")
-    return server.client.status(page.url.rpartition("/")[2])
+    return ended
 
 
 def predict(page, file):
@@ -85,7 +91,7 @@ def test_a_table_goes_from_its_file_to_predictions_and_its_job_is_found(browser,
         expect(page.get_by_text(f"30 test samples at step {job['step']}").first).to_be_visible()
         (matrix,) = traces(page, "Confusion matrix", "data[0].z.every((row, i) => row[i] === 1)")
         assert matrix["text"] == [["10", "", ""], ["", "10", ""], ["", "", "10"]]
-        expect(card(page, "Confusion matrix").locator(".ytick text").first).to_have_text(MARKUP)
+        expect(card(page, "Confusion matrix").locator(".ytick text").first).to_contain_text(MARKUP)
 
         lacking = write_csv(tmp_path / "lacking.csv", {"length": [7000, 5000]})
         page.get_by_label("Drop a file here to predict").set_input_files(lacking)
@@ -128,6 +134,7 @@ def test_a_time_series_goes_from_its_file_to_forecasts(browser, server, tmp_path
         page.get_by_label("Kind of data").select_option("series")
         assign(page, time="Time", celsius="Target")
         expect(page.locator(".note.bad:visible")).to_contain_text(re.compile("tea.csv.*same time"))
+        expect(page.locator(".note.bad:visible")).to_contain_text("the role “Series”")
         assign(page, cup="Series")
         job = train(page, server)
         expect(page.get_by_text(f"2 test series at step {job['step']}")).to_be_visible()

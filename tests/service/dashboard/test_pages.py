@@ -411,31 +411,35 @@ def test_a_search_names_its_objectives_and_its_trials_lead_to_their_jobs(page, s
         name=f"Tuesday {MARKUP}",
         trials=1,
         ranges=ranges,
-        objectives=["mae", "evaluations"],
+        objectives=["rmse", "evaluations"],
     )
     (trial,) = server.client.jobs(sweep=sweep)
-    figures = {"rmse": 2.0, "mae": 1.5, "loss": 4.0, "evaluations_mean": 20.0}
-    result = evaluation(100, **figures, validation=evaluation(100, **figures))
+    figures = {"rmse": 2.0, "loss": 4.0, "evaluations_mean": 20.0}
+    validation = evaluation(100, **figures, baseline={"name": "the mean", "rmse": 2.5})
+    result = evaluation(100, **figures, validation=validation, baseline={"rmse": 3.0})
     with_records(server.store, server.store.claim(trial["id"], 1, "stand-in"), result)
     go(page, "?search=tuesday")
     expect(page.locator(".jobs td a")).to_have_text([trial["name"]])
     expect(page.locator(".sweeps code").last).to_have_text(re.compile("× 1 seed$"))
 
     page.get_by_role("link", name="Tuesday").click()
-    goals = "1 trial for the lowest MAE and the fewest field evaluations"
+    goals = "1 trial for the lowest RMSE and the fewest field evaluations"
     expect(page.get_by_text(goals)).to_be_visible()
-    expect(page.get_by_role("heading", name="Validation MAE against compute")).to_be_visible()
+    expect(page.get_by_role("heading", name="Validation RMSE against compute")).to_be_visible()
+    point, baseline = traces(page, "The mean over seeds")
+    assert (point["y"], baseline["y"]) == ([2], [2.5, 2.5])
+    expect(page.locator(".sweep-table")).to_contain_text("Baseline RMSE")
     for width in (400, 1280):
         page.set_viewport_size({"width": width, "height": 720})
         expect(page.get_by_text("best", exact=True)).to_be_in_viewport(ratio=1)
     found = page.locator(".jobs td a")
-    values = " ".join(page.locator(".points td > code").all_inner_texts())
+    values = " ".join(page.locator(".sweep-table td > code").all_inner_texts())
     for shown in (found.inner_text(), values):
         page.get_by_label("Search").fill("nothing")
         expect(found).to_have_count(0)
         page.get_by_label("Search").fill(shown)
         expect(found).to_have_count(1)
-    page.locator(".points a").click()
+    page.locator(".sweep-table a").click()
     expect(page.locator("h1")).to_have_text(trial["name"])
 
 
