@@ -95,15 +95,16 @@ def _introduce(run: dict[str, Any], engine: str, aside: bool) -> None:
     data = run["data"]
     if data["notice"]:
         say(f"Notice: {data['notice']}", aside)
-    held_out = f"{data['test_samples']:,} test"
+    is_series, last = run.get("kind") == "trajectory", data["test_samples"]
+    held_out = f"{last:,} test"
     if validation := data.get("validation_samples"):
-        held_out += f" and {validation:,} validation"
+        held_out, last = f"{held_out} and {validation:,} validation", validation
     joint = "," if validation else " and"
-    counts = f"{data['train_samples']:,} training{joint} {held_out} samples"
-    if run.get("kind") == "trajectory":
-        counts = f"{data['train_samples']:,} training segments{joint} {held_out} series"
+    counts = f"{data['train_samples']:,} training{joint} {held_out} sample" + "s" * (last != 1)
+    if is_series:
+        counts = f"{counted(data['train_samples'], 'training segment')}{joint} {held_out} series"
     say(f"Data: {data['name']}, {counts} ({data['source']})", aside)
-    say(f"Engine: {engine} on {run['device']}, {run['parameters']:,} parameters", aside)
+    say(f"Engine: {engine} on {run['device']}, {counted(run['parameters'], 'parameter')}", aside)
 
 
 def _describe_step(record: Record, total: int, halts: bool) -> str:

@@ -1,4 +1,4 @@
-"""Curves over training, of one run or several, and a sweep's accuracy against compute."""
+"""Curves over training, of one run or several, and a sweep's score against compute."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from matplotlib.figure import FigureBase
 
 from haltode.training.artifacts.exports import flatten
 from haltode.training.artifacts.history import History
-from haltode.training.records import Record
+from haltode.training.records import Record, result_of
 
 _PANELS = {
     "loss": "Total loss",
@@ -23,31 +23,46 @@ _PANELS = {
     "halt_time_mean": "Mean halting time",
     "solver_steps_mean": "Solver steps",
 }
+BASELINE: Record = {"color": "0.4", "ls": ":", "lw": 1.4}
+_ZERO_WITHOUT_A_BLOCK = ("ponder_loss", "work_loss", "halt_time_mean", "solver_steps_mean")
 _MOST_POINTS, _MOST_DIFFERENCES = 2000, 4
 
 
 def curves(figure: FigureBase, runs: Sequence[History]) -> None:
     """A line for the training batches, and dots for the evaluations."""
-    keys = [k for k in _PANELS if any(r.get(k) is not None for run in runs for r in run.records)]
+    keys = [key for key in _PANELS if any(_has_curve(run, key) for run in runs)]
     grid = figure.subplots(math.ceil(len(keys) / 3), 3, squeeze=False).ravel()
-    lines = {}
+    lines, legend = {}, {}
     for axes, key in zip(grid, keys, strict=False):
         for number, run in enumerate(runs):
             color, alone = f"C{number}", len(runs) == 1
             (lines[number],) = axes.plot(*_thinned(*_series(run, "step", key)), color=color, lw=0.9)
-            axes.plot(*_series(run, "eval", key), ".--", color="C1" if alone else color, lw=0.9)
+            steps, values = _series(run, "eval", key)
+            (dots,) = axes.plot(steps, values, ".--", color="C1" if alone else color, lw=0.9)
+            if alone:
+                split = "training set" if result_of(run.records).get("split") == "train" else "test"
+                legend |= {"training batch": lines[number], split: dots}
             if alone and any("validation" in record for record in run.records):
-                axes.plot(*_series(run, "validation", key), ".--", color="C2", lw=0.9)
+                steps, values = _series(run, "validation", key)
+                (legend["validation"],) = axes.plot(steps, values, ".--", color="C2", lw=0.9)
+        for base in (result_of(run.records).get("baseline", {}) for run in runs):
+            if base.get(key) is not None:
+                legend[f"baseline: {base['name']}"] = axes.axhline(base[key], **BASELINE)
         axes.set(title=_PANELS[key], xlabel="Step")
         _widen_if_need_be(axes, key)
     for axes in grid[len(keys) :]:
         axes.remove()
     if len(runs) == 1:
-        names = ["training batch", "test", "validation"][: len(grid[0].lines)]
-        figure.legend(grid[0].lines, names, loc="outside lower center", ncols=3)
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=4)
         figure.suptitle(runs[0].name)
     else:
-        figure.legend(lines.values(), labels(runs), loc="outside lower center")
+        marks, names = [*lines.values(), *legend.values()], [*labels(runs), *legend]
+        figure.legend(marks, names, loc="outside lower center")
+
+
+def _has_curve(run: History, key: str) -> bool:
+    nothing = (None, 0) if key in _ZERO_WITHOUT_A_BLOCK else (None,)
+    return any(record.get(key) not in nothing for record in run.records)
 
 
 def _series(run: History, kind: str, key: str) -> tuple[np.ndarray, np.ndarray]:
@@ -101,15 +116,18 @@ def _describe(values: dict[str, Any]) -> str:
 def trade_off(figure: FigureBase, table: list[Record]) -> None:
     """Plot each grid point's score against compute, with one standard deviation over seeds."""
     axes, marks = figure.subplots(), []
-    score = next(
-        (k for k in ("accuracy", "rmse") if any(k in row["metrics"] for row in table)), "loss"
-    )
-    rows = [row for row in table if score in row["metrics"]]
+    score = "accuracy" if any("accuracy" in row["metrics"] for row in table) else "rmse"
+    # A point whose rows failed has no figures that can be compared.
+    rows = [row for row in table if {score, "evaluations_mean"} <= row["metrics"].keys()]
     for number, row in enumerate(rows):
         x, y = row["metrics"]["evaluations_mean"], row["metrics"][score]
         shape = "osD^v"[number // 10 % 5]
         marks.append(axes.errorbar(x["mean"], y["mean"], y["std"], x["std"], shape, capsize=3)[0])
     axes.set(xlabel="Field evaluations for each sample", ylabel=_PANELS[score])
     axes.set_title(f"{_PANELS[score]} against compute")
-    if table[0]["values"]:
-        figure.legend(marks, [_describe(row["values"]) for row in rows], loc="outside right upper")
+    names = [_describe(row["values"]) for row in rows]
+    bases = (row["metrics"].get(f"baseline_{score}") for row in table)
+    if levels := [axes.axhline(x, **BASELINE) for x in {base["mean"] for base in bases if base}]:
+        marks, names = [*marks, levels[0]], [*names, "baseline"]
+    if any(names):
+        figure.legend(marks, names, loc="outside right upper")

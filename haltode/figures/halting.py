@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import FigureBase
 
+from haltode.figures.text import shortened
 from haltode.training.records import Record
 
 _BINS, _TIME = 48, "Halting time"
@@ -40,7 +41,7 @@ def by_class(figure: FigureBase, snapshot: Record) -> None:
         heights = 0.9 * np.array(own["counts"]) / max(own["counts"])
         axes.stairs(place + heights, _edges(own), baseline=place, fill=True, color=f"C{place}")
         axes.plot([own["mean"]] * 2, [place, place + 0.9], "k", lw=1)
-    axes.set_yticks(np.arange(len(classes)) + 0.45, [own["label"] for own in classes])
+    axes.set_yticks(np.arange(len(classes)) + 0.45, [shortened(own["label"]) for own in classes])
     axes.set(
         title=f"Halting times by class, with their means, at step {snapshot['step']:,}",
         xlabel=_TIME,
@@ -86,7 +87,7 @@ def halting_map(figure: FigureBase, snapshot: Record) -> None:
     title = "Halting map" + ", with paths to their stops (×)" * bool(plane["paths"])
     axes.set(title=title, xlabel=plane["axes"][0], ylabel=plane["axes"][1])
     axes.grid(False)
-    axes.legend(dots, names, loc="upper right")
+    axes.legend(dots, map(shortened, names), loc="upper right")
     figure.colorbar(mesh, label=f"{_TIME} of a sample that starts here")
 
 

@@ -1,7 +1,6 @@
 """Which figures a run, several runs or a sweep have, and saving them."""
 
 import io
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,12 @@ import matplotlib
 from matplotlib.figure import Figure, FigureBase
 
 from haltode.figures import curves, fit, halting
+from haltode.figures.text import printable, shortened
 from haltode.training.artifacts.history import History
 from haltode.training.files import write_atomically
-from haltode.training.records import Record
+from haltode.training.records import Record, result_of
 
-_NOT_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")  # A user's label may have these.
+_LETTER, _CELL = 0.08, 0.33  # inches, of a label and of a confusion matrix
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a user's text must not start a formula.
     "axes.formatter.use_mathtext": False,
@@ -35,14 +35,13 @@ class Panel(NamedTuple):
 
 
 def of_runs(runs: Sequence[History]) -> list[Panel]:
+    runs = [run._replace(name=printable(run.name), config=printable(run.config)) for run in runs]
     panels = [Panel("curves", partial(curves.curves, runs=runs), 11, 5.5 + 0.2 * len(runs))]
     if len(runs) > 1:
         return panels
-    # The last evaluation that was the best so far is that of the model which the run saves.
-    best = [r for r in runs[0].records if r["type"] == "eval" and r.get("best", True)]
-    result = best[-1] if best else {}
-    panels += _of_fit(runs[0].fit or {}, result)
-    steps, snapshot = [r for r in runs[0].records if "halt_histogram" in r], runs[0].halting
+    result, snapshot = printable(result_of(runs[0].records)), printable(runs[0].halting)
+    panels += _of_fit(printable(runs[0].fit or {}), result)
+    steps = [record for record in runs[0].records if "halt_histogram" in record]
     if steps:
         panels.append(Panel("halting-over-training", partial(halting.history, steps=steps), 7, 4))
     for name, needs, draw, width, height in (
@@ -61,13 +60,16 @@ def of_runs(runs: Sequence[History]) -> list[Panel]:
 def _of_fit(snapshot: Record, result: Record) -> list[Panel]:
     count = len(snapshot.get("targets", ()))
     if "series" in snapshot:
-        parameters = result.get("field_parameters", {})
-        draw = partial(fit.forecasts, snapshot=snapshot, parameters=parameters)
+        draw = partial(fit.forecasts, snapshot=snapshot, result=result)
         return [Panel("forecasts", draw, 3 + 4 * count, 1.5 + 1.6 * len(snapshot["series"]))]
     if "confusion" in snapshot:
-        return [Panel("confusion-matrix", partial(fit.confusion, snapshot=snapshot), 7.5, 6)]
+        draw = partial(fit.confusion, snapshot=snapshot, result=result)
+        matrix = snapshot["confusion"]
+        margin = _LETTER * max(len(shortened(label)) for label in matrix["rows"])
+        width, height = (max(4.5, _CELL * len(matrix[key])) for key in ("columns", "rows"))
+        return [Panel("confusion-matrix", draw, 2 + margin + width, 1.3 + margin + height)]
     if count:
-        draw = partial(fit.against_true, snapshot=snapshot)
+        draw = partial(fit.against_true, snapshot=snapshot, result=result)
         width, height = 2 + 3.6 * min(count, 3), 4.4 if count <= 3 else 8
         return [Panel("predicted-against-true", draw, width, height)]
     return []
@@ -75,7 +77,8 @@ def _of_fit(snapshot: Record, result: Record) -> list[Panel]:
 
 def of_sweep(table: list[Record]) -> list[Panel]:
     height = max(4.5, 0.2 * len(table))
-    return [Panel("accuracy-against-compute", partial(curves.trade_off, table=table), 10, height)]
+    draw = partial(curves.trade_off, table=printable(table))
+    return [Panel("accuracy-against-compute", draw, 10, height)]
 
 
 def save(panels: Sequence[Panel], path: Path) -> None:
@@ -87,7 +90,4 @@ def save(panels: Sequence[Panel], path: Path) -> None:
         for panel, part in zip(panels, parts, strict=True):
             panel.draw(part)
         figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=130)
-    picture = content.getvalue()
-    if path.suffix.lower() == ".svg":
-        picture = _NOT_XML.sub("\N{REPLACEMENT CHARACTER}".encode(), picture)
-    write_atomically(path, picture)
+    write_atomically(path, content.getvalue())

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -44,8 +45,8 @@ def test_overlaid_curves_keep_a_spike_and_are_named_by_how_their_configs_differ(
     records = [{"type": "step", "step": n, "loss": 1 + 6 * (n == 777)} for n in range(100_000)]
     runs = [History("_run", {"loss": {"w": w, "same": 1}}, records, None) for w in (0.1, 0.2)]
     curves.curves(figure := Figure(), runs)
-    drawn = figure.axes[0].lines[0].get_ydata()
-    assert (max(drawn), len(drawn) <= 2000) == (7, True)
+    losses = figure.axes[0].lines[0].get_ydata()
+    assert (max(losses), len(losses) <= 2000) == (7, True)
     labels = [text.get_text() for text in figure.legends[0].texts]
     assert labels == ["_run  loss.w = 0.1", "_run  loss.w = 0.2"]
 
@@ -89,8 +90,54 @@ def test_mistakes_are_explained_and_a_line_being_written_is_not_one(
     assert "pip install mlflow" in refusal("export", points, "--to", "mlflow")
 
 
-@pytest.mark.filterwarnings("ignore:Glyph")
-def test_a_control_character_in_a_label_leaves_the_svg_valid(tmp_path):
-    panel = panels.Panel("one", lambda part: part.subplots().set_title("a\x1bb"), 2, 2)
-    panels.save([panel], tmp_path / "one.svg")
-    assert ElementTree.parse(tmp_path / "one.svg").getroot().tag.endswith("svg")
+def confused(labels):
+    """The history of an `mlp`, which has no ponder loss, halting time or solver steps."""
+    step = {"type": "step", "step": 1, "loss": 1, "accuracy": 0}
+    step |= dict.fromkeys(["ponder_loss", "halt_time_mean", "solver_steps_mean"], 0.0)
+    base = {"name": "the commonest class", "accuracy": 0.25}
+    matrix = {"rows": labels, "columns": labels, "counts": np.full([len(labels)] * 2, 120).tolist()}
+    fit = {"step": 1, "samples": 1, "failed": 0, "confusion": matrix}
+    return History(labels[0], {}, [step, step | {"type": "eval", "baseline": base}], None, fit)
+
+
+def drawn(panel):
+    with matplotlib.rc_context(panels._STYLE):
+        panel.draw(figure := Figure((panel.width, panel.height), layout="constrained"))
+        figure.draw_without_rendering()
+    return figure
+
+
+def test_the_baseline_is_drawn_and_a_term_that_the_model_lacks_is_not():
+    over_training, matrix = map(drawn, panels.of_runs([confused(["a", "b"])]))
+    assert [axes.get_title() for axes in over_training.axes] == ["Total loss", "Accuracy"]
+    assert over_training.axes[1].lines[-1].get_ydata() == [0.25, 0.25]
+    assert over_training.legends[0].texts[-1].get_text() == "baseline: the commonest class"
+    assert matrix.get_suptitle().splitlines() == [
+        "Confusion matrix: 1 sample at step 1",
+        "Accuracy 0.00%, against 25.00% for the commonest class",
+    ]
+
+
+def test_a_sweep_of_errors_is_headed_so_and_has_its_baseline():
+    means = {"rmse": 1, "evaluations_mean": 20, "baseline_rmse": 3}
+    metrics = {name: {"mean": mean, "std": None} for name, mean in means.items()}
+    (axes,) = drawn(panels.of_sweep([{"values": {}, "metrics": metrics}])[0]).axes
+    assert (axes.get_title(), axes.lines[-1].get_ydata()) == ("RMSE against compute", [3, 3])
+
+
+def test_many_long_labels_leave_a_confusion_matrix_room_for_its_counts():
+    labels = [
+        f"Disorders of the circulatory system, not elsewhere classified, {n}" for n in range(21)
+    ]
+    axes = drawn(panels.of_runs([confused(labels)])[1]).axes[0]
+    assert len({label.get_text() for label in axes.get_yticklabels()}) == 21
+    for texts in (axes.get_yticklabels(), axes.texts[:21]):
+        boxes = [text.get_window_extent() for text in texts]
+        assert not any(one.overlaps(other) for one, other in itertools.pairwise(boxes))
+
+
+@pytest.mark.filterwarnings("error")  # Matplotlib's warning of a glyph has the character in it.
+def test_a_control_character_in_a_label_is_spelled_out(tmp_path):
+    panels.save(panels.of_runs([confused(["a\x1b[2Jb", "c"])]), path := tmp_path / "one.svg")
+    assert ElementTree.parse(path).getroot().tag.endswith("svg")
+    assert r"a\x1b[2Jb" in path.read_text()

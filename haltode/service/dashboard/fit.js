@@ -1,6 +1,6 @@
 // Predictions beside the truth: a confusion matrix, predicted against true, or forecasts.
 
-import { asText, chart, color, shortened, themed, titled } from "./charts.js";
+import { asText, baselineStyle, chart, color, shortened, themed, titled } from "./charts.js";
 import { count, counted, fill, h, heading, number } from "./dom.js";
 import { score } from "./results.js";
 import { onSnapshot } from "./track.js";
@@ -121,6 +121,7 @@ function drawForecasts({ draw, plot }, { series, dates, time }, target) {
   const styles = {
     given: { mode: "markers", marker: { color: color(1), size: 6, symbol: "circle-open" } },
     measured: { mode: "markers", marker: { color: themed("text"), size: 4 } },
+    baseline: baselineStyle(),
     forecast: { mode: "lines", line: { color: color(0), width: 2 } },
   };
   const moment = (seconds) => (dates ? new Date(1000 * seconds).toISOString() : seconds);

@@ -93,6 +93,7 @@ class ForecastSnapshot(Snapshot):
         super().__init__(model, out / FIT_FILE, FIT_VERSION)
         self._model, self._test, self._names = model, test, names
         self._signature, self._size = signature, batch_size
+        self._naive = test.better_naive(signature)
 
     def _describe(self) -> Record:
         signature, test = self._signature, self._test
@@ -124,8 +125,9 @@ class ForecastSnapshot(Snapshot):
     def _forecast(self, index: int) -> Record:
         """One series, in the data's units. Each of its lists has a list for each target."""
         signature, clock = self._signature, self._signature.clock
-        one = self._test.padded(self._test.lengths.new_tensor([index]))
-        assert clock is not None and one.known is not None
+        chosen = self._test.lengths.new_tensor([index])
+        one, guesses = self._test.padded(chosen), self._test.take(chosen).naive
+        assert clock is not None and one.known is not None and guesses is not None
         times, given = one.inputs[0, :, 0], one.known.shape[1]
         curve_times = times[0].lerp(times[-1], torch.linspace(0, 1, _CURVE_TIMES).to(times))
         curve = self._model(one.inputs, one.known, t_eval=curve_times[None]).outputs
@@ -140,6 +142,7 @@ class ForecastSnapshot(Snapshot):
             "name": self._names[index] if self._names else None,
             "given": points(times[:given], one.known[0]),
             "measured": points(times[shown], one.targets[0, shown]),
+            "baseline": points(times[given:][shown], guesses[given:, self._naive][shown]),
             "forecast": points(curve_times, curve[0]) if len(curve) else None,
         }
 

@@ -81,6 +81,14 @@ class SeriesSplit(Split):
                 octaves = lengths.log2().floor()
                 yield from (series[octaves == octave] for octave in octaves.unique())
 
+    def better_naive(self, signature: Signature) -> int:
+        """Which of the naive forecasts has the lower squared error, in the data's units."""
+        assert self.naive is not None and signature.target_scale is not None
+        deviations = signature.target_scale.std
+        weights = self.targets.new_tensor([std / max(deviations) for std in deviations])
+        errors = (self.naive - self.targets[:, None]) * weights
+        return int(errors.square().nansum((0, 2)).argmin())
+
     def padded(self, series: Tensor) -> Split:
         """Some series as (series, rows, columns). A short one repeats its last time, unmeasured."""
         lengths, ends = self.lengths[series, None], self.lengths.cumsum(0)[series, None]
@@ -104,7 +112,7 @@ class Dataset:
     test: Split
     validation: Split | None = None
     tests_on_train: bool = False  # Nothing was held out, so `test` has the training rows.
-    starts: Tensor | None = None  # a guess of the measured state where each segment begins
+    starts: Tensor | None = None  # (segments, delays, targets): measurements at and before each
     test_names: tuple[str, ...] = ()  # of the series in `test`, if a column names them
     notices: tuple[str, ...] = ()  # what was assumed or left out, to tell the user
 

@@ -16,11 +16,9 @@ def baseline(train: Split, split: Split, signature: Signature) -> Record:
     """The naive answer's `name`, and its metrics under the names that an evaluation gives them."""
     if isinstance(split, SeriesSplit):
         assert split.naive is not None
-        both = [
-            {"name": name} | _errors(forecast, split.targets, signature)
-            for name, forecast in zip(naive.NAMES, split.naive.unbind(1), strict=True)
-        ]
-        return min(both, key=lambda figures: figures["rmse"] or 0)
+        which = split.better_naive(signature)
+        errors = _errors(split.naive[:, which], split.targets, signature)
+        return {"name": naive.NAMES[which]} | errors
     if signature.target_scale is not None:
         mean = train.targets.double().mean(0)
         return {"name": "the training mean"} | _errors(mean, split.targets, signature)

@@ -82,12 +82,14 @@ def test_forecasts_go_from_the_best_series_to_the_worst_over_their_own_measureme
     relative = np.sqrt(np.square(errors).mean()) / spread
     assert fit["targets"][0]["relative_error"] == pytest.approx(relative, rel=1e-3)
     assert (fit["dates"], len(axes)) == (True, 6)
+    assert axes[0].lines[2].get_ydata().tolist() == fit["series"][0]["baseline"]["values"][0]
     for one in fit["series"]:
         own = columns["cup"] == one["name"]
         seconds = columns["time"][own].astype("datetime64[s]").astype(float)
         assert one["measured"]["times"] == pytest.approx(seconds, abs=1e-3)
         shown = one["given"]["values"][0] + one["measured"]["values"][0][10:]
         assert shown == pytest.approx(columns["celsius"][own], rel=1e-6)
+        assert one["baseline"]["values"][0] == pytest.approx([shown[9]] * 10)
         curve = np.interp(seconds, one["forecast"]["times"], one["forecast"]["values"][0])
         assert curve == pytest.approx(prediction.outputs[own, 0], rel=1e-3)
 
@@ -104,7 +106,8 @@ def test_a_forecast_that_fails_is_counted_and_shown_without_a_curve(tmp_path, fa
     data = {"path": str(write_csv(tmp_path / "train.csv", train))} | SERIES
     data["test_path"] = str(write_csv(tmp_path / "test.csv", test))
     solver = {"dt_max": 1, "max_steps": 100}
-    run(tmp_path, {"data": data, "model": {"kind": "trajectory"}, "solver": solver})
+    config = {"data": data, "model": {"kind": "trajectory"}, "solver": solver}
+    run(tmp_path, config | {"train": {"epochs": 1}})
     history = read_history(tmp_path)
     assert history.fit["failed"] == failing
     assert [one["name"] for one in history.fit["series"] if not one["forecast"]] == ["a", "b"][
