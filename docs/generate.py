@@ -65,6 +65,7 @@ def config_page() -> list[str]:
         "Every key of a config. [Experiments](experiments.md), [Data](data.md) and",
         "[Trajectory fitting](trajectories.md) explain how they work together.",
         "A key with no default is unset.",
+        "A trajectory has [some of its own](trajectories.md#defaults).",
         "",
         f"`name`: {sections.pop('name')['description']}",
         "",

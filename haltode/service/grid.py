@@ -171,6 +171,7 @@ def _plan_search(
         trials=trials,
         objectives=request.objectives,
         prune=request.prune,
+        kind_defaults=True,
     )
     return SweepPlan(request.name, choices, seeds, [], search)
 
@@ -238,10 +239,12 @@ def _tidy(given: dict[str, Any]) -> SweepGrid:
     return grid
 
 
-def config_at(base: dict[str, Any], point: Point, here: bool = True) -> Config:
+def config_at(
+    base: dict[str, Any], point: Point, here: bool = True, kind_defaults: bool = True
+) -> Config:
     for key, value in point.items():
         base = with_key(base, key.split("."), value)
-    return Config.check(base, here=here)
+    return Config.check(base, here=here, kind_defaults=kind_defaults)
 
 
 def _admitted(

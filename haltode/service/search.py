@@ -44,6 +44,7 @@ class Search(BaseModel, frozen=True):
     trials: int
     objectives: list[ObjectiveName]
     prune: bool
+    kind_defaults: bool = False  # Stored searches without this keep the defaults they began with.
 
 
 class Trial(NamedTuple):

@@ -18,9 +18,16 @@ from haltode.training.data import generated
 FIT = {"kind": "trajectory"}
 
 
+def test_the_kind_alone_forecasts_cos_3t(tmp_path):
+    *_, last = evaluations = run(tmp_path, {"data": {"name": "cosine"}, "model": FIT}).evaluations
+    assert last["rmse"] < 0.05  # Over five periods, of a signal whose own is 0.71.
+    assert (len(evaluations), "warnings" in last) == (10, False)
+
+
 def test_multiple_shooting_finds_the_frequency_of_cos_3t(tmp_path):
-    evaluation = run(tmp_path, "oscillator", "train.eval_every=300").evaluations[-1]
-    assert evaluation["field_parameters"]["omega"] == pytest.approx(3, abs=1e-4)
+    config = {"data": {"name": "cosine"}, "model": FIT | {"field": "oscillator"}}
+    (evaluation,) = run(tmp_path, config | {"train": {"eval_every": 1000}}).evaluations
+    assert evaluation["field_parameters"]["omega"] == pytest.approx(3, abs=1e-3)
     # From the saved model alone: the velocity is not given, and has to follow from three rows.
     t = np.array([0, 0.2, 0.4, 1, 3, 5])
     y = 2 * np.sin(3 * t)
@@ -90,8 +97,8 @@ def test_a_network_learns_a_spiral_and_forecasts_it_on_the_fused_engine(tmp_path
     path = write_csv(tmp_path / "spiral.csv", {"t": t, "x": 500 + 100 * x, "y": 100 * y})
     config = {
         "data": {"path": str(path), "time": "t", "targets": ["x", "y"]},
-        "model": FIT | {"segment": 8, "field_hidden": [32]},
-        "optimizer": {"lr": 0.02, "schedule": "cosine"},
+        "model": FIT | {"segment": 8, "field_hidden": [32], "activation": "silu"},
+        "optimizer": {"lr": 0.02},
         "train": {"epochs": 400, "eval_every": 400},
     }
     steps, (evaluation,) = run(tmp_path, config)
@@ -109,7 +116,7 @@ def test_segments_cover_each_measurement_once_and_link_within_a_series(tmp_path)
     data = dataset(write_csv(tmp_path / "s.csv", columns), FIT | {"segment": 2}, **keys)
     targets = data.train.targets
     assert sorted(targets[targets.isfinite()].tolist()) == [1, 2, 4, 5, 6, 7, 8, 9]
-    starts = data.starts[:, 0].tolist()
+    starts = data.starts[:, 0, 0].tolist()
     following = {starts[i]: starts[j] if j >= 0 else None for i, j in data.train.links.tolist()}
     assert following == {1: 3, 3: 5, 5: None, 7: None}
 

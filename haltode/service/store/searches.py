@@ -48,7 +48,7 @@ class Searches:
         search, limits = Search.model_validate(sweep.search), Limits(**sweep.limits or {})
 
         def config(point: Point) -> Config:
-            return config_at(search.config, point, here=False)
+            return config_at(search.config, point, here=False, kind_defaults=search.kind_defaults)
 
         def is_valid(point: Point) -> bool:
             try:

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from haltode.choices import SDE_DEFAULTS
 from haltode.errors import ConfigError
 from haltode.registry import BUILT_IN
+from haltode.training.config.defaults import SectionKeys, implied_by
 from haltode.training.config.documents import dump
 from haltode.training.config.rules import conflicts_in
 from haltode.training.config.sections import (
@@ -14,6 +14,7 @@ from haltode.training.config.sections import (
     LossConfig,
     ModelConfig,
     OptimizerConfig,
+    ScheduleConfig,
     SolverConfig,
     TrainConfig,
 )
@@ -39,20 +40,19 @@ class Config(ConfigSection):
     """How long to train, in what batches, and where."""
 
     @classmethod
-    def check(cls, given: object, *, here: bool = True) -> Self:
+    def check(cls, given: object, *, here: bool = True, kind_defaults: bool = True) -> Self:
         """Validate parsed JSON or YAML. Raises `ConfigError` with every problem found.
 
-        With `here=False`, the names of plugins need not be registered in this process.
+        With `here=False`, the names of plugins need not be registered in this process. With
+        `kind_defaults=False`, a trajectory has the defaults of other kinds, as in stored runs and
+        searches that began before it had its own.
         """
         try:
             config = cls.model_validate(given, context={"here": here})
         except ValidationError as error:
             raise ConfigError([explain(cls, details) for details in error.errors()]) from None
-        if config.model.noise:
-            unset = {
-                k: v for k, v in SDE_DEFAULTS.items() if k not in config.solver.model_fields_set
-            }
-            config = config.with_keys("solver", **unset)
+        if kind_defaults or config.model.kind != "trajectory":
+            config = config._with_defaults(implied_by(config.model, config.data, config.train))
         if problems := conflicts_in(
             config.data, config.model, config.solver, config.loss, config.optimizer, config.train
         ):
@@ -64,15 +64,32 @@ class Config(ConfigSection):
         """The seed of the splits and of generated data, unless a fine-tune takes its source's."""
         return self.train.seed if self.data.seed is None else self.data.seed
 
+    def _with_defaults(self, defaults: SectionKeys) -> Self:
+        """The keys stay unset, so that they follow again when a search changes another."""
+        sections = dict(self)
+        for name, keys in defaults.items():
+            section = sections[name]
+            unset = {key: x for key, x in keys.items() if key not in section.model_fields_set}
+            values = dict(section) | unset
+            sections[name] = section.model_construct(section.model_fields_set, **values)
+        return self.model_construct(self.model_fields_set, **sections)
+
     def as_yaml(self) -> str:
-        """The shortest document that gives this config: it has no key that is at its default."""
+        """A short document that gives this config.
+
+        A key at its section's default is left out, unless the model implies another.
+        """
         keys = self.model_dump(mode="json", exclude_defaults=True)
         if self.data.name == "file":
             del keys["data"]["name"]
-        if self.model.noise:  # Noise changes these keys' defaults.
-            own = {key: getattr(self.solver, key) for key in SDE_DEFAULTS}
-            keys["solver"] = keys.get("solver", {}) | own
-        return dump(keys)
+        # A trajectory's document always has `epochs`, from which other defaults follow.
+        train = self.train.model_copy(update={"epochs": self.train.epochs})
+        for name, implied in implied_by(self.model, self.data, train).items():
+            section, own = getattr(self, name), keys.setdefault(name, {})
+            for key, default in implied.items():
+                if key not in own and (value := getattr(section, key)) != default:
+                    own[key] = value.name if isinstance(value, ScheduleConfig) else value
+        return dump({name: keys[name] for name, _ in self if keys.get(name) not in (None, {})})
 
     def with_keys(self, section: str, **keys: object) -> Self:
         """A copy with these keys of one section changed, and not checked."""

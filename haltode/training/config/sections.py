@@ -124,7 +124,8 @@ class DataConfig(ConfigSection):
 
 class ModelConfig(ConfigSection):
     kind: ModelName = "halting"
-    """A kind ignores the keys of the others, so `fixed_time` gives any config's baseline."""
+    """A kind ignores the keys of the others, so `fixed_time` gives any config's twin that
+    does not halt. A `trajectory` has defaults of its own."""
     options: Options = {}
     """Keyword arguments for a registered model."""
     stem: StemName = "auto"
@@ -182,8 +183,8 @@ class ModelConfig(ConfigSection):
     diffusion_hidden: Widths | None = None
     """Hidden widths of a network whose sigmoid scales that noise."""
     segment: Count | None = None
-    """For a trajectory, how many intervals between rows make one segment of multiple shooting. By
-    default a series is one segment."""
+    """For a trajectory, how many intervals between rows make one segment of multiple shooting. Its
+    default is 4, and with `null` a series is one segment."""
     start_rows: Count = 10
     """How many measured rows a trajectory's forecast uses to fit its initial state."""
 

@@ -13,7 +13,7 @@ from haltode.training.data.naive import NaiveForecaster
 from haltode.training.data.named_files import target_names
 from haltode.training.data.series import Series, ask_if_several, filled, read_series
 from haltode.training.data.signature import Clock, Feature, Scale, Signature, TimeForm
-from haltode.training.data.splits import Dataset, SeriesSplit, held_out, hold_out
+from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit, held_out, hold_out
 from haltode.training.data.table import Table
 from haltode.training.data.times import read_times, times_like_training
 from haltode.training.data.windows import Window, windows
@@ -46,7 +46,7 @@ def from_tables(
 
     signature = _describe(config, train)
     standardised = [series.standardised(signature) for series in train]
-    segments, starts = _segments(standardised, model.segment)
+    segments = _segments(standardised, model.segment)
     naive = NaiveForecaster([x.times for x in standardised], [x.states for x in standardised])
 
     def to_score(held: Sequence[Series], earlier: Sequence[Series]) -> SeriesSplit:
@@ -68,7 +68,7 @@ def from_tables(
         test=to_score(test, seen) if test else to_score(train, []),
         validation=to_score(validation, train) if validation else None,
         tests_on_train=not test,
-        starts=starts,
+        starts=_starts(standardised, model),
         test_names=tuple(series.name for series in test or train) if config.series else (),
     )
 
@@ -127,29 +127,52 @@ def _time_to_change(train: list[Series], scale: Scale) -> float:
             return float(span / max(change, 0.1))
 
 
-def _pack(series: Sequence[Series], **more: Tensor) -> SeriesSplit:
+def _pack(series: Sequence[Series]) -> SeriesSplit:
     times = np.concatenate([one.times for one in series])
     paths = np.column_stack([times, np.vstack([one.inputs for one in series])])
     states = torch.tensor(np.vstack([one.states for one in series]), dtype=torch.float32)
     lengths = torch.tensor([len(one) for one in series])
-    return SeriesSplit(torch.tensor(paths), states, lengths=lengths, **more)
+    return SeriesSplit(torch.tensor(paths), states, lengths=lengths)
 
 
-def _segments(train: list[Series], length: int | None) -> tuple[SeriesSplit, Tensor]:
-    """Cut the series up for multiple shooting. Also returns a guess of each segment's start."""
-    pieces: list[Series] = []
-    links, starts = [], []
+def _segments(train: list[Series], length: int | None) -> SeriesSplit:
+    """Cut the series up for multiple shooting. A segment's last row is the next one's first."""
+    whole = _pack(train)
+    ends = whole.lengths.cumsum(0)
+    firsts = zip(train, (ends - whole.lengths).tolist(), strict=True)
+    parts = [first + _begins(series, length) for series, first in firsts]
+    begins = torch.tensor(np.concatenate(parts))
+    left = ends.repeat_interleave(torch.tensor([len(part) for part in parts])) - begins
+    lengths = left if length is None else left.clamp(max=length + 1)
+    followed, stops = lengths < left, lengths.cumsum(0)
+    rows = torch.arange(int(stops[-1])) + (begins + lengths - stops).repeat_interleave(lengths)
+    targets, own = whole.targets[rows], torch.arange(len(begins))
+    targets[stops[followed] - 1] = torch.nan  # A shared row is scored in the later segment.
+    links = torch.stack([own, torch.where(followed, own + 1, -1)], 1)
+    return SeriesSplit(whole.inputs[rows], targets, links, lengths=lengths)
+
+
+def _begins(series: Series, length: int | None) -> RowIndices:
+    return np.arange(0, len(series) - 1, length or len(series))
+
+
+def _starts(train: list[Series], model: ModelConfig) -> Tensor:
+    """Guess the state at which each segment begins, as (segments, 1 or 2, targets).
+
+    A network's unmeasured entries begin as the measured ones were a little earlier: a delay
+    embedding, which tells a rise from a fall. A sinusoid of frequency ω takes about 1 / ω to
+    change, so π / 2 of those is a quarter of its period.
+    """
+    delays = [0.0]
+    if model.field == "mlp" and model.augment:
+        scale = Scale.fit(np.vstack([series.states for series in train]))
+        delays.append(np.pi / 2 * _time_to_change(train, scale))
+    guesses = []
     for series in train:
-        guess, step = filled(series.times, series.states), length or len(series)
-        for begin in range(0, len(series) - 1, step):
-            piece, followed = series[begin : begin + step + 1], begin + step + 1 < len(series)
-            if followed:  # The last row is also the next segment's first, and is scored only there.
-                blank = np.full_like(piece.states[:1], np.nan)
-                piece = replace(piece, states=np.vstack([piece.states[:-1], blank]))
-            links.append((len(pieces), len(pieces) + 1 if followed else -1))
-            pieces.append(piece)
-            starts.append(guess[begin])
-    return _pack(pieces, links=torch.tensor(links)), torch.tensor(np.stack(starts)).float()
+        times = series.times[_begins(series, model.segment), None] - delays
+        columns = filled(series.times, series.states).T
+        guesses.append(np.stack([np.interp(times, series.times, x) for x in columns], 2))
+    return torch.tensor(np.concatenate(guesses)).float()
 
 
 def _case(series: Series, past: Series | None, model: ModelConfig) -> tuple[Series, Window]:

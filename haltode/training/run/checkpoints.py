@@ -65,17 +65,22 @@ def read_last(folder: Path, config: Config) -> ResumePoint:
         raise TrainingError(f"{path} has only weights, so the run cannot resume from it.")
     if config.train.device == "auto":  # A shipped config may have named a device when this began.
         config = config.with_keys("train", device=file.config.train.device)
-    before, now = (c.model_dump(exclude={"name"}) for c in (file.config, config))
-    changed = [
+    if changed := _changes(file.config, config):
+        given = config.model_dump(exclude_unset=True)  # It may have begun with other defaults.
+        if _changes(file.config, Config.check(given, here=False, kind_defaults=False)):
+            raise TrainingError(f"A run resumes with the config that it had: {', '.join(changed)}.")
+    records = read_records(folder, int(file.metadata["records"]))
+    return ResumePoint(file, Progress.from_json(file.metadata["progress"]), records)
+
+
+def _changes(old: Config, new: Config) -> list[str]:
+    before, now = (config.model_dump(exclude={"name"}) for config in (old, new))
+    return [
         f"{section}.{key} was {before[section][key]!r}"
         for section, keys in now.items()
         for key, value in keys.items()
         if value != before[section][key]
     ]
-    if changed:
-        raise TrainingError(f"A run resumes with the config that it had: {', '.join(changed)}.")
-    records = read_records(folder, int(file.metadata["records"]))
-    return ResumePoint(file, Progress.from_json(file.metadata["progress"]), records)
 
 
 class Checkpoints:

@@ -107,7 +107,8 @@ def start_model(config: Config, data: Dataset) -> Network | Trajectory:
     with torch.no_grad():
         if isinstance(model, Trajectory):
             assert data.starts is not None
-            model.starts[:, : model.observed] = data.starts
+            guess = data.starts.flatten(1)[:, : model.starts.shape[1]]
+            model.starts[:, : guess.shape[1]] = guess
         elif data.signature.images and config.data.normalize:
             for buffer, values in zip(
                 (model.mean, model.std), pixel_statistics(data.train.inputs), strict=True

@@ -102,6 +102,18 @@ def test_a_trial_has_no_result_if_rows_failed_for_any_of_its_seeds(tmp_path, dat
     assert [own["baseline_rmse"] for own in means] == [2, 2, 2]
 
 
+@pytest.mark.parametrize(("is_old", "segment"), [(False, 4), (True, None)])
+def test_a_stored_search_keeps_the_defaults_that_it_began_with(tmp_path, is_old, segment):
+    data = {"name": "cosine", "validation_fraction": 0.1}
+    plan = planned(config={"data": data, "model": {"kind": "trajectory"}}, objectives="rmse")
+    with opened(tmp_path) as store:
+        sweep = Sweeps(store.database).create(plan, Limits(), None)
+        if is_old:
+            del sweep.search["kind_defaults"]
+        Searches(store.database).add_trial(sweep)
+        assert store.find(JobQuery(), 1)[0].config["model"]["segment"] == segment
+
+
 def test_later_trials_close_in_on_the_optimum():
     search, trials = planned(trials=30).search, []
     for _ in range(30):
