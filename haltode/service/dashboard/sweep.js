@@ -62,8 +62,8 @@ export async function sweepPage(root, signal, id) {
     const levels = baselinesOf(rows, score);
     fill(
       tradeOff.caption,
-      "The mean over seeds, with one standard deviation each way. The colours are the table's. ",
-      levels.length > 0 && [h("span.swatch.baseline"), "baseline"],
+      "The mean over seeds, with one standard deviation each way. The colours are the table's.",
+      levels.length > 0 && " The dashed line is the baseline.",
     );
     const traces = rows.flatMap((row, place) =>
       row.metrics[score] && row.metrics[cost.value] ? [mark(row, place, cost.value, score)] : [],

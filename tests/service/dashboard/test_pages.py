@@ -154,8 +154,7 @@ def test_typing_a_shipped_configs_name_gives_it_and_undo_brings_the_draft_back(p
     expect(editor(page)).to_have_value(MINE)
 
     page.get_by_label("Shipped config").select_option("twist")
-    go(page, "data")
-    page.go_back()
+    page.reload()
     page.get_by_label("Shipped config").select_option("oscillator")
     press(page, "Undo")
     expect(editor(page)).to_have_value(MINE)
@@ -267,6 +266,19 @@ def test_a_request_that_never_answers_times_out_under_the_banner(page, server):
         expect(failure(page)).to_contain_text("The server does not answer.")
 
 
+def test_a_frozen_server_gets_the_banner_and_the_text_is_checked_on_its_return(page):
+    with dropping(page, "**/healthz"), answering(page, "**/configs/check", lambda _: None) as held:
+        go(page, "new")
+        until(page, lambda: held)
+        hurry(page, 5)
+        expect(page.get_by_role("status")).to_be_visible()
+        held[0].abort()
+        expect(page.get_by_text("Not checked.")).to_be_visible()
+    hurry(page)
+    expect(page.get_by_text("One job, valid.")).to_be_visible()
+    expect(page.get_by_role("status")).to_be_hidden()
+
+
 def test_the_curves_go_on_after_their_websocket_falls_silent(page, server):
     job = ended(server, "silent", step=2, state="running")
     mute = """() => {
@@ -358,10 +370,11 @@ def test_a_bound_takes_in_the_results_that_are_shown_as_it_at_every_width(page, 
     page.get_by_label("Accuracy").fill("")
     page.get_by_label("RMSE").fill("0.1234")
     expect(results).to_have_text(["RMSE 0.1234"])
-    for width in (400, 720, 1280):
+    for width in (400, 720, 760, 1280):
         page.set_viewport_size({"width": width, "height": 2000})
         expect(results).to_be_in_viewport(ratio=1)
         expect(page.get_by_role("button", name="Result")).to_be_in_viewport(ratio=1)
+        assert page.locator(".jobs .table").evaluate("x => x.scrollWidth <= x.clientWidth")
 
 
 # Results
