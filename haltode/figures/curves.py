@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
+from matplotlib.lines import Line2D
 
 from haltode.training.artifacts.exports import flatten
 from haltode.training.artifacts.history import History
@@ -32,7 +33,7 @@ def curves(figure: FigureBase, runs: Sequence[History]) -> None:
     """A line for the training batches, and dots for the evaluations."""
     keys = [key for key in _PANELS if any(_has_curve(run, key) for run in runs)]
     grid = figure.subplots(math.ceil(len(keys) / 3), 3, squeeze=False).ravel()
-    lines, legend = {}, {}
+    lines, legend = {}, dict[str, Line2D]()
     for axes, key in zip(grid, keys, strict=False):
         for number, run in enumerate(runs):
             color, alone = f"C{number}", len(runs) == 1
@@ -61,6 +62,8 @@ def curves(figure: FigureBase, runs: Sequence[History]) -> None:
 
 
 def _has_curve(run: History, key: str) -> bool:
+    if key == "halt_time_mean" and run.config.get("model", {}).get("kind") == "trajectory":
+        return False  # It is only the length of the data.
     nothing = (None, 0) if key in _ZERO_WITHOUT_A_BLOCK else (None,)
     return any(record.get(key) not in nothing for record in run.records)
 

@@ -1,7 +1,7 @@
 """Reading irregular time series, with gaps, from a table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -51,8 +51,9 @@ class Series:
     def standardised(self, signature: Signature) -> Self:
         clock, scale, target_scale = signature.clock, signature.scale, signature.target_scale
         assert clock is not None and scale is not None and target_scale is not None
-        return replace(
-            self,
+        return type(self)(
+            name=self.name,
+            rows=self.rows,
             times=(self.times - clock.origin) / clock.unit,
             inputs=scale.apply(self.inputs),
             states=target_scale.apply(self.states),
@@ -87,10 +88,11 @@ def read_series(
     assert config.time is not None
     states, inputs = columns("targets", config.targets), columns("inputs", config.inputs)
     times, time = timing.values, table.find(config.time, named_by or "data.time")
-    owners, text = np.zeros(len(table), np.intp), None
+    owners = np.zeros(len(table), np.intp)
+    names: Sequence[str] = [""]
     if config.series is not None and (named_by is None or table.matching(config.series)):
         name = table.find(config.series, "data.series")
-        owners, text = _owners(table, name, times, config.case_sensitive), table.text(name)
+        names, owners = _owners(table, name, times, config.case_sensitive)
         if len(unnamed := np.flatnonzero(owners < 0)):
             refuse(name, unnamed, "the series is not named. Repeat it in every row.")
     order, found = np.lexsort((times, owners)), []
@@ -117,19 +119,23 @@ def read_series(
             refuse(config.inputs[empty.argmax()], rows, "this series has no value.")
         else:
             drive = filled(times[rows], inputs[rows], hold=config.interpolation == "hold")
-            own_name = "" if text is None else text.values[owners[rows[0]]]
-            found.append(Series(own_name, rows, times[rows], drive, states[rows]))
+            found.append(Series(names[owners[rows[0]]], rows, times[rows], drive, states[rows]))
     return found
 
 
-def _owners(table: Table, name: str, times: Numbers, case_sensitive: bool) -> RowIndices:
-    """Each row's series, or −1. Names that are spelled alike are one, unless they share a time."""
+def _owners(
+    table: Table, name: str, times: Numbers, case_sensitive: bool
+) -> tuple[Sequence[str], RowIndices]:
+    """The series' names, and each row's place among them or −1.
+
+    Names that are spelled alike are one series, unless they share a time.
+    """
     text = table.text(name)
     unnamed = np.array([not value for value in text.values])[text.codes]
     firsts: dict[str, int] = {}
     alike = [firsts.setdefault(spelling(x, case_sensitive), i) for i, x in enumerate(text.values)]
     if len(firsts) == len(alike):
-        return np.where(unnamed, -1, text.codes.astype(np.intp))
+        return text.values, np.where(unnamed, -1, text.codes.astype(np.intp))
     merged = np.array(alike)[text.codes]
     pairs, counts = np.unique(np.column_stack([merged, times]), axis=0, return_counts=True)
     clashing = set(pairs[counts > 1, 0].tolist())
@@ -137,7 +143,8 @@ def _owners(table: Table, name: str, times: Numbers, case_sensitive: bool) -> Ro
         if found := [i for i, x in enumerate(alike) if i != x and (x in clashing) == apart]:
             pair = f"{text.values[alike[found[0]]]!r} and {text.values[found[0]]!r}"
             table.note(f"In {name!r}, {pair} are taken as {verdict}.")
-    return np.where(unnamed, -1, np.where(np.isin(merged, list(clashing)), text.codes, merged))
+    owners = np.where(np.isin(merged, list(clashing)), text.codes, merged)
+    return text.values, np.where(unnamed, -1, owners)
 
 
 def _midnight(times: Numbers) -> int | None:
@@ -151,6 +158,8 @@ def _midnight(times: Numbers) -> int | None:
 
 def filled(times: Numbers, values: Numbers, hold: bool = False) -> Numbers:
     """Interpolate the missing entries of `values`. An empty column becomes zeros."""
+    if not np.isnan(values).any():
+        return values
     whole = np.zeros_like(values)
     for column, out in zip(values.T, whole.T, strict=True):
         if (present := ~np.isnan(column)).any() and hold:

@@ -30,31 +30,26 @@ def from_tables(
     assert config.time is not None
     asked: TimeForm | None = None if config.time_format == "auto" else config.time_format
     times = read_times(tables[0], tables[0].find(config.time, "data.time"), asked)
-    seen = read_series(tables[0], config, times)
+    train = read_series(tables[0], config, times)
     form = asked if asked and times.form == "date" and asked != "number" else times.form
     if config.series is None:
-        ask_if_several(tables[0], config, seen[0])
+        ask_if_several(tables[0], config, train[0])
     if len(tables) > 1:
         time = tables[1].find(config.time, "data.time")
         later = times_like_training(tables[1], time, form, times.values.min())
         test = read_series(tables[1], config, later)
     else:
-        seen, test = _hold_out(seen, config.test_fraction, "data.test_fraction", random)
-    seen, test = seen[: config.train_samples], test[: config.test_samples]
+        train, test = _hold_out(train, config.test_fraction, "data.test_fraction", random)
+    train, test = train[: config.train_samples], test[: config.test_samples]
     key = "data.validation_fraction"
-    train, validation = _hold_out(seen, config.validation_fraction, key, random)
+    train, validation = _hold_out(train, config.validation_fraction, key, random)
 
     signature = _describe(config, train)
-    standardised = [series.standardised(signature) for series in train]
-    segments = _segments(standardised, model.segment)
-    naive = NaiveForecaster([x.times for x in standardised], [x.states for x in standardised])
-
-    def to_score(held: Sequence[Series], earlier: Sequence[Series]) -> SeriesSplit:
-        pasts = {series.name: series for series in earlier}
-        if len(tables) > 1 and held is test:  # Another file's series may only share a name.
-            pasts = {x.name: pasts[x.name] for x in held if _continues(x, pasts.get(x.name))}
-        cases = [_case(series, pasts.get(series.name), model) for series in held]
-        return _with_naive([(x.standardised(signature), window) for x, window in cases], naive)
+    for part in (train, validation, test):
+        for place, series in enumerate(part):  # One by one, so that the data is never held twice.
+            part[place] = series.standardised(signature)
+    segments = _segments(train, model.segment)
+    naive = NaiveForecaster([x.times for x in train], [x.states for x in train])
 
     assert signature.clock is not None
     clock = signature.clock.model_copy(update={"segments": len(segments)})
@@ -65,19 +60,12 @@ def from_tables(
             update={"clock": clock, "notation": tables[0].notation(form)}
         ),
         train=segments,
-        test=to_score(test, seen) if test else to_score(train, []),
-        validation=to_score(validation, train) if validation else None,
+        test=_scored(test or train, [*train, *validation] if test else [], model, naive),
+        validation=_scored(validation, train, model, naive) if validation else None,
         tests_on_train=not test,
-        starts=_starts(standardised, model),
+        starts=_starts(train, model, config.normalize),
         test_names=tuple(series.name for series in test or train) if config.series else (),
     )
-
-
-def _continues(series: Series, past: Series | None) -> bool:
-    """Whether the series begins where the other ends, give or take a missing row."""
-    if past is None:
-        return False
-    return bool(0 <= series.times[0] - past.times[-1] <= 2 * np.diff(past.times).max())
 
 
 def _hold_out(
@@ -156,7 +144,7 @@ def _begins(series: Series, length: int | None) -> RowIndices:
     return np.arange(0, len(series) - 1, length or len(series))
 
 
-def _starts(train: list[Series], model: ModelConfig) -> Tensor:
+def _starts(train: list[Series], model: ModelConfig, normalized: bool) -> Tensor:
     """Guess the state at which each segment begins, as (segments, 1 or 2, targets).
 
     A network's unmeasured entries begin as the measured ones were a little earlier: a delay
@@ -165,8 +153,10 @@ def _starts(train: list[Series], model: ModelConfig) -> Tensor:
     """
     delays = [0.0]
     if model.field == "mlp" and model.augment:
-        scale = Scale.fit(np.vstack([series.states for series in train]))
-        delays.append(np.pi / 2 * _time_to_change(train, scale))
+        change = 1.0  # which normalizing has made the unit of time
+        if not normalized:
+            change = _time_to_change(train, Scale.fit(np.vstack([x.states for x in train])))
+        delays.append(np.pi / 2 * change)
     guesses = []
     for series in train:
         times = series.times[_begins(series, model.segment), None] - delays
@@ -180,7 +170,8 @@ def _case(series: Series, past: Series | None, model: ModelConfig) -> tuple[Seri
 
     Without a past, it is given its own first rows, and at least half are left to score.
     """
-    if past is not None and (past := past[: past.times.searchsorted(series.times[0])]).is_measured:
+    past = past if past and _continues(series, past) else None
+    if past and (past := past[: past.times.searchsorted(series.times[0])]).is_measured:
         size = past.states.shape[1] + model.augment
         *_, latest = windows(past.times, past.states, model.start_rows, size)
         return past.then(series), latest._replace(end=len(past) + len(series))
@@ -189,16 +180,29 @@ def _case(series: Series, past: Series | None, model: ModelConfig) -> tuple[Seri
     return series, Window(0, 0, int(given), len(series))
 
 
+def _continues(series: Series, past: Series) -> bool:
+    """Whether the series begins where the other ends. A test file's may only share its name."""
+    return bool(0 <= series.times[0] - past.times[-1] <= 2 * np.diff(past.times).max())
+
+
 def to_forecast(cases: Sequence[tuple[Series, Window]]) -> SeriesSplit:
     """Batch windows. The rows that one is given are `known`, and are not among its targets."""
     packed = _pack([series[w.begin : w.end] for series, w in cases])
-    masks = [torch.arange(w.begin, w.end) < w.given for _, w in cases]
-    states, given = packed.targets, torch.cat(masks)[:, None]
+    masks = [np.arange(w.begin, w.end) < w.given for _, w in cases]
+    states, given = packed.targets, torch.tensor(np.concatenate(masks))[:, None]
     return replace(
         packed, targets=states.where(~given, torch.nan), known=states.where(given, torch.nan)
     )
 
 
-def _with_naive(cases: Sequence[tuple[Series, Window]], naive: NaiveForecaster) -> SeriesSplit:
+def _scored(
+    held: Sequence[Series], earlier: Sequence[Series], model: ModelConfig, naive: NaiveForecaster
+) -> SeriesSplit:
+    """Batch held-out series with their naive forecasts. One may continue an `earlier` one."""
+    names, pasts = {series.name for series in held}, dict[str, Series]()
+    for part in earlier:  # A series' end may be among them too, as the validation split.
+        if part.name in names:
+            pasts[part.name] = pasts[part.name].then(part) if part.name in pasts else part
+    cases = [_case(series, pasts.get(series.name), model) for series in held]
     guesses = [naive(series.times, series.states[: w.given])[w.begin :] for series, w in cases]
     return replace(to_forecast(cases), naive=torch.tensor(np.concatenate(guesses)).float())
