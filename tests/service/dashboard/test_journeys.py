@@ -140,9 +140,10 @@ def test_a_time_series_goes_from_its_file_to_forecasts(browser, server, tmp_path
         expect(page.get_by_text(f"2 test series at step {job['step']}")).to_be_visible()
         expect(card(page, "Forecasts of celsius")).to_contain_text("% of its spread")
         drawn = traces(page, "Forecasts of celsius")
-        assert [trace["name"] for trace in drawn] == ["given", "measured", "forecast"] * 2
+        names = ["given", "measured", "baseline", "forecast"]
+        assert [trace["name"] for trace in drawn] == names * 2
         assert drawn[1]["x"][-1].startswith("2026-03-01T09:5")
-        assert drawn[2]["y"][-1] == pytest.approx(drawn[1]["y"][-1], abs=2)
+        assert drawn[3]["y"][-1] == pytest.approx(drawn[1]["y"][-1], abs=2)
 
         minutes = np.array([0, 5, 10, 30, 50])
         times = [f"2026-03-01 09:{minute:02}" for minute in minutes]
