@@ -13,7 +13,9 @@ expect.set_options(timeout=60_000)
 
 
 def guarded(folder, *flags, **options):
-    return Server(folder, *flags, env=os.environ | {"HALTODE_TOKEN": TOKEN}, **options)
+    # Jobs share the cores with a browser, and threads that wait for each other would crawl.
+    environment = os.environ | {"HALTODE_TOKEN": TOKEN, "OMP_NUM_THREADS": "1"}
+    return Server(folder, *flags, env=environment, **options)
 
 
 @contextmanager
