@@ -81,7 +81,7 @@ def _training(commands: Commands) -> None:
 def _predicting(commands: Commands) -> None:
     add = commands["predict"].add_argument
     add("model", metavar="MODEL", help="a model file, or the folder of a run")
-    add("input", metavar="INPUT", help="a CSV, Parquet, NPZ, NPY or IDX file")
+    add("input", metavar="INPUT", help="a CSV, Excel, JSON, Parquet, NPZ, NPY or IDX file")
     add("--out", type=Path, metavar="FILE", help="default: standard output")
     add("--batch-size", type=_size, default=256, metavar="N", help="default: 256")
     add("--device", default="cpu", help="default: cpu")
@@ -91,6 +91,10 @@ def _predicting(commands: Commands) -> None:
     )
     text = "the decimal mark of numbers that can be read both ways, such as 1,234"
     add("--decimal", choices=["point", "comma"], help=text)
+    text = "rows to leave out, numbered as in messages, such as 2,14"
+    add("--skip-rows", type=_rows, default=[], metavar="N,…", help=text)
+    text = "also write the input's columns, with its separator and decimal mark"
+    add("--with-inputs", action="store_true", help=text)
     text = "the solver's tolerance, in place of the model's; a looser one takes less work"
     add("--rtol", type=_positive, metavar="X", help=text)
     text = "when a row stops if it has not halted, in place of the model's"
@@ -198,6 +202,10 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number of zero or more")
     return int(text)
+
+
+def _rows(text: str) -> list[int]:
+    return [_count(part.strip()) for part in text.strip("[]").split(",")]
 
 
 def _size(text: str) -> int:

@@ -79,17 +79,19 @@ def predict(options: Namespace) -> bool:
     with lasting_imports():
         from haltode.training.artifacts import tables
         from haltode.training.prediction import load
+        from haltode.training.tabulating import tabulate
 
     out: Path | None = options.out
     if out is not None and out.exists():
         raise HaltodeError(f"{out} exists already. Choose another --out, or remove it.")
     model = load(options.model, options.device)
-    keys = ("batch_size", "seed", "skip_failed", "decimal", "rtol", "t_max")
-    how = {key: getattr(options, key) for key in keys}
-    columns, notices = model._tabulate(model.predict(options.input, **how))
-    for notice in notices:
+    table = model._read(options.input, options.decimal, options.skip_rows)
+    keys = ("batch_size", "seed", "skip_failed", "rtol", "t_max")
+    prediction = model._predict(table, **{key: getattr(options, key) for key in keys})
+    for notice in prediction.notices:
         display.say(f"Notice: {notice}", aside=True)
-    text = tables.as_json_lines(columns) if options.json else tables.as_csv(columns)
+    tabulated = tabulate(model, prediction, options.with_inputs)
+    text = tables.as_json_lines(tabulated.columns) if options.json else tabulated.as_csv()
     if out is None:
         print(text, end="", flush=True)
     else:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import chardet
 
@@ -14,16 +14,19 @@ PARTIAL = ".partial"
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 
-def encoding_of(raw: bytes) -> str:
-    """Python's name for the encoding. For bytes that do not look like text, it is UTF-8."""
-    found = chardet.detect(
+class Decoded(NamedTuple):
+    text: str
+    encoding: str
+
+
+def decode_text(raw: bytes) -> Decoded:
+    """Raises `UnicodeError` if the bytes are not text."""
+    encoding = chardet.detect(
         raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, compat_names=False
-    )
-    return found["encoding"] or "utf-8"
-
-
-def decode_text(raw: bytes) -> str:
-    return raw.decode(encoding_of(raw))
+    )["encoding"]
+    if encoding is None:
+        raise UnicodeError("The bytes are not text.")
+    return Decoded(raw.decode(encoding), encoding)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

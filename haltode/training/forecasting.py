@@ -6,11 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from haltode.errors import DataError
 from haltode.models.network import Result
 from haltode.training.config.schema import Config
+from haltode.training.data.features import THE_MODEL
+from haltode.training.data.remarks import Remarks, known_extent
 from haltode.training.data.series import Series, series_for
 from haltode.training.data.series_splits import to_forecast
-from haltode.training.data.signature import Signature
+from haltode.training.data.signature import Scale, Signature
 from haltode.training.data.table import Table
 from haltode.training.data.windows import Window, windows
 from haltode.training.records import counted
@@ -20,15 +23,14 @@ def forecasts(
     model: nn.Module,
     config: Config,
     signature: Signature,
-    table: Table,
+    remarks: Remarks,
     size: int,
-    reasons: dict[int, str],
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Result]]:
     """Yield each batch's table rows, the sample and time index of each row, and the result.
 
-    Args:
-        reasons: Gets the index of each row that no batch has, with why it cannot be predicted.
+    A row that no batch has is entered in `remarks`, with why it cannot be predicted.
     """
+    table, reasons = remarks.table, remarks.reasons
     entries, device = len(signature.targets) + config.model.augment, next(model.parameters()).device
     solves = [
         (series, window)
@@ -36,7 +38,9 @@ def forecasts(
         for window in windows(series.times, series.states, config.model.start_rows, entries)
     ]
     if not solves:
-        return
+        first = min(reasons)
+        raise DataError(f"{table.source}, row {table.rows[first]}: {reasons[first]}")
+    _check_values(signature, remarks)
     _note_guesses(table, solves, signature.targets, entries)
     every = to_forecast(solves)
     for chosen in every.batches(size):
@@ -47,6 +51,20 @@ def forecasts(
             torch.cat([torch.arange(w.first, w.end) - w.begin for _, w in some]),
             model(batch.inputs, batch.known),
         )
+
+
+def _check_values(signature: Signature, remarks: Remarks) -> None:
+    table, scale, states = remarks.table, signature.scale, signature.target_scale
+    assert scale is not None and states is not None
+    both = Scale(mean=scale.mean + states.mean, std=scale.std + states.std)
+    extent = known_extent(signature.extent, both)
+    assert extent is not None
+    _, *names = signature.columns
+    for name, low, high in zip(names, extent.low, extent.high, strict=True):
+        values = table.numbers(table.find(name, THE_MODEL))
+        remarks.check(name, values, [low], [high])
+        if name not in signature.targets:
+            remarks.filled_in(name, values, "from the neighbouring rows")
 
 
 def _note_guesses(

@@ -1,12 +1,13 @@
 """A saved model, and its predictions."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
@@ -16,17 +17,20 @@ from haltode.core.solution import Status
 from haltode.errors import ModelError, SolveError
 from haltode.models.effort import with_effort
 from haltode.models.network import Network, Result
+from haltode.models.trajectory import Trajectory
 from haltode.options import check_count, check_number
 from haltode.training.artifacts import model_file
 from haltode.training.data import readers
 from haltode.training.data.features import inputs_for
+from haltode.training.data.remarks import Remarks
 from haltode.training.data.signature import Label, Mark
-from haltode.training.data.table import Table
+from haltode.training.data.table import Reading, Table
 from haltode.training.devices import choose_device
 from haltode.training.files import write_atomically
 from haltode.training.forecasting import forecasts
 from haltode.training.losses import classes_of, gives_logits, output_width
-from haltode.training.records import MODEL_FILE, OutputColumn, with_nulls
+from haltode.training.raw_modules import RawField, RawNetwork
+from haltode.training.records import MODEL_FILE
 
 # The fused engine holds only a tile of rows at a time, and each call has a cost of its own. So once
 # a table has had this many batches, it gets as many in a call. Not with noise, which goes by batch.
@@ -44,7 +48,14 @@ class Prediction:
     halted: Bool[Tensor, " rows"]  # false where the row ran to `t_max`
     evaluations: Int64[Tensor, " rows"]  # of the field
     failed: Bool[Tensor, " rows"]
+    notes: list[str | None] = field(repr=False)  # why a row failed, or else what to beware of
+    notices: list[str]  # what was left out, filled in or not predicted, in all
     _table: Table = field(repr=False, compare=False)
+
+    @property
+    def rows(self) -> list[int]:
+        """Each row's number in the input, as messages give it."""
+        return self._table.rows.tolist()
 
 
 class TrainedModel:
@@ -75,14 +86,25 @@ class TrainedModel:
         model, shape = self._config.model, tuple(self._signature.shape)
         return f"TrainedModel({model.kind}, {self._signature.task}, inputs of shape {shape})"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    @cached_property
+    def raw_module(self) -> nn.Module:
+        """`module`, with the same weights, for values in the data's own units."""
+        if isinstance(self.module, Trajectory):
+            return RawField(self.module, self._signature)
+        assert isinstance(self.module, Network)
+        return RawNetwork(self.module, self._signature, self.standardise)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model, with the weights that `module` has now, so that `load` can read it.
 
         Args:
-            path: A file, which is replaced if it exists; or an existing folder to put one in.
+            path: A file, or an existing folder to put one in.
+            overwrite: Replace the file if it exists. Otherwise that is an error.
         """
         content = model_file.encode(self.module.state_dict(), self._metadata, {})
         file = _file_at(path)
+        if file.exists() and not overwrite:
+            raise ModelError(f"{file} exists already. Choose another path, or pass overwrite=True.")
         try:
             write_atomically(file, content)
         except OSError as error:
@@ -92,10 +114,9 @@ class TrainedModel:
         """Turn raw inputs, in any form that `predict` takes, into a tensor for `module`."""
         if not isinstance(self.module, Network):
             raise ModelError("A trajectory's module takes whole series. Use `predict`.")
-        table, case_sensitive = self._read(inputs, decimal), self._config.data.case_sensitive
+        table, case_sensitive = self._read(inputs, decimal, ()), self._config.data.case_sensitive
         return inputs_for(self._signature, table, case_sensitive).to(self._device)
 
-    @torch.no_grad()
     def predict(
         self,
         inputs: Any,
@@ -104,53 +125,93 @@ class TrainedModel:
         seed: int = 0,
         skip_failed: bool = False,
         decimal: Mark | None = None,
+        skip_rows: Sequence[int] = (),
         rtol: float | None = None,
         t_max: float | None = None,
     ) -> Prediction:
         """Predict from raw inputs, which are standardised as in training.
 
+        Each of the result's `notices` is also given as a warning.
+
         Args:
             inputs: An array or tensor with a row for each sample; a data frame or a mapping of
-                columns; or the path of a CSV, Parquet, NPZ or NPY file.
+                columns; or the path of a CSV, Excel, JSON, Parquet, NPZ or NPY file.
             seed: Fixes an SDE's noise.
             skip_failed: Mark a row whose solve fails, instead of raising `SolveError`.
             decimal: "point" or "comma", for a file whose numbers can be read both ways, if not
                 as in training.
+            skip_rows: Rows to leave out, numbered as in messages.
             rtol: The solver's tolerance, in place of the one in training. `atol` changes by the
                 same factor.
             t_max: The time at which a row stops if it has not halted, in place of the model's.
         """
+        table = self._read(inputs, decimal, skip_rows)
+        prediction = self._predict(table, batch_size, seed, skip_failed, rtol, t_max)
+        for notice in prediction.notices:
+            warnings.warn(notice, stacklevel=2)
+        return prediction
+
+    @torch.no_grad()
+    def _predict(
+        self,
+        table: Table,
+        batch_size: int = 256,
+        seed: int = 0,
+        skip_failed: bool = False,
+        rtol: float | None = None,
+        t_max: float | None = None,
+    ) -> Prediction:
         check_count("batch_size", batch_size)
         check_count("seed", seed, least=0)
         for name, value in (("rtol", rtol), ("t_max", t_max)):
             if value is not None:
                 check_number(name, value)
-        module, table = with_effort(self.module, rtol, t_max), self._read(inputs, decimal)
-        outputs, time, halted, evaluations, status = self._gather(module, table, batch_size, seed)
+        module, remarks = with_effort(self.module, rtol, t_max), Remarks(table)
+        outputs, time, halted, evaluations, status = self._gather(module, remarks, batch_size, seed)
         failed = ~outputs.isfinite().all(1)
-        if not skip_failed and (bad := failed.nonzero()[:, 0].tolist()):
-            code = int(status[bad[0]])
-            cause = Status(code) if code > Status.EVENT else Status.NONFINITE
+        unsolved = [row for row in failed.nonzero()[:, 0].tolist() if row not in remarks.reasons]
+        causes = [
+            Status(code if code > Status.EVENT else Status.NONFINITE).name
+            for code in status[unsolved].tolist()
+        ]
+        if unsolved and not skip_failed:
             raise SolveError(
-                f"The solve failed for {len(bad):,} of the rows of {table.source}, first for row "
-                f"{table.rows[bad[0]]} ({cause.name}). They may lie far outside the training "
-                "data. To predict the others, pass skip_failed=True, or --skip-failed.",
-                bad,
+                f"The solve failed for {len(unsolved):,} of the rows of {table.source}, first for "
+                f"row {table.rows[unsolved[0]]} ({causes[0]}). They may lie far outside the "
+                "training data. To predict the others, pass skip_failed=True, or --skip-failed.",
+                unsolved,
             )
+        for row, cause in zip(unsolved, causes, strict=True):
+            remarks.reasons[row] = f"The solve failed ({cause})."
         if clock := self._signature.clock:
             time *= clock.unit
-        meaning = self._interpret(outputs, failed)
-        return Prediction(*meaning, time, halted, evaluations, failed, table)
+        outputs, labels, probabilities = self._interpret(outputs, failed)
+        return Prediction(
+            outputs=outputs,
+            labels=labels,
+            probabilities=probabilities,
+            halt_time=time,
+            halted=halted,
+            evaluations=evaluations,
+            failed=failed,
+            notes=remarks.notes(),
+            notices=remarks.notices(),
+            _table=table,
+        )
 
     def _gather(
-        self, module: nn.Module, table: Table, batch_size: int, seed: int
+        self, module: nn.Module, remarks: Remarks, batch_size: int, seed: int
     ) -> tuple[Tensor, ...]:
         """Returns each row's outputs, time, whether it halted, evaluations and status."""
-        rows, width = len(table), output_width(self._config.loss, self._signature)
+        rows, width = len(remarks.table), output_width(self._config.loss, self._signature)
         outputs, time = torch.full((rows, width), torch.nan), torch.full((rows,), torch.nan)
         halted = torch.zeros(rows, dtype=torch.bool)
         evaluations, status = torch.zeros(2, rows, dtype=torch.int64)
-        for places, sample, step, result in self._solve(module, table, batch_size, seed):
+        if isinstance(module, Network):
+            batches = self._solve(module, remarks, batch_size, seed)
+        else:
+            batches = forecasts(module, self._config, self._signature, remarks, batch_size)
+        for places, sample, step, result in batches:
             evaluations[places] = result.stats.evaluations.cpu()[sample]
             status[places] = result.status.cpu()[sample]
             if result.solved is not None:
@@ -162,44 +223,42 @@ class TrainedModel:
             time[places], halted[places] = result.time.cpu()[sample], result.halted.cpu()[sample]
         return outputs, time, halted, evaluations, status
 
-    def _read(self, inputs: Any, decimal: Mark | None, source: str | None = None) -> Table:
+    def _read(
+        self, inputs: Any, decimal: Mark | None, skip_rows: Sequence[int], source: str | None = None
+    ) -> Table:
         if decimal is not None:
             check_choice("decimal", decimal, Mark)
-        if isinstance(inputs, Table):
-            return inputs
+        for row in skip_rows:
+            check_count("Each of skip_rows", row, least=0)
         data, signature = self._config.data, self._signature
-        decimal, marks = decimal or data.decimal, data.na_values
-        if isinstance(inputs, str | os.PathLike):
-            wanted = list(self.features or ())
-            if clock := signature.clock:
-                wanted += filter(None, [clock.time, clock.series, *self.targets])
-            return readers.read_file(
-                os.fspath(inputs),
-                wanted,
-                decimal,
-                source,
-                na_values=marks,
-                trained=signature.notation,
-            )[-1]
-        read = readers.from_columns if readers.is_table(inputs) else readers.from_array
-        return replace(read(inputs, "the input"), decimal=decimal, na_values=marks)
+        reading = Reading(
+            decimal or data.decimal, data.na_values, skip_rows, signature.notation, "skip_rows"
+        )
+        if not isinstance(inputs, str | os.PathLike):
+            return readers.from_values(inputs, "the input", reading)
+        wanted = signature.columns
+        if signature.clock and signature.clock.series:
+            wanted.append(signature.clock.series)
+        return readers.read_file(os.fspath(inputs), wanted, reading, source, accept_json=True)[-1]
 
     def _solve(
-        self, module: nn.Module, table: Table, size: int, seed: int
+        self, module: Network, remarks: Remarks, size: int, seed: int
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Result]]:
         """Yield each batch's table rows, the sample and time index of each row, and the result."""
-        if isinstance(module, Network):
-            inputs = inputs_for(self._signature, table, self._config.data.case_sensitive)
-            start = number = 0
-            while start < len(table):
-                places = torch.arange(start, min(start + size, len(table)))
-                result = module(inputs[places].to(self._device), seed << 32 | number)
-                yield places, (sample := torch.arange(len(places))), sample, result
-                start, number = start + size, number + 1
-                if number == _JOINED and result.stats.engine == "fused" and inputs.ndim == 2:
-                    size *= 1 if self._config.model.noise else _JOINED
-            return
-        yield from forecasts(module, self._config, self._signature, table, size, {})
+        case_sensitive = self._config.data.case_sensitive
+        inputs = inputs_for(self._signature, remarks.table, case_sensitive, remarks)
+        if self._signature.images and self._config.data.normalize:
+            remarks.check_pixels(inputs.numpy(), float(module.mean.mean()), float(module.std.max()))
+        usable = torch.ones(len(inputs), dtype=torch.bool)
+        usable[list(remarks.reasons)] = False
+        rows, start, number = usable.nonzero()[:, 0], 0, 0
+        while start < len(rows):
+            places = rows[start : start + size]
+            result = module(inputs[places].to(self._device), seed << 32 | number)
+            yield places, (sample := torch.arange(len(places))), sample, result
+            start, number = start + size, number + 1
+            if number == _JOINED and result.stats.engine == "fused" and inputs.ndim == 2:
+                size *= 1 if self._config.model.noise else _JOINED
 
     def _interpret(
         self, outputs: Tensor, failed: Tensor
@@ -219,40 +278,6 @@ class TrainedModel:
             return outputs, None, probabilities
         picks = zip(classes_of(outputs).tolist(), failed.tolist(), strict=True)
         return outputs, [None if bad else self.classes[i] for i, bad in picks], probabilities
-
-    def _tabulate(self, prediction: Prediction) -> tuple[list[OutputColumn], list[str]]:
-        """The columns that `haltode predict` prints, and the notices that go with them."""
-        table, clock = prediction._table, self._signature.clock
-        columns: list[OutputColumn] = [("row", table.rows)]
-        for name in filter(None, (clock.series, clock.time) if clock else ()):
-            for own in table.matching(name):
-                columns.append((name, list(table.cells(own))))
-        if prediction.labels is not None:
-            columns.append(("label", prediction.labels))
-        if prediction.probabilities is not None:
-            names = [f"probability_{name}" for name in self.classes or self.targets]
-            columns += zip(names, _digits(prediction.probabilities.T), strict=True)
-        elif self.classes is None:
-            columns += zip(self.targets, _digits(prediction.outputs.T), strict=True)
-        else:
-            scored = self.classes[-prediction.outputs.shape[1] :]
-            names = [f"score_{name}" for name in scored]
-            columns += zip(names, _digits(prediction.outputs.T), strict=True)
-        if clock is None:
-            columns.append(("halt_time", _digits(prediction.halt_time[None])[0]))
-            columns.append(("halted", prediction.halted.tolist()))
-            columns.append(("evaluations", prediction.evaluations.tolist()))
-        notices = list(table.notices)
-        if failures := int(prediction.failed.sum()):
-            notices.append(f"Rows whose solve failed are empty: {failures:,}.")
-        return columns, notices
-
-
-def _digits(columns: Tensor) -> list[list[float | None]]:
-    """Round each number to the fewest digits that identify it in its dtype. NaN becomes None."""
-    rows = columns.numpy()
-    rounded = (row if row.dtype == np.float64 else row.astype(bytes).astype(float) for row in rows)
-    return list(map(with_nulls, rounded))
 
 
 def _file_at(path: str | os.PathLike[str]) -> Path:

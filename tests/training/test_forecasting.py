@@ -2,13 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 from support.runs import run, write_csv
 
 import haltode
-from haltode.training.artifacts import model_file
-from haltode.training.data.readers import from_columns
-from haltode.training.forecasting import forecasts
 
 OMEGA = 0.3
 
@@ -31,11 +27,9 @@ def folder(tmp_path_factory):
 
 def solved(folder, columns):
     """The rows that are predicted, why the others are not, and the notices."""
-    saved, reasons = model_file.load(folder / "model.safetensors"), {}
-    table = from_columns(columns, "the input")
-    batches = forecasts(saved.model, saved.config, saved.signature, table, 256, reasons)
-    rows = torch.cat([torch.zeros(0), *(rows for rows, *_ in batches)])
-    return sorted(rows.tolist()), reasons, table.notices
+    found = haltode.load(folder).predict(columns)
+    reasons = {row: found.notes[row] for row in found.failed.nonzero()[:, 0].tolist()}
+    return (~found.failed).nonzero()[:, 0].tolist(), reasons, found.notices
 
 
 def test_each_empty_row_follows_from_the_latest_measurements_before_it(folder):
@@ -67,4 +61,5 @@ def test_a_series_that_cannot_be_predicted_has_a_reason_and_spares_the_others(fo
     causes = ["no measured state"] * 2 + ["one row"] + ["the same time"] * 2 + ["not named"]
     assert sorted(reasons) == [2, 3, 4, 5, 6, 7]
     assert all(cause in reasons[row] for row, cause in enumerate(causes, 2))
-    assert solved(folder, {"day": [0, 1], "y": [np.nan, np.nan]})[0] == []
+    with pytest.raises(haltode.HaltodeError, match=r"row 0.*no measured state"):
+        solved(folder, {"day": [0, 1], "y": [np.nan, np.nan]})

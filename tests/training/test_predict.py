@@ -69,7 +69,7 @@ def test_columns_are_found_by_name_in_whatever_holds_them(classifier, tmp_path, 
     [
         ({"length": [1], "site": ["north"]}, "names the column 'width', which the input lacks"),
         ({"length": [1], "width": [1], "site": ["nort"]}, "row 0, column 'site'.*mean 'north'"),
-        ({"length": [1, 1], "width": [1, None], "site": ["north"] * 2}, "row 1, column 'width'"),
+        ({"length": [1], "width": [None], "site": ["north"]}, "row 0, column 'width'"),
         ({"length": [1, 1], "width": [1], "site": ["north"]}, "one entry for each row"),
         (np.ones((2, 4)), "name the columns"),
         ([], "has no rows"),

@@ -18,6 +18,7 @@ from haltode.training.data.named_files import UploadedFiles
 
 _MOST_CHECKED_BYTES = 128 << 20  # Reading more would keep a submission waiting for too long.
 _READING_KEYS = {"name", "path", "test_path", "decimal", "na_values", "targets"}
+_READING_KEYS |= {"skip_rows", "test_skip_rows"}
 
 
 class Inspector:

@@ -1,11 +1,13 @@
 """The bodies of requests and replies, as the OpenAPI schema describes them."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from fastapi import Query
 from pydantic import BaseModel, Field
 
 from haltode.training.config.schema import json_schema
+from haltode.training.config.values import RowNumber
 from haltode.training.records import State
 
 
@@ -83,7 +85,17 @@ class WorkerView(BaseModel):
 
 class Predictions(BaseModel):
     predictions: list[dict[str, Any]]
-    notices: list[str]
+    notices: list[str] = Field(description="What was left out, filled in or not predicted.")
+    first_forecast: int | None = Field(
+        default=None,
+        description="Of a trajectory, the index at which the rows without a measurement begin.",
+    )
+
+
+SkipRows = Annotated[
+    tuple[RowNumber, ...],
+    Query(max_length=1000, description="Rows to leave out, numbered as in messages."),
+]
 
 
 class ShippedConfig(BaseModel):

@@ -1,9 +1,10 @@
 // The page of one upload: how it is read, what each column is for, and the config that follows.
 // The choices in the address are the config's `data` keys, so the server takes them as they are.
 
+import { aboutAFile } from "./advice.js";
 import { create, get, newKey, retrying } from "./api.js";
-import { action, attempt, count, fill, h, heading, select } from "./dom.js";
-import { decimalChoice, notes, rowsTable } from "./files.js";
+import { action, attempt, count, counted, fill, h, heading, select } from "./dom.js";
+import { decimalChoice, notes, offerWaysOut, rowsTable, rowsToSkip, skipped } from "./files.js";
 import { uploadName } from "./uploads.js";
 import { choices, choose, chosen, remembered } from "./view.js";
 
@@ -35,27 +36,39 @@ export async function uploadPage(root, signal, id) {
   const upload = await retrying(signal, () => get(path, signal));
   const [summary, columns, config] = [h("span.faint"), h("div"), h("div")];
   const [readingNote, configNote] = [h("p.note.bad"), h("p.note.bad")];
-  const kind = remembered("kind", select("Kind of data", KINDS), () => {
-    for (const key of KEYS) if (key !== "targets") choose(key, []);
-    show();
-  });
+  const kind = remembered("kind", select("Kind of data", KINDS), show);
   const decimal = remembered("decimal", decimalChoice(), read);
   const dates = remembered("time_format", select("Dates", DATES), read);
+  const skip = Object.assign(rowsToSkip(), { value: chosen("skip_rows").join(", ") });
+  skip.onchange = read;
+  const controls = { decimal, time_format: dates, skip_rows: skip };
+  const withWaysOut = (text, tag) => offerWaysOut(h(tag, {}, aboutAFile(text)), controls);
   let [preview, asking] = [null, new AbortController()];
+
+  // The address keeps the roles of both kinds of data, and a config takes those of one.
+  function dataKeys() {
+    const keys = choices();
+    for (const key of KEYS) if (!(key in ROLES[kind.value])) keys.delete(key);
+    return keys;
+  }
 
   // Only the latest question counts: asking drops the answer to the one before.
   function ask(route) {
     asking.abort();
     asking = new AbortController();
     const wanted = AbortSignal.any([signal, asking.signal]);
-    return retrying(wanted, () => get(`${path}/${route}?${choices()}`, wanted));
+    return retrying(wanted, () => get(`${path}/${route}?${dataKeys()}`, wanted));
   }
 
   async function read() {
     fill(summary, "Reading…");
     [columns, config, configNote].forEach((part) => fill(part));
     preview = null;
-    await attempt(readingNote, async () => (preview = await ask("preview")));
+    await attempt(readingNote, async () => {
+      choose("skip_rows", skipped(skip));
+      preview = await ask("preview");
+    });
+    offerWaysOut(readingNote, controls);
     if (readingNote.textContent) fill(summary);
     show();
   }
@@ -66,11 +79,11 @@ export async function uploadPage(root, signal, id) {
     if (preview.columns.length >= MOST_COLUMNS) shown.push(preview.columns.at(-1)); // Often the target.
     const hidden = preview.columns.length - shown.length;
     const rows = Array.from({ length: Math.max(...shown.map(({ first }) => first.length)) });
-    fill(summary, `${count(preview.rows)} rows, ${count(preview.columns.length)} columns`);
+    fill(summary, `${counted(preview.rows, "row")}, ${counted(preview.columns.length, "column")}`);
     fill(
       columns,
-      notes(preview.notices),
-      preview.columns.map(({ problem }) => problem && h("p.note.bad", {}, problem)),
+      preview.notices.map((notice) => withWaysOut(notice, "p.note")),
+      preview.columns.map(({ problem }) => problem && withWaysOut(problem, "p.note.bad")),
       notes(hidden ? [`${count(hidden)} columns before the last are not shown.`] : []),
       h("p.faint", {}, HINTS[kind.value]),
       rowsTable(
@@ -101,7 +114,7 @@ export async function uploadPage(root, signal, id) {
   }
 
   function assign(name, role) {
-    for (const key of KEYS) {
+    for (const key of KEYS.filter((key) => key in ROLES[kind.value])) {
       const others = chosen(key).filter((other) => other !== name);
       if (key !== role) choose(key, others);
       else choose(key, ONLY_ONE.includes(key) ? [name] : [...others, name]);
@@ -122,13 +135,14 @@ export async function uploadPage(root, signal, id) {
         config,
         heading(
           "A config to start from",
-          h("a.button", { href: `#/data/${id}/edit?${choices()}` }, "Edit it first"),
+          h("a.button", { href: `#/data/${id}/edit?${dataKeys()}` }, "Edit it first"),
           action("Train", configNote, train, "button.primary"),
         ),
         h("pre.card", {}, text),
-        notes(notices.filter((notice) => !preview.notices.includes(notice))),
+        notices.map((text) => !preview.notices.includes(text) && withWaysOut(text, "p.note")),
       );
     });
+    offerWaysOut(configNote, controls);
     waiting.remove();
   }
 
@@ -136,7 +150,7 @@ export async function uploadPage(root, signal, id) {
   fill(
     root,
     h("div.row", {}, h("h1", {}, uploadName(upload)), summary),
-    h("div.row.filters", {}, kind, decimal, dates),
+    h("div.row.filters", {}, kind, decimal, dates, skip),
     readingNote,
     columns,
     configNote,

@@ -48,8 +48,8 @@ def read_history(path: Path) -> History:
 
 def _records(file: Path) -> list[Record]:
     try:
-        lines = decode_text(file.read_bytes()).splitlines(keepends=True)
-    except UnicodeDecodeError:
+        lines = decode_text(file.read_bytes()).text.splitlines(keepends=True)
+    except UnicodeError:
         raise HaltodeError(f"{file} is not text. Name the --out folder of a run.") from None
     records = []
     for number, line in enumerate(lines, 1):

@@ -3,23 +3,27 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from haltode.training.data.numerals import is_number
 from haltode.training.records import OutputColumn, Record, encode
 
 
-def as_csv(columns: Sequence[OutputColumn]) -> str:
-    rows = zip(*(values for _, values in columns), strict=True)
-    return "".join(csv_lines([_names(columns), *rows]))
+def as_csv(
+    columns: Sequence[OutputColumn], separator: str = ",", decimal_commas: bool = False
+) -> str:
+    values = (map(_with_a_comma, cells) if decimal_commas else cells for _, cells in columns)
+    rows = zip(*values, strict=True)
+    return "".join(csv_lines(chain([_names(columns)], rows), separator))
 
 
-def csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+def csv_lines(rows: Iterable[Iterable[object]], separator: str = ",") -> Iterator[str]:
     """Yield CSV text in chunks of many lines."""
     rows = iter(rows)
     while some := list(islice(rows, 1000)):
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in some)
+        writer = csv.writer(text, delimiter=separator, lineterminator="\n")
+        writer.writerows(map(_cell, row) for row in some)
         yield text.getvalue()
 
 
@@ -40,6 +44,10 @@ def _names(columns: Sequence[OutputColumn]) -> list[str]:
             name += "_"
         names[name] = None
     return list(names)
+
+
+def _with_a_comma(value: object) -> object:
+    return str(value).replace(".", ",") if isinstance(value, float) else value
 
 
 def _cell(value: object) -> object:

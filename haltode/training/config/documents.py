@@ -140,7 +140,7 @@ def _decode(raw: bytes) -> Any:
     if len(raw) > MOST_BYTES:
         raise _unreadable(f"it is larger than {MOST_BYTES:,} bytes")
     try:
-        text = decode_text(raw)
+        text = decode_text(raw).text
         try:
             return json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError:
@@ -148,7 +148,7 @@ def _decode(raw: bytes) -> Any:
             return _load_yaml(text.replace("\N{NO-BREAK SPACE}", " "))
     except ConfigError:
         raise
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise _unreadable("it is not text. Save it as UTF-8") from None
     except RecursionError:
         raise _unreadable(_TOO_DEEP) from None
@@ -186,7 +186,7 @@ def _wrongly_indented(text: str, stop: int) -> ConfigError | None:
 def lines_of(raw: bytes, fields: Iterable[str]) -> dict[str, int]:
     """The line number of each dotted key in a document, or of its section if the key is absent."""
     try:
-        root = yaml.compose(decode_text(raw).replace("\N{NO-BREAK SPACE}", " "), _Loader)
+        root = yaml.compose(decode_text(raw).text.replace("\N{NO-BREAK SPACE}", " "), _Loader)
     except (yaml.YAMLError, ConfigError):  # JSON with tabs is not valid YAML.
         return {}
     lines = {}

@@ -69,6 +69,16 @@ def _of_data(data: DataConfig) -> list[ConfigRule]:
             f"This goes with a file of your own, and {name} is not one. Remove it.",
         ),
         (
+            data.skip_rows and name != "file",
+            "data.skip_rows",
+            f"This goes with a file of your own, and {name} is not one. Remove it.",
+        ),
+        (
+            data.test_skip_rows and not data.test_path,
+            "data.test_skip_rows",
+            "These are rows of data.test_path, which is not set. Remove them, or set it.",
+        ),
+        (
             data.fallback and not name.startswith("mnist"),
             "data.fallback",
             f"{data.fallback} cannot stand in for {name}. Set the fallback to null.",

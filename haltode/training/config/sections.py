@@ -23,6 +23,7 @@ from haltode.training.config.values import (
     NonNegative,
     Options,
     Positive,
+    RowNumbers,
     Seed,
     StemName,
     Width,
@@ -37,8 +38,8 @@ class DataConfig(ConfigSection):
     name: DatasetName
     """A named dataset, `file`, or a registered name. It is `file` if there is a `path`."""
     path: Word | None = None
-    """A CSV, Parquet or NPZ file, the folder of a named dataset, or on a server `upload:ID`. A
-    relative path starts from the working directory."""
+    """A CSV, Excel, Parquet or NPZ file, the folder of a named dataset, or on a server
+    `upload:ID`. A relative path starts from the working directory."""
     test_path: Word | None = None
     """A file to test on."""
     options: Options = {}
@@ -87,6 +88,10 @@ class DataConfig(ConfigSection):
     na_values: MissingMarks | None = None
     """The marks of a missing value, in place of the usual ones such as `NA`. An empty cell is
     always missing."""
+    skip_rows: RowNumbers = []
+    """Rows of the file to leave out, numbered as in errors."""
+    test_skip_rows: RowNumbers = []
+    """The same, of `test_path`."""
     case_sensitive: bool = False
     """Whether `Setosa` and `setosa` are two labels or categories."""
     time: Word | None = None

@@ -99,6 +99,8 @@ Widths = Annotated[list[Width], Field(max_length=64)]
 Title = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
 Word = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 Columns = Annotated[list[Word], BeforeValidator(_as_list)]
+RowNumber = Annotated[int, Field(ge=0, lt=2**32), NUMBER]
+RowNumbers = Annotated[list[RowNumber], Field(max_length=1000), BeforeValidator(_as_list)]
 MissingMarks = Annotated[
     list[Annotated[str, AfterValidator(_printable)]],
     Field(max_length=100),

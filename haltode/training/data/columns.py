@@ -1,16 +1,19 @@
-"""A column of text, packed so that it takes no more memory than it did in its file."""
+"""A column of text, which Arrow holds and works on."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, compress, islice
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import compute
 
-BETWEEN = "\0"  # No cell has this in it.
-_BLOCK_ROWS, _BLOCKS_AT_ONCE, _SAMPLE = 4096, 16, 1000
+from haltode.training.data.signature import Mark, Numbers
+
+Mask = NDArray[np.bool_]
+_ROWS_AT_ONCE = 1000
 
 
 class Text(NamedTuple):
@@ -23,70 +26,79 @@ class Text(NamedTuple):
         return int(np.argmax(self.codes == value))
 
 
+@dataclass(frozen=True, eq=False)
 class Cells:
-    """A column's cells as they were written. Each block is one string, with `BETWEEN` its cells."""
+    """A column's cells as they were written, without the spaces around them."""
 
-    def __init__(self, blocks: list[str]) -> None:
-        self.blocks = blocks
+    array: pa.ChunkedArray
+    mark: Mark | None = None  # known if the numbers came as numbers, and we wrote them out
 
     @classmethod
     def of(cls, cells: Iterable[object]) -> Self:
-        texts, blocks = (_text(cell).replace(BETWEEN, "") for cell in cells), []
-        while some := list(islice(texts, _BLOCK_ROWS)):
-            blocks.append(BETWEEN.join(some))
-        return cls(blocks)
-
-    def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(map(split, self.blocks))
+        cells = list(cells)
+        mark: Mark | None = None
+        if any(isinstance(cell, float | np.floating) and cell % 1 > 0 for cell in cells):
+            mark = "point"
+        return cls(pa.chunked_array([list(map(_text, cells))], pa.string()), mark)
 
     def __len__(self) -> int:
-        return sum(block.count(BETWEEN) + 1 for block in self.blocks)
+        return len(self.array)
+
+    def __getitem__(self, row: int) -> str:
+        return self.array[row].as_py()
+
+    def __iter__(self) -> Iterator[str]:
+        for part in self.parts():
+            yield from part.array.to_pylist()
 
     def parts(self) -> Iterator[Self]:
-        """Yield the column a few blocks at a time, so that working on it takes little memory."""
-        for start in range(0, len(self.blocks), _BLOCKS_AT_ONCE):
-            yield type(self)(self.blocks[start : start + _BLOCKS_AT_ONCE])
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield replace(self, array=self.array.slice(start, _ROWS_AT_ONCE))
 
-    def has(self, part: str) -> bool:
-        return any(part in block for block in self.blocks)
+    def select(self, rows: NDArray[np.intp]) -> Self:
+        """Some rows, in rising order. A run of them is not copied."""
+        if len(rows) and rows[-1] - rows[0] < len(rows):
+            return replace(self, array=self.array.slice(rows[0], len(rows)))
+        return replace(self, array=self.array.take(rows))
 
-    def select(self, kept: NDArray[np.bool_]) -> Self:
-        blocks, end = [], 0
-        for block in self.blocks:
-            own = kept[end : (end := end + block.count(BETWEEN) + 1)]
-            if own.any():
-                blocks.append(block if own.all() else BETWEEN.join(compress(split(block), own)))
-        return type(self)(blocks)
+    def equal(self, text: str) -> Mask:
+        return compute.equal(self.array, text).to_numpy()
 
-    def sample(self, having: Sequence[str] = ("",)) -> Counter[str]:
-        """Count the cells until a thousand differ, or only those `having` one of some parts."""
-        counts: Counter[str] = Counter()
-        for block in self.blocks:
-            if any(part in block for part in having):
-                cells = split(block)
-                while len(counts) < _SAMPLE and (some := list(islice(cells, _SAMPLE))):
-                    counts.update([x for x in some if any(map(x.__contains__, having))])
-            if len(counts) >= _SAMPLE:
-                break
-        return counts
+    def search(self, pattern: str) -> Mask:
+        return compute.match_substring_regex(self.array, pattern).to_numpy()
 
     @cached_property
     def text(self) -> Text:
-        seen: dict[str, int] = {}
-        codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in self), np.intp)
-        return Text(list(seen), codes)
+        values = self.array.unique()
+        return Text(values.to_pylist(), compute.index_in(self.array, values).to_numpy().astype(int))
 
+    @cached_property
+    def with_marks(self) -> list[str]:
+        """The first different cells that have a point or a comma."""
+        return self.array.filter(self.search("[.,]")).unique()[:_ROWS_AT_ONCE].to_pylist()
 
-Column = Cells | NDArray[Any]
-
-
-def split(block: str) -> Iterator[str]:
-    return map(str.strip, block.split(BETWEEN))
+    def plain_numbers(self, mark: Mark, blanks: Collection[str]) -> Numbers | None:
+        """The values, if each cell is blank or has only a sign, digits, a mark and an exponent."""
+        values, marks, end = np.empty(len(self)), pa.array(blanks, pa.string()), 0
+        for cells in self.array.chunks:
+            cells = compute.if_else(compute.is_in(cells, marks), None, cells)
+            if mark == "comma":
+                cells = compute.replace_substring(cells, ".", "?")  # It would group digits.
+                cells = compute.replace_substring(cells, ",", ".")
+            try:
+                part = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            except pa.ArrowInvalid:
+                return None
+            if np.isfinite(part).sum() + cells.null_count < len(part):
+                return None
+            start, end = end, end + len(part)
+            values[start:end] = part
+        return values
 
 
 def _text(cell: object) -> str:
     if isinstance(cell, float | np.floating):
         return "" if np.isnan(cell) else str(cell).removesuffix(".0")
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    return "" if cell is None else str(cell)
+    if not isinstance(cell, bytes):  # JSON can hold half of a surrogate pair, and Arrow cannot.
+        cell = str("" if cell is None else cell).encode(errors="backslashreplace")
+    return cell.decode(errors="backslashreplace").strip()

@@ -13,10 +13,11 @@ from haltode.training.config.schema import Config
 from haltode.training.config.sections import DataConfig
 from haltode.training.data import generated, samples, series_splits
 from haltode.training.data.images import load_images
-from haltode.training.data.named_files import UploadedFiles, read_tables
+from haltode.training.data.named_files import UploadedFiles, read_tables, reading_of
 from haltode.training.data.readers import from_columns, is_table
+from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Dataset, hold_out
-from haltode.training.data.table import Table
+from haltode.training.data.table import Table, heading
 
 _DATASETS: dict[str, Callable[[DataConfig, int], Dataset]] = {
     **dict.fromkeys(("mnist", "mnist_5k", "fashion_mnist", "cifar10"), load_images),
@@ -27,7 +28,10 @@ _DATASETS: dict[str, Callable[[DataConfig, int], Dataset]] = {
 _SERIES = {"cosine": generated.cosine, "pendulum": generated.pendulum}
 
 
-def load_dataset(config: Config, uploads: UploadedFiles | None = None) -> Dataset:
+def load_dataset(
+    config: Config, uploads: UploadedFiles | None = None, trained: Signature | None = None
+) -> Dataset:
+    """`trained` is the signature of the weights that the run starts from, if it has any."""
     data, uploads = config.data, uploads or UploadedFiles()
     seed = config.data_seed
     random = np.random.default_rng([seed, 1])  # Split with another stream than the data's.
@@ -44,10 +48,25 @@ def load_dataset(config: Config, uploads: UploadedFiles | None = None) -> Datase
     if data.time is not None:
         found = series_splits.from_tables(data, config.model, tables, random)
     else:
-        found = samples.from_tables(data, config.loss.weights, tables, random)
+        found = samples.from_tables(data, config.loss.weights, tables, random, trained)
+    if trained is not None:
+        found = replace(found, signature=_spelled_like(found.signature, trained))
     if uploads.names and data.name == "file":  # A name is for messages, and may not be unique.
         found = replace(found, source=" and ".join(data.paths.values()))
     return found.noting(*(notice for table in tables for notice in table.notices))
+
+
+def _spelled_like(signature: Signature, trained: Signature) -> Signature:
+    """Name the columns as `trained` does, where a heading differs only in its spelling."""
+    names = [*(feature.name for feature in trained.features or ()), *trained.targets]
+    spellings = {heading(name): name for name in names} | {name: name for name in names}
+
+    def spelled(name: str) -> str:
+        return spellings.get(name) or spellings.get(heading(name), name)
+
+    features = [x.model_copy(update={"name": spelled(x.name)}) for x in signature.features or ()]
+    targets = list(map(spelled, signature.targets))
+    return signature.model_copy(update={"features": features, "targets": targets})
 
 
 def _divide(data: Dataset, config: DataConfig, random: np.random.Generator) -> Dataset:
@@ -75,7 +94,7 @@ def _registered(config: DataConfig, seed: int, uploads: UploadedFiles) -> list[T
                 "and for testing."
             )
         table = from_columns(found, f"the dataset {config.name}" + f" ({name})" * split)
-        tables.append(replace(table, decimal=config.decimal, na_values=config.na_values))
+        tables.append(replace(table, reading=reading_of(config)))
     return tables
 
 

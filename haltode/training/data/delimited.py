@@ -1,134 +1,181 @@
-"""From untidy CSV to a table of cells, without its titles, comments and repeated headers."""
+"""From the text of a CSV file to its cells. Arrow splits it, at the separator that fits best."""
 
-import csv
 import re
-import reprlib
-from array import array
-from collections import defaultdict
 from collections.abc import Sequence
+from statistics import mean
+from typing import Any, NamedTuple
 
-import numpy as np
+import pyarrow as pa
+from pyarrow import compute, csv
 
 from haltode.errors import DataError
-from haltode.training.data.columns import BETWEEN, Cells
-from haltode.training.data.layout import Layout, find_layout, trimmed
-from haltode.training.data.margins import TOTAL, note_left_out
-from haltode.training.data.rows import Pieces, Row, regular_blocks
-from haltode.training.data.table import Table
-from haltode.training.files import encoding_of
+from haltode.training.data.columns import Cells
+from haltode.training.data.header import FIRST_ROWS, find_header, first_rows
+from haltode.training.data.sheet import Sheet
+from haltode.training.data.table import Reading
 
-_PIECE, _PIECE_OF_A_COLUMN = 1 << 18, 1 << 10  # characters
-_WORD = re.compile(r'"[^"]*"|\S+')
+_SEPARATORS = "\t;|, "  # In order of preference: later ones are likelier to be inside a cell.
+_SAMPLE = 1 << 17  # characters
+_BLOCK, _BLOCK_PER_COLUMN = 1 << 20, 1 << 9  # bytes that Arrow takes at once. A row must fit.
+_LINE_END = re.compile(r"\r\n?|\n|\Z")
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_WORD = re.compile(rf"^# \S+|{_QUOTED}(?!\S)|\S+")  # NumPy writes `# ` before its header.
 
 
-def read(
-    content: bytes, source: str, wanted: Sequence[str], named: bool | None = None
-) -> tuple[Table, Row | None]:
-    """Returns the cells, in columns called 1, 2, …, and the header. See `find_layout`."""
-    encoding = encoding_of(content.rstrip(b"\x1a"))  # DOS ends a file with that.
-    pieces = Pieces(content, encoding, source)
-    if (layout := find_layout(text := pieces.read(_PIECE), wanted, named)) is None:
-        pieces.rows(text, ",", 1)  # An open quote may have hidden the rows.
-        raise DataError(f"{source} has no rows.")
+class Delimited(NamedTuple):
+    """A CSV file that is ready to be split."""
 
-    separator, header, first, width = layout
-    heading, body = next(filter(None, header or ()), "#"), _Body(layout, source)
-    start, numbers, blocks = 1, array("I"), [list[str]() for _ in range(width)]
-    while text:
-        if start > first and (found := regular_blocks(text, separator, width, heading)):
-            end = start + found[0].count(BETWEEN) + 1
-            numbers.frombytes(np.arange(start, end, dtype=np.uintc).tobytes())
-            start = end
-        else:
-            rows = pieces.rows(text, separator, start)
-            kept = {n: row for n, line in enumerate(rows, start) if (row := body.take(n, *line))}
-            found = [BETWEEN.join(cells) for cells in zip(*kept.values(), strict=True)]
-            numbers.extend(kept)
-            start += len(rows)
-        for column, block in zip(blocks, found, strict=False):
-            column.append(block)
-        text = pieces.read(max(_PIECE, _PIECE_OF_A_COLUMN * width))
-    if not numbers:
-        raise DataError(f"{source} has a header in row {first}, and no rows below it.")
+    source: str
+    content: bytes  # in UTF-8, with tabs if the separator is a space
+    separator: str
+    width: int
 
-    columns = {str(place): Cells(column) for place, column in enumerate(blocks, 1)}
-    table = Table(source, columns, numbers, named=False, separator=separator)
-    if encoding == "cp1252":
-        table.note(
-            f"{source} is not valid UTF-8, and is read as Windows-1252. If letters come out "
-            "wrong, such as Ã© for é, save it again as UTF-8."
+
+def examine(text: str, source: str, wanted: Sequence[str], reading: Reading) -> Delimited:
+    text = text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "")  # Joined files have several BOMs.
+    lines = re.match(rf"(?:\s*+[^\r\n]*+){{1,{FIRST_ROWS}}}", text)
+    end = _LINE_END.search(text, _SAMPLE)
+    assert lines and end
+    sample = text[: min(lines.end(), end.end())] + "\n"
+    fits = {x: _fit(sample, x, source, wanted, reading) for x in _SEPARATORS}
+    separator = max(fits, key=lambda x: fits[x][0])
+    _, width = fits[separator]
+    text = _tidied(text, separator, source, width)
+    _check_quotes(text, separator.replace(" ", "\t"), source)
+    return Delimited(source, text.encode(), separator, width)
+
+
+def as_sheet(file: Delimited) -> Sheet:
+    columns, _ = _split(file.content, file.separator, file.source, file.width)
+    # `""` is how a row with one missing value is written, so as not to be an empty line.
+    written = len(columns) == 1 and compute.equal(columns[0], "").fill_null(False).to_numpy()
+    return Sheet(file.source, _cells(columns), file.separator, written)
+
+
+def _fit(
+    sample: str, separator: str, source: str, wanted: Sequence[str], reading: Reading
+) -> tuple[tuple[float, ...], int]:
+    """A score that puts the wanted names first and even rows next, and the table's width."""
+    columns, widths = _split(_tidied(sample, separator, source, 0).encode(), separator, source, 1)
+    if not (rows := first_rows(_cells(columns), reading.skip_rows)):
+        return (), 1
+    header = find_header(rows, wanted, reading.named)
+    width = len(header.names or max((rows[n] for n in rows if n >= header.row), key=len))
+    even = {n: width in (len(row), widths.get(n)) for n, row in rows.items()}
+    splits = width > 1 and mean(n in widths for n in rows if n >= header.row) > 0.5
+    evenness = mean(1 if even[n] else 0.5 * (len(row) < width) for n, row in rows.items())
+    return (header.found, splits, evenness), width
+
+
+def _split(
+    content: bytes, separator: str, source: str, width: int
+) -> tuple[list[pa.ChunkedArray], dict[int, int]]:
+    """Every line's cells, with nulls for empty ones; and how many each has that exceeds `width`."""
+    wider: dict[int, int] = {}
+
+    def note(row: Any) -> str:
+        wider[row.number] = row.actual_columns
+        return "skip"
+
+    names = [str(place) for place in range(width)]
+    lines = max(content.count(b"\n"), content.count(b"\r"))
+    if width * lines > 10 * (len(content) + _BLOCK):
+        raise DataError(f"A row of {source} has {width:,} cells, and most have few. Remove it.")
+    reading = csv.ReadOptions(use_threads=False, column_names=names)
+    block = max(_BLOCK, len(content) // 64, _BLOCK_PER_COLUMN * width)
+    reading.block_size = block if lines > FIRST_ROWS else len(content) + 1
+    parsing = csv.ParseOptions(delimiter=separator.replace(" ", "\t"), newlines_in_values=True)
+    parsing.ignore_empty_lines = False
+    parsing.pad_short_rows = True
+    parsing.invalid_row_handler = note
+    as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), null_values=[""])
+    as_text.strings_can_be_null = True
+    as_text.quoted_strings_can_be_null = False
+    try:
+        table = csv.read_csv(pa.BufferReader(content or b"\n"), reading, parsing, as_text)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"A row of {source} is over 1 MB long. Save it as Parquet or NPZ."
+        ) from None
+    if wider:
+        del table
+        return _split(content, separator, source, max(wider.values()))[0], wider
+    return table.columns, wider
+
+
+def _cells(columns: list[pa.ChunkedArray]) -> list[Cells]:
+    """Empties `columns` as it goes, so that the file is not held twice."""
+    cells = []
+    while columns:
+        written = columns.pop().fill_null("")
+        trimmed = compute.utf8_trim_whitespace(written)
+        cells.append(Cells(written if trimmed.equals(written) else trimmed))
+    return cells[::-1]
+
+
+def _tidied(text: str, separator: str, source: str, width: int) -> str:
+    """The text as Arrow can split it."""
+    if separator == " ":
+        text, separator = _with_tabs(text, source, width), "\t"
+    elif ' "' in text:
+        text = re.sub(rf"(?<![^{separator}\r\n]) *+({_QUOTED}?)", r"\1", text)
+    return separator + text if _has_row_names(text, separator) else text
+
+
+def _has_row_names(text: str, separator: str) -> bool:
+    """R quotes text but not numbers, and begins each row with a name that has no heading."""
+    lines = re.sub(_QUOTED, '"', text[:_SAMPLE]).splitlines()[:FIRST_ROWS]
+    rows = [line.split(separator) for line in lines if line]
+    if len(rows) < 2 or set(rows[0]) != {'"'} or set(rows[1]) == {'"'}:
+        return False
+    whole = rows[1:-1] or rows[1:]  # The last may be cut short.
+    return all(len(row) == len(rows[0]) + 1 and row[0] == '"' for row in whole)
+
+
+def _check_quotes(text: str, separator: str, source: str) -> None:
+    """Arrow would take all that follows an open quote for one cell."""
+    ends = rf"{separator}\r\n"
+    within_a_line = r'"(?:[^"\r\n]++|"")*+"'
+    sound = rf'(?:[^"]++|(?<=[^{ends}])"|{within_a_line}|{_QUOTED}(?= *(?![^{ends}])))*+'
+    found = re.match(sound, text)
+    if found and found.end() < len(text):
+        columns, widths = _split(f"{found[0]}_".encode(), separator, source, 1)
+        row = len(columns[0])
+        raise DataError(
+            f"{source}, row {row}, column {widths.get(row, 1)}: a quote opens here and is not "
+            "closed at the end of a cell. Close it, or remove it."
         )
-    for what, omitted in body.left_out.items():
-        note_left_out(table, what, omitted)
-    return table, header
 
 
-class _Body:
-    """Tells the rows of data from the others, which it lists in `left_out`."""
-
-    def __init__(self, layout: Layout, source: str) -> None:
-        self._layout, self._source = layout, source
-        self._full = ""  # the text of the last row that had every cell
-        self.left_out: dict[str, list[tuple[int, str]]] = defaultdict(list)
-
-    def take(self, number: int, cells: Row, text: str) -> Row | None:
-        """The row, padded to the table's width, if it is data."""
-        separator, header, first, width = self._layout
-        if not (row := trimmed(cells)):
-            return None
-        if number == first and header is not None:
-            self._full = text
-            return None
-        if what := self._besides_data(number, row, len(cells)):
-            self.left_out[what].append((number, next(filter(None, row))))
-            return None
-        if len(row) > width:
+def _with_tabs(text: str, source: str, width: int) -> str:
+    """Put a tab for each run of spaces. A line with under `width` cells keeps them in place."""
+    lines, full = _LINE_END.split(text), ""
+    for place, line in enumerate(lines):
+        cells = _WORD.findall(line)
+        if len(cells) == width:
+            full = line
+        elif full and 0 < len(cells) < width and not (cells := _aligned(line, full)):
             raise DataError(
-                f"{self._source}, row {number}, column {len(row)}: {reprlib.repr(row[-1])} is "
-                f"beyond the {width} columns of the header in row {first}. Put quotes around any "
-                f"cell that has {separator!r} in it, or name the column."
-            )
-        if len(row) == width:
-            self._full = text
-        elif separator == " " and not (row := _aligned(row, text, self._full, width)):
-            raise DataError(
-                f"{self._source}, row {number}: a cell is blank, and the spaces do not show which. "
+                f"{source}, row {place + 1}: a cell is blank, and the spaces do not show which. "
                 "Write NA in it, or save the file with commas."
             )
-        return row + [""] * (width - len(row))
-
-    def _besides_data(self, number: int, row: Row, cells: int) -> str | None:
-        if number < self._layout.first:
-            return "a title"
-        if row == self._layout.header:
-            return "the header again"
-        if row[0].startswith("#") and _is_comment(row, cells, self._layout):
-            return "a comment"
-        return "a summary" if len(row) > self._layout.width and TOTAL.fullmatch(row[0]) else None
+        lines[place] = "\t".join(cells)
+    return "\n".join(lines)
 
 
-def _is_comment(row: Row, cells: int, layout: Layout) -> bool:
-    if row[0] == "#":
-        return layout.separator == " " or len(row) == 1 or cells < layout.width
-    return row[0].startswith("# ") or cells == 1 < layout.width
-
-
-def _aligned(row: Row, text: str, full: str, width: int) -> Row:
-    """Put each cell of a short row in the column of the `full` line's cell that it stands under.
-
-    Returns no cells if that cannot be told.
-    """
-    if "  " not in full.strip() and len(apart := next(csv.reader([text], delimiter=" "))) == width:
+def _aligned(line: str, full: str) -> list[str]:
+    """Put each cell under the one of the `full` line that it overlaps, or else return none."""
+    above, gaps = [word.span() for word in _WORD.finditer(full)], _WORD.split(line)[:-1]
+    if "  " not in full.strip() and len(apart := line.split(" ")) == len(above):
         return apart
-    gaps = _WORD.split(text)[:-1]
-    if gaps == _WORD.split(full)[: len(gaps)] or "  " not in f" {text.rstrip()}":
-        return row
-    above = [word.span() for word in _WORD.finditer(full)][-width:]
-    placed = [""] * width
-    for cell, word in zip(row, _WORD.finditer(text), strict=False):
-        start, end = word.span()
-        under = [i for i, (a, b) in enumerate(above, width - len(above)) if a < end and start < b]
+    if gaps == _WORD.split(full)[: len(gaps)] or "  " not in f" {line.rstrip()}":
+        return _WORD.findall(line)
+    placed = [""] * len(above)
+    for word in _WORD.finditer(line):
+        under = [
+            i for i, (start, end) in enumerate(above) if start < word.end() and word.start() < end
+        ]
         if len(under) != 1 or placed[under[0]]:
             return []
-        placed[under[0]] = cell
+        placed[under[0]] = word[0]
     return placed

@@ -4,6 +4,8 @@ import math
 import reprlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -13,10 +15,11 @@ from torch import Tensor
 from haltode.choices import suggest
 from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig
-from haltode.training.data.signature import Feature, Numbers, Signature
+from haltode.training.data.quantities import NOT_A_NUMBER
+from haltode.training.data.remarks import Remarks, known_extent
+from haltode.training.data.signature import Feature, Numbers, Scale, Signature
 from haltode.training.data.table import Table, most_categories, spelling
 
-_NUMBERS_AT_ONCE = 1 << 17
 _STRAY = ".,;:!*'\""
 THE_MODEL = "The model"
 
@@ -54,26 +57,22 @@ def codes_in(
 ) -> NDArray[np.intp]:
     """Each row's index in `words`, or −1 where it has no value."""
     places = {spelling(word, case_sensitive): i for i, word in enumerate(words)}
-    text, found = table.text(name), []
+    text, found, problems = table.text(name), [], dict[int, str]()
     for i, value in enumerate(text.values):
         found.append(-1 if value in table.no_text else places.get(spelling(value, case_sensitive)))
         if found[-1] is None:
-            hint = suggest(value, words) if len(words) <= 30 else ""
-            problem = f"{reprlib.repr(value)} was not in the training data. {hint}"
-            raise table.error(name, text.first_row(i), problem.strip())
+            hint = suggest(value, words) if max(len(words), len(problems)) <= 30 else ""
+            problems[i] = f"{reprlib.repr(value)} was not in the training data. {hint}".strip()
+            found[-1] = -1
+    table.refuse(name, text.codes, problems, "Correct it,")
     return np.array(found, np.intp)[text.codes]
 
 
-def is_categorical(config: DataConfig, table: Table, name: str) -> bool:
-    declared = [table.find(given, "data.categorical") for given in config.categorical]
-    return name in declared or not table.is_numeric(name)
-
-
 def describe_feature(
-    config: DataConfig, tables: Sequence[Table], name: str, notices: list[str]
+    config: DataConfig, tables: Sequence[Table], name: str, categorical: bool, notices: list[str]
 ) -> Feature:
     table = tables[0]
-    if not is_categorical(config, table, name):
+    if not categorical and table.is_numeric(name):
         return Feature(name=name, width=math.prod(table.shape(name)))
     words = vocabulary(tables, name, config.case_sensitive, notices)
     if len(words) > most_categories(sum(map(len, tables))):
@@ -85,52 +84,54 @@ def describe_feature(
     return Feature(name=name, width=len(words), categories=words)
 
 
-def read_features(
-    table: Table, features: Sequence[Feature], case_sensitive: bool, complete: bool
-) -> Numbers:
-    """The features as one matrix. A missing value is NaN, or an error if `complete` is set."""
-    width, end = sum(feature.width for feature in features), 0
-    values = np.empty((len(table), width), order="F")  # It is filled and measured by column.
-    for feature in features:
-        name = table.find(feature.name, THE_MODEL)
-        if feature.categories is None:
-            part = table.numbers(name)
-        else:
-            codes = codes_in(table, name, feature.categories, case_sensitive)[:, None]
-            part = np.where(codes < 0, np.nan, codes == np.arange(feature.width))
-        if part.shape[1] != feature.width:
-            raise DataError(
-                f"{name!r} in {table.source} has {part.shape[1]} numbers in a row, and the "
-                f"training data had {feature.width}."
-            )
-        if complete:
-            require_values(table, name, part)
-        values[:, end : (end := end + feature.width)] = part
+def read_feature(table: Table, feature: Feature, case_sensitive: bool, complete: bool) -> Numbers:
+    """A matrix of the feature's width. A missing value is NaN, or an error if `complete` is set."""
+    name = table.find(feature.name, THE_MODEL)
+    if feature.categories is None:
+        values = table.numbers(name)
+    else:
+        codes = codes_in(table, name, feature.categories, case_sensitive)[:, None]
+        values = np.where(codes < 0, np.nan, codes == np.arange(feature.width))
+    if values.shape[1] != feature.width:
+        raise DataError(
+            f"{name!r} in {table.source} has {values.shape[1]} numbers in a row, and the "
+            f"training data had {feature.width}."
+        )
+    if complete:
+        require_values(table, name, values)
     return values
 
 
+def places(features: Sequence[Feature]) -> list[slice]:
+    """Where each feature's numbers are among a sample's inputs."""
+    ends = accumulate((feature.width for feature in features), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends)]
+
+
 def require_values(table: Table, name: str, values: Numbers) -> None:
-    if (missing := np.isnan(values).any(1)).any():
-        count = f" ({missing.sum():,} rows have none)" if missing.sum() > 1 else ""
-        raise table.error(
-            name,
-            missing.argmax(),
-            f"the value is missing{count}. Fill it in, or set data.missing: drop leaves such rows "
-            "out of training, and mean fills in features, also when predicting.",
-        )
+    if (missing := np.isnan(values).any(axis=1)).any():
+        advice = "Fill it in,"
+        if table.reading.for_training:
+            advice += (
+                " set `data.missing: drop` to train without such rows, set `data.missing: mean` "
+                "to fill in features,"
+            )
+        if missing.sum() > 1:
+            advice = f"{missing.sum():,} rows have none. {advice}"
+        table.refuse(name, missing, {True: "the value is missing."}, advice)
 
 
-def standardise(values: Numbers, signature: Signature) -> Tensor:
-    inputs = np.empty(values.shape, np.float32)
-    step = _NUMBERS_AT_ONCE // max(values.shape[1], 1) + 1  # This keeps the temporaries small.
-    for start in range(0, len(values), step):
-        part = values[start : start + step]
-        if signature.fill is not None:
-            part = np.where(np.isnan(part), signature.fill, part)
-        part = part if signature.scale is None else signature.scale.apply(part)
-        with np.errstate(over="ignore"):  # A value beyond float32 fails its own row's solve.
-            inputs[start : start + step] = part
-    return torch.from_numpy(inputs)
+def standardise(
+    values: Numbers, fill: list[float] | None, scale: Scale | None, out: NDArray[np.float32]
+) -> None:
+    """This uses up `values`. Taking one feature at a time saves holding them all in float64."""
+    if fill is not None:
+        np.copyto(values, fill, where=np.isnan(values))
+    if scale is not None:
+        values -= scale.mean
+        values /= scale.std
+    with np.errstate(over="ignore"):  # A value beyond float32 fails its own row's solve.
+        out[:] = values
 
 
 def read_images(table: Table, name: str, shape: Sequence[int] | None = None) -> Tensor:
@@ -168,8 +169,13 @@ def _features_in(table: Table, trained: list[Feature] | None) -> list[Feature]:
     return [f.model_copy(update={"name": name}) for f, name in zip(trained, names, strict=True)]
 
 
-def inputs_for(signature: Signature, table: Table, case_sensitive: bool) -> Tensor:
-    """Turn a table into the standardised inputs of a trained model."""
+def inputs_for(
+    signature: Signature, table: Table, case_sensitive: bool, remarks: Remarks | None = None
+) -> Tensor:
+    """Turn a table into the standardised inputs of a trained model.
+
+    With `remarks`, a row that cannot be used is entered there, and is no error.
+    """
     features, complete = _features_in(table, signature.features), signature.fill is None
     if signature.images and len(table.shape(features[0].name)) > 1:
         return read_images(table, features[0].name, signature.shape)
@@ -179,5 +185,18 @@ def inputs_for(signature: Signature, table: Table, case_sensitive: bool) -> Tens
             f"model takes {math.prod(signature.shape):,}. Give it a row for each sample, with "
             "the inputs alone."
         )
-    values = read_features(table, features, case_sensitive, complete)
-    return standardise(values, signature).view(-1, *signature.shape)
+    lenient = table if remarks is None else replace(table, reasons=remarks.reasons)
+    inputs, scale, fill = np.empty((len(table), width), np.float32), signature.scale, signature.fill
+    extent = known_extent(signature.extent, scale)
+    for feature, place in zip(features, places(features), strict=True):
+        values = read_feature(lenient, feature, case_sensitive, complete)
+        if remarks is not None:
+            remarks.filled_in(feature.name, values, "with the training mean")
+            if extent is not None and feature.categories is None:
+                remarks.check(feature.name, values, extent.low[place], extent.high[place])
+        standardise(values, fill and fill[place], scale and scale.part(place), inputs[:, place])
+    if remarks is not None and len(remarks.reasons) == len(table):
+        inputs_for(signature, table, case_sensitive)  # It raises the first of the reasons.
+    if remarks is not None and table.separator and NOT_A_NUMBER in remarks.reasons.get(0, ""):
+        inputs_for(signature, table.without(table.rows[1:]), case_sensitive)  # It may be units.
+    return torch.from_numpy(inputs).view(-1, *signature.shape)

@@ -10,7 +10,7 @@ from haltode.training import allowed
 from haltode.training.config.documents import UPLOAD
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.readers import read_file
-from haltode.training.data.table import Table
+from haltode.training.data.table import Reading, Table
 
 _OF_TRAINING_ALONE = ("ignore", "categorical")
 
@@ -44,20 +44,20 @@ class UploadedFiles(NamedTuple):
 
 def read_tables(config: DataConfig, uploads: UploadedFiles) -> list[Table]:
     """The training table, and the test table if there is one."""
-    wanted, tables = [name for _, name in config.columns], list[Table]()
-    for path in config.paths.values():
+    wanted = [name for key, name in config.columns if key != "targets" or config.targets]
+    tables: list[Table] = []
+    for key, path in config.paths.items():
+        reading = reading_of(config, key)._replace(trained=tables[0].notation() if tables else None)
         with uploads.pinned(path) as place:
-            tables += read_file(
-                place,
-                wanted,
-                config.decimal,
-                uploads.names.get(path, path),
-                na_values=config.na_values,
-                trained=tables[0].notation() if tables else None,
-            )
+            tables += read_file(place, wanted, reading, uploads.names.get(path, path))
     if len(tables) > 2:
         raise DataError("A file has its own training and test arrays. Remove data.test_path.")
     return tables
+
+
+def reading_of(config: DataConfig, path_key: str = "path") -> Reading:
+    key = path_key.replace("path", "skip_rows")
+    return Reading(config.decimal, config.na_values, getattr(config, key), skip_key=f"data.{key}")
 
 
 def target_names(config: DataConfig, table: Table) -> list[str]:

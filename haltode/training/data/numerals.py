@@ -3,16 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
-import numpy as np
-
-from haltode.training.data.columns import BETWEEN, Cells
-from haltode.training.data.signature import Mark, Numbers
+from haltode.training.data.signature import Mark
 
 # Among numbers, these mark a missing value in any letter case.
 BLANKS = {"", "na", "n/a", "#n/a", "<na>", "\\n", "nan", "null", "none", "?", "--", *"-.—–"}
-_CURRENCY = re.compile(r"^([-+]?)[$€£¥]\s*|\s*[$€£¥]$")
+_SYMBOL = re.compile("[$€£¥%]")
+_CURRENCY = re.compile(r"^([-+]?)[$€£¥]\s*|\s?[$€£¥]$")
 
 
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
@@ -21,12 +19,12 @@ def _pattern(mark: str, other: str) -> re.Pattern[str]:
 
 
 _PATTERNS: dict[Mark, re.Pattern[str]] = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
-_PLAIN = str.maketrans({"\N{MINUS SIGN}": "-", "\xa0": " ", "\N{NARROW NO-BREAK SPACE}": " "})
 
 
 def parse(cell: str, mark: Mark) -> float | None:
     """The cell's value, or None if it is not a finite number."""
-    if not (found := _PATTERNS[mark].fullmatch(_CURRENCY.sub(r"\1", cell.translate(_PLAIN)))):
+    bare = _CURRENCY.sub(r"\1", cell.replace("\N{MINUS SIGN}", "-"), count=1)
+    if not (found := _PATTERNS[mark].fullmatch(bare)):
         return None
     sign, whole, separator, fraction, exponent, percent = found.groups("")
     if not whole and not fraction:
@@ -35,38 +33,28 @@ def parse(cell: str, mark: Mark) -> float | None:
     return (value / 100 if percent else value) if math.isfinite(value) else None
 
 
-def parse_plain(cells: Cells, mark: Mark, blanks: Collection[str]) -> Numbers | None:
-    """A column's values if they are all plain, which Arrow reads far faster than `parse`."""
-    import pyarrow as pa  # A run that reads no file does without its memory.
-    from pyarrow import csv
-
-    if cells.has("\n") or cells.has("\r"):
-        return None
-    try:
-        lines = b"".join(f"{block}\n".replace(BETWEEN, "\n").encode() for block in cells.blocks)
-        table = csv.read_csv(
-            pa.BufferReader(lines),
-            csv.ReadOptions(use_threads=False, column_names=["x"]),
-            csv.ParseOptions(delimiter=";", quote_char=False, ignore_empty_lines=False),
-            csv.ConvertOptions(
-                column_types={"x": pa.float64()},
-                null_values=[x for cell in blanks for x in (cell, cell.upper(), cell.title())],
-                decimal_point="." if mark == "point" else ",",
-            ),
-            pa.system_memory_pool(),
-        )
-    except ValueError:
-        return None
-    # Unlike `to_numpy`, this does not load pandas.
-    values = np.vstack([np.asarray(x.to_tensor(null_to_nan=True)) for x in table.to_batches()])
-    return None if np.isinf(values).any() else values[:, 0]
+def symbol(number: str) -> str:
+    """A number's currency or percent sign, if it has one."""
+    return "".join(_SYMBOL.findall(number))
 
 
 def is_number(cell: str) -> bool:
     return any(parse(cell, mark) is not None for mark in _PATTERNS)
 
 
+def mostly_numbers(cells: Iterable[str]) -> bool:
+    """Whether at least half of the cells are numbers, of which there must be one."""
+    counts = Counter(map(is_number, cells))
+    return counts[True] >= max(counts[False], 1)
+
+
 def marks_in(cells: Iterable[str]) -> Counter[Mark]:
     """For each decimal mark, count the cells that are numbers only when read with that mark."""
     fitting = ([mark for mark in _PATTERNS if parse(cell, mark) is not None] for cell in cells)
     return Counter(marks[0] for marks in fitting if len(marks) == 1)
+
+
+def could_be_a_list(cell: str) -> bool:
+    """`1,2` may be one number or two, so it says little about a file's decimal mark."""
+    pair = re.fullmatch(r"([1-9]\d{0,8}),([1-9]\d{0,8})", cell)
+    return pair is not None and int(pair[1]) < int(pair[2])

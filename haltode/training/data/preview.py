@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig
 from haltode.training.data import dates
-from haltode.training.data.table import Table, heading, most_categories
+from haltode.training.data.counters import counts_the_rows
+from haltode.training.data.table import Table, most_categories
 from haltode.training.data.times import read_times
 
 _FIRST_ROWS, _LONGEST_CELL = 10, 80
-_NAMES_OF_IDENTIFIERS = ("id", "index", "row")
 
 ColumnType = Literal["number", "text", "time", "array"]
 
@@ -63,7 +63,7 @@ def _describe(column: ColumnView, table: Table, name: str, config: DataConfig) -
         values = table.numbers(name)[:, 0]
         column.first = ["" if np.isnan(x) else f"{x:.12g}" for x in values[:_FIRST_ROWS]]
         column.missing = int(np.isnan(values).sum())
-        if heading(name).split(" ")[-1] in _NAMES_OF_IDENTIFIERS and (np.diff(values) == 1).all():
+        if len(table.columns) > 2 and counts_the_rows(table, name):
             column.no_feature = "It counts the rows."
     else:
         column.type, (texts, codes) = "text", table.text(name)

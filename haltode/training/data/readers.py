@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import multimode
@@ -13,31 +14,33 @@ from typing import Any
 import numpy as np
 
 from haltode.errors import DataError
-from haltode.training.data import delimited, idx
-from haltode.training.data.columns import Cells, Column
-from haltode.training.data.margins import without_margins
-from haltode.training.data.signature import Mark, Notation
-from haltode.training.data.table import Table, named_columns
+from haltode.training.data import idx
+from haltode.training.data.json_rows import is_json, read_json
+from haltode.training.data.table import Column, Reading, Table, named_columns
+from haltode.training.files import decode_text
 
 _OF_A_SPLIT = re.compile(r"(train|test)_(.+)|(.+)_(train|test)", re.IGNORECASE)
+_ZIP, _OLD_EXCEL = (b"PK\3\4", b"PK\5\6"), b"\xd0\xcf\x11\xe0"
 
 
 def read_file(
     path: str | Path,
     wanted: Sequence[str],
-    decimal: Mark | None,
+    reading: Reading,
     source: str | None = None,
-    *,
-    na_values: Sequence[str] | None = None,
-    trained: Notation | None = None,
+    accept_json: bool = False,
 ) -> list[Table]:
     """Read one table, or two if the arrays are named like `x_train` and `x_test`.
 
     Args:
         wanted: The columns that will be asked for, if known. They tell a header from a title.
         source: What messages call the file, if not its path.
-        trained: How the training file was written, if this is one to test or predict on.
     """
+    # These load Arrow, which a run that reads no file does without.
+    import pyarrow as pa
+
+    from haltode.training.data import delimited, sheet, workbooks
+
     source = source or str(path)
     try:
         content = idx.unpack(Path(path).expanduser().read_bytes(), source)
@@ -45,16 +48,47 @@ def read_file(
         raise DataError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
     if content.startswith(b"PAR1"):
         tables = [_parquet(content, source)]
-    elif content.startswith((b"PK\3\4", b"PK\5\6", b"\x93NUMPY")):
+    elif content.startswith(_OLD_EXCEL) or _is_other_zip(content):
+        return [sheet.as_table(workbooks.read_workbook(content, source), wanted, reading)]
+    elif content.startswith((*_ZIP, b"\x93NUMPY")):
         tables = _numpy(content, source)
     elif content.startswith(b"\0\0\x08\x03"):
         tables = [from_array(idx.decode(content, 3, source), source)]
     else:
-        cells, header = delimited.read(content, source, wanted, trained.named if trained else None)
-        del content  # The cells take as much memory again.
-        cells = replace(cells, decimal=decimal, na_values=na_values, trained=trained)
-        return [without_margins(cells, header, wanted)]
-    return [replace(table, decimal=decimal, na_values=na_values) for table in tables]
+        try:
+            text, encoding = decode_text(content.rstrip(b"\x1a"))  # DOS ends a file with that.
+        except UnicodeError:
+            raise DataError(
+                f"{source} is not CSV, a workbook, Parquet or NPZ. Save it as one, with text in "
+                "UTF-8."
+            ) from None
+        if accept_json and is_json(text):
+            return [from_values(read_json(text, wanted), source, reading)]
+        del content  # Each of these takes as much memory as the file.
+        file = delimited.examine(text, source, wanted, reading)
+        del text
+        cells = delimited.as_sheet(file)
+        del file
+        table = sheet.as_table(cells, wanted, reading)
+        pa.default_memory_pool().release_unused()  # NumPy cannot use what Arrow keeps in reserve.
+        if encoding == "cp1252":
+            table.note(
+                f"{source} is not valid UTF-8, and is read as Windows-1252. If letters come out "
+                "wrong, such as Ã© for é, save it again as UTF-8."
+            )
+        return [table]
+    first, *others = (replace(table, reading=reading) for table in tables)
+    unskipped = reading._replace(skip_rows=(), skip_key="data.test_skip_rows")
+    return [first.without_skipped(), *(replace(table, reading=unskipped) for table in others)]
+
+
+def _is_other_zip(content: bytes) -> bool:
+    """Whether it is a zip file with something other than arrays in it."""
+    with suppress(zipfile.BadZipFile):
+        if content.startswith(_ZIP):
+            names = zipfile.ZipFile(io.BytesIO(content)).namelist()
+            return not all(name.endswith(".npy") for name in names)
+    return False
 
 
 def _numpy(content: bytes, source: str) -> list[Table]:
@@ -62,8 +96,6 @@ def _numpy(content: bytes, source: str) -> list[Table]:
         loaded = np.load(io.BytesIO(content), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return [from_array(loaded, source)]
-        if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
-            raise DataError(f"{source} is a workbook or an archive. Save its table as CSV.")
         arrays = dict(loaded)
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" not in str(error):
@@ -88,7 +120,7 @@ def _numpy(content: bytes, source: str) -> list[Table]:
 
 
 def _parquet(content: bytes, source: str) -> Table:
-    import pyarrow as pa  # It is slow to load, and nothing else needs it.
+    import pyarrow as pa
     from pyarrow import parquet
 
     try:
@@ -111,6 +143,12 @@ def _parquet(content: bytes, source: str) -> Table:
 def is_table(given: object) -> bool:
     """Whether `given` is a mapping of columns or a data frame."""
     return isinstance(given, Mapping) or (hasattr(given, "columns") and hasattr(given, "items"))
+
+
+def from_values(given: Any, source: str, reading: Reading) -> Table:
+    """Make a table from named columns, or else from an array."""
+    table = from_columns(given, source) if is_table(given) else from_array(given, source)
+    return replace(table, reading=reading).without_skipped()
 
 
 def from_array(array: Any, source: str) -> Table:
@@ -141,7 +179,8 @@ def _from_pairs(given: Iterable[tuple[Any, Any]], source: str) -> Table:
         name, problem = pairs[i][0], f"one entry for each row, but it has {lengths[i]:,}"
         pairs[i] = name, DataError(f"{name!r} in {source} must have {problem} for {rows:,}.")
     notices: list[str] = []
-    return Table(source, named_columns(pairs, source, notices), range(rows), notices=notices)
+    columns = named_columns(pairs, source, notices)
+    return Table(source, columns, np.arange(rows, dtype=np.uint32), notices=notices)
 
 
 def _column(cells: Any, what: str) -> Column:
@@ -159,6 +198,8 @@ def _column(cells: Any, what: str) -> Column:
     except (ValueError, TypeError):
         raise DataError(f"The rows of {what} must all be numbers of one shape.") from None
     if array.dtype.kind in "OUS" and array.ndim and array.size == len(array):
+        from haltode.training.data.columns import Cells
+
         return Cells.of(array.reshape(-1))
     if array.dtype.kind not in "biufmM" or not array.ndim or 0 in array.shape[1:]:
         raise DataError(

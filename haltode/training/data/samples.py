@@ -8,16 +8,18 @@ import torch
 
 from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig
+from haltode.training.data.counters import counts_the_rows
 from haltode.training.data.features import (
     describe_feature,
-    read_features,
+    places,
+    read_feature,
     read_images,
     standardise,
 )
 from haltode.training.data.named_files import target_names
-from haltode.training.data.signature import Feature, Numbers, Scale, Signature
+from haltode.training.data.signature import Extent, Feature, Numbers, Scale, Signature
 from haltode.training.data.splits import Dataset, RowIndices, Split, hold_out
-from haltode.training.data.table import Table
+from haltode.training.data.table import Table, heading
 from haltode.training.data.targets import entry_names, read_targets
 
 _DIFFICULTY = "data.difficulty"
@@ -28,11 +30,21 @@ def from_tables(
     losses: Collection[str],
     tables: Sequence[Table],
     random: np.random.Generator,
+    trained: Signature | None,
 ) -> Dataset:
-    """Build a dataset from one table, or from a training table and a test table."""
+    """Build a dataset from one table, or from a training table and a test table.
+
+    Args:
+        trained: Of the weights that the run starts from, whose features it must keep.
+    """
     first, notices = tables[0], list[str]()
     targets = target_names(config, first)
     names = _feature_names(config, first, targets)
+    categorical = {first.find(name, "data.categorical") for name in config.categorical}
+    if not config.features:
+        kept = {heading(feature.name) for feature in trained.features or ()} if trained else ()
+        doubtful = [x for x in names if x not in categorical and heading(x) not in kept]
+        names = _without_counters(first, names, doubtful)
     task, labels, answers = read_targets(config, losses, tables, notices)
     usable = ~np.isnan(answers).any(1)
     if images := len(names) == 1 and len(first.shape(names[0])) in (2, 3):
@@ -41,14 +53,12 @@ def from_tables(
         more = (read_images(t, t.find(names[0], first.source), shape) for t in tables[1:])
         inputs = torch.cat([inputs, *more])
     else:
-        features = [describe_feature(config, tables, name, notices) for name in names]
-        how = features, config.case_sensitive, config.missing == "error"
-        values = read_features(first, *how)
-        for table in tables[1:]:
-            values = np.vstack([values, read_features(table, *how)])
-        shape = [values.shape[1]]
-        if config.missing == "drop":
-            usable &= ~np.isnan(values).any(1)
+        features = [
+            describe_feature(config, tables, name, name in categorical, notices) for name in names
+        ]
+        shape = [sum(feature.width for feature in features)]
+        for feature in features if config.missing == "drop" else ():
+            usable &= ~np.isnan(_values(config, tables, feature)).any(1)
         if worded := [repr(feature.name) for feature in features if feature.categories]:
             notices.append(f"The text in {', '.join(worded)} is taken as categories.")
     if not usable.all():
@@ -64,22 +74,22 @@ def from_tables(
         features=features,
         targets=entry_names(first, targets),
         target_scale=Scale.fit(answers[train], config.normalize) if task == "regression" else None,
-        notation=first.notation(),
     )
     if not images:
-        signature = _with_statistics(signature, config, values, train, features)
-        inputs = standardise(values, signature)
-        del values  # The splits are about to copy the inputs.
+        inputs, signature = _standardised(signature, config, tables, features, train)
+    signature = signature.model_copy(update={"notation": first.notation()})
     if signature.target_scale:
         answers = signature.target_scale.apply(answers)
     elif task == "distribution":
         answers = answers / answers.sum(1, keepdims=True)
-    given = torch.tensor(np.nan_to_num(answers))
+    given = torch.from_numpy(np.nan_to_num(answers, copy=False))
     every = Split(inputs, given.float() if labels is None else given[:, 0].long())
     if config.difficulty is not None:
         every = replace(every, difficulty=_difficulty(config.difficulty, tables))
     return Dataset(
-        *(config.name, " and ".join(table.source for table in tables), signature),
+        config.name,
+        " and ".join(table.source for table in tables),
+        signature,
         train=every.take(train),
         test=every.take(test if len(test) else train),
         validation=every.take(validation) if len(validation) else None,
@@ -95,10 +105,23 @@ def _feature_names(config: DataConfig, table: Table, targets: list[str]) -> list
         ignored.add(name)
     if both := [name for name in targets if name in chosen]:
         raise DataError(f"{both[0]!r} is in data.features and is a target. Keep it in one.")
-    names = [name for name in chosen or table.columns if name not in (*targets, *ignored)]
+    ignored.update(targets)
+    names = [name for name in chosen or table.columns if name not in ignored]
     if not names:
         raise DataError(f"{table.source} has no column left to predict from. {table.listing()}")
     return names
+
+
+def _without_counters(table: Table, names: list[str], doubtful: list[str]) -> list[str]:
+    counters = {name for name in doubtful if counts_the_rows(table, name)}
+    if len(counters) == len(names):
+        return names
+    for name in sorted(counters):
+        table.note(
+            f"{name!r} counts the rows, so it is left out. To predict from it, list it in "
+            "data.features."
+        )
+    return [name for name in names if name not in counters]
 
 
 def _difficulty(given: str, tables: Sequence[Table]) -> torch.Tensor:
@@ -137,23 +160,45 @@ def _divide(
     return train, validation, test[: config.test_samples]
 
 
-def _with_statistics(
+def _values(config: DataConfig, tables: Sequence[Table], feature: Feature) -> Numbers:
+    complete = config.missing == "error"
+    parts = [read_feature(table, feature, config.case_sensitive, complete) for table in tables]
+    return np.vstack(parts) if len(parts) > 1 else parts[0]
+
+
+def _standardised(
     signature: Signature,
     config: DataConfig,
-    values: Numbers,
-    train: RowIndices,
+    tables: Sequence[Table],
     features: list[Feature],
-) -> Signature:
-    owners = [feature for feature in features for _ in range(feature.width)]
-    # One column at a time keeps the copies small.
-    if (empty := np.array([np.isnan(column)[train].all() for column in values.T])).any():
-        name = owners[empty.argmax()].name
-        raise DataError(f"The column {name!r} is empty in training. List it in data.ignore.")
-    numeric = np.array([config.normalize and owner.categories is None for owner in owners])
-    moments = (_moments(column[train], alone=len(owners) == 1) for column in values.T)
-    mean, std = np.array(list(moments)).reshape(-1, 2).T
-    fill = mean.tolist() if config.missing == "mean" else None
-    return signature.model_copy(update={"scale": Scale.of(mean, std, numeric), "fill": fill})
+    train: RowIndices,
+) -> tuple[torch.Tensor, Signature]:
+    """Every row's inputs, and the signature with the statistics of the training rows."""
+    inputs = np.empty((sum(map(len, tables)), *signature.shape), np.float32)
+    fill, mean, std, low, high = (list[float]() for _ in range(5))
+    for feature, place in zip(features, places(features), strict=True):
+        values = _values(config, tables, feature)
+        for column in values.T:
+            if np.isnan(column := column[train]).all():
+                problem = f"The column {feature.name!r} is empty in training"
+                raise DataError(f"{problem}. List it in data.ignore.")
+            low.append(float(np.nanmin(column)))
+            high.append(float(np.nanmax(column)))
+            centre, spread = _moments(column, alone=signature.shape == [1])
+            fill.append(float(centre))
+            std.append(spread)
+        scaled = config.normalize and feature.categories is None
+        scale = Scale.of(np.array(fill[place]), np.array(std[place]), scaled)
+        mean[place], std[place] = scale.mean, scale.std
+        standardise(
+            values, fill[place] if config.missing == "mean" else None, scale, inputs[:, place]
+        )
+    statistics = {
+        "scale": Scale(mean=mean, std=std),
+        "extent": Extent(low=low, high=high),
+        "fill": fill if config.missing == "mean" else None,
+    }
+    return torch.from_numpy(inputs), signature.model_copy(update=statistics)
 
 
 def _moments(column: Numbers, alone: bool) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from haltode.training.config.sections import DataConfig, ModelConfig
 from haltode.training.data.naive import NaiveForecaster
 from haltode.training.data.named_files import target_names
 from haltode.training.data.series import Series, ask_if_several, filled, read_series
-from haltode.training.data.signature import Clock, Feature, Scale, Signature, TimeForm
+from haltode.training.data.signature import Clock, Extent, Feature, Scale, Signature, TimeForm
 from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit, held_out, hold_out
 from haltode.training.data.table import Table
 from haltode.training.data.times import read_times, times_like_training
@@ -90,11 +90,13 @@ def _describe(config: DataConfig, train: list[Series]) -> Signature:
     origin, unit = float(min(series.times[0] for series in train)), 1.0
     if config.normalize:
         unit = _time_to_change(train, Scale.fit(states))
+    inputs = np.vstack([series.inputs for series in train])
     return Signature(
         task="trajectory",
         shape=[len(config.inputs)],
         features=[Feature(name=name) for name in config.inputs],
-        scale=Scale.fit(np.vstack([series.inputs for series in train]), config.normalize),
+        scale=Scale.fit(inputs, config.normalize),
+        extent=Extent.fit([*inputs.T, *states.T]),
         targets=config.targets,
         target_scale=Scale.fit(states, config.normalize),
         clock=Clock(time=config.time, series=config.series, origin=origin, unit=unit),

@@ -1,5 +1,6 @@
 """What a model takes and gives. It is saved with the model, so that it predicts on its own."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 import numpy as np
@@ -34,11 +35,27 @@ class Scale(BaseModel, frozen=True):
             mean=np.where(chosen, mean, 0).tolist(), std=np.where(chosen & varies, std, 1).tolist()
         )
 
+    def part(self, columns: slice) -> Self:
+        return type(self)(mean=self.mean[columns], std=self.std[columns])
+
     def apply(self, values: Numbers) -> Numbers:
         return (values - self.mean) / self.std
 
     def undo(self, values: Numbers) -> Numbers:
         return values * self.std + self.mean
+
+
+class Extent(BaseModel, frozen=True):
+    """The least and the greatest value of each column, in the training split."""
+
+    low: list[float]
+    high: list[float]
+
+    @classmethod
+    def fit(cls, columns: Iterable[Numbers]) -> Self:
+        """Each must have a value."""
+        ends = np.array([(np.nanmin(x), np.nanmax(x)) for x in columns]).reshape(-1, 2)
+        return cls(low=ends[:, 0].tolist(), high=ends[:, 1].tolist())
 
 
 class Feature(BaseModel, frozen=True):
@@ -68,6 +85,7 @@ class Notation(BaseModel, frozen=True):
     named: bool = True  # false if it had no header
     commas_between: str | None = None  # its separator, if its numbers had decimal commas
     times: TimeForm | None = None
+    symbols: dict[str, str] = {}  # the currency or percent sign of each column that had one
 
 
 class Signature(BaseModel, frozen=True):
@@ -77,6 +95,7 @@ class Signature(BaseModel, frozen=True):
     labels: list[Label] | None = None  # of the classes, unless they are just their numbers
     features: list[Feature] | None = None  # None for a dataset that has no columns
     scale: Scale | None = None  # of the features. Images are standardised by the model
+    extent: Extent | None = None  # of the features, and then of a trajectory's targets
     fill: list[float] | None = None  # the values that replace missing features, if any do
     targets: list[str] = []
     target_scale: Scale | None = None
@@ -86,6 +105,12 @@ class Signature(BaseModel, frozen=True):
     @property
     def images(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that an input to predict from must have, if it has names."""
+        names = [feature.name for feature in self.features or ()]
+        return names if self.clock is None else [self.clock.time, *names, *self.targets]
 
     @property
     def class_names(self) -> list[str]:

@@ -2,23 +2,26 @@
 
 import reprlib
 import unicodedata
-from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, islice
+from itertools import islice
 from operator import index
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from haltode.choices import suggest
 from haltode.errors import DataError
-from haltode.training.data import numerals
-from haltode.training.data.columns import BETWEEN, Cells, Column, Text
+from haltode.training.data import numerals, quantities
 from haltode.training.data.signature import Mark, Notation, Numbers, TimeForm
+
+if TYPE_CHECKING:  # Arrow is slow to load, so a run without text in a table does without it.
+    from haltode.training.data.columns import Cells, Text
+
+Column: TypeAlias = "Cells | NDArray[Any]"
 
 _MOST_LISTED = 30
 _MOST_CATEGORIES, _FEW = 1000, 5
@@ -36,8 +39,11 @@ def spelling(name: str, case_sensitive: bool = False) -> str:
 
 
 def heading(name: str) -> str:
-    """Normalise a column's name for matching. Underscores count as spaces, and 400.0 is 400."""
-    name = spelling(name.replace("_", " "))
+    """Normalise a column's name for matching. Underscores count as spaces, and 400.0 is 400.
+
+    NumPy writes `# ` before its header, so that does not count.
+    """
+    name = spelling(name.replace("_", " ")).removeprefix("# ")
     return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
 
 
@@ -56,7 +62,7 @@ class _LazyColumnErrors(dict[str, Any]):
 
 
 def named_columns(
-    pairs: Iterable[tuple[str, Column | DataError]], source: str, notices: list[str]
+    pairs: Iterable[tuple[str, "Column | DataError"]], source: str, notices: list[str]
 ) -> Mapping[str, Column]:
     """Gather columns by name. Using one that is an error, or that shares its name, raises."""
     columns = _LazyColumnErrors()
@@ -68,39 +74,104 @@ def named_columns(
     return columns
 
 
+class Reading(NamedTuple):
+    """What the user, or the training file, has settled about how a file is read."""
+
+    decimal: Mark | None = None  # for numbers that can be read both ways
+    na_values: Sequence[str] | None = None  # the marks of a missing value, if not the usual ones
+    skip_rows: Sequence[int] = ()
+    trained: Notation | None = None  # of the training file, if this is another
+    skip_key: str = "data.skip_rows"  # the setting that `skip_rows` came from
+
+    @property
+    def named(self) -> bool | None:
+        return self.trained.named if self.trained else None
+
+    @property
+    def trained_commas(self) -> str | None:
+        return self.trained.commas_between if self.trained else None
+
+    @property
+    def trained_symbols(self) -> Mapping[str, str]:
+        return self.trained.symbols if self.trained else {}
+
+    @property
+    def for_training(self) -> bool:
+        return self.skip_key.startswith("data.")
+
+    def key(self, name: str) -> str:
+        """A setting's name: in a config's data section, or bare when predicting."""
+        return f"data.{name}" if self.for_training else name
+
+    def skipping(self, rows: Iterable[SupportsIndex]) -> str:
+        """The advice to leave out some rows. The dashboard makes a button of such a setting."""
+        more = [index(row) for row in islice(rows, _MOST_LISTED)]
+        what = f"row {more[0]}" if len(more) == 1 else "such rows"
+        return f"leave {what} out with `{self.skip_key}: {sorted({*self.skip_rows, *more})}`"
+
+
 @dataclass(frozen=True)
 class Table:
     source: str
     columns: Mapping[str, Column]
-    rows: Sequence[int]  # each row's number, as error messages give it
+    rows: NDArray[np.uint32]  # each row's number, as error messages give it
+    reading: Reading = field(default_factory=Reading)
     named: bool = True  # false if there was no header, so that the names are 1, 2, …
-    decimal: Mark | None = None  # for numbers that can be read both ways
-    na_values: Sequence[str] | None = None  # the marks of a missing value, if not the usual ones
     separator: str | None = None  # between the cells of a CSV file
-    trained: Notation | None = None  # of the training file, if this is another
-    # What was left out or assumed. Reading a column's numbers or times may add to it.
+    index: Mapping[str, Column] = field(default_factory=dict)  # columns that only name the rows
+    # Reading a column adds to these: what was left out or assumed; each column's currency or
+    # percent sign; and, if `refuse` is not to raise, why each row cannot be used.
     notices: list[str] = field(default_factory=list)
+    symbols: dict[str, str] = field(default_factory=dict)
+    reasons: dict[int, str] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    @property
-    def commas_likely(self) -> bool:
-        """Semicolons between cells suggest decimal commas."""
-        return self.separator == ";"
 
     def note(self, notice: str) -> None:
         if notice not in self.notices:
             self.notices.append(notice)
 
-    def select(self, kept: NDArray[np.bool_]) -> Self:
-        """Some of the rows of a table of text."""
-        columns = {name: self.cells(name).select(kept) for name in self.columns}
-        return replace(self, columns=columns, rows=array("I", compress(self.rows, kept.tolist())))
+    def without(self, numbers: ArrayLike, taken_for: str | None = None) -> Self:
+        """Leave out the rows with these numbers, with a notice if it says what they are."""
+        if not (dropped := np.isin(self.rows, numbers)).any():
+            return self
+        if dropped.all():
+            raise DataError(f"{self.source} has no rows of data.")
+        if taken_for:
+            first, rows = int(dropped.argmax()), self.rows[dropped]
+            cell = next(filter(None, (self.cells(name)[first] for name in self.columns)), "")
+            more = f", with {len(rows) - 1:,} more, up to row {rows[-1]}" * (len(rows) > 1)
+            self.note(
+                f"Row {rows[0]} of {self.source} ({reprlib.repr(cell)}) is taken for {taken_for}, "
+                f"and left out{more}."
+            )
+        kept = np.flatnonzero(~dropped)
+        columns = _LazyColumnErrors(self.columns.items())
+        for name, column in columns.items():
+            if not isinstance(column, DataError):
+                columns[name] = (
+                    column[kept] if isinstance(column, np.ndarray) else column.select(kept)
+                )
+        return replace(self, columns=columns, rows=self.rows[kept])
+
+    def without_skipped(self) -> Self:
+        key, skipped = self.reading.skip_key, self.reading.skip_rows
+        if absent := [row for row in skipped if not self.rows[0] <= row <= self.rows[-1]]:
+            raise DataError(
+                f"{key} names row {absent[0]}, and {self.source} has the rows {self.rows[0]} to "
+                f"{self.rows[-1]}. Correct it."
+            )
+        if skipped:
+            self.note(f"{key} leaves out {len(set(skipped)):,} of the rows of {self.source}.")
+        return self.without(skipped)
 
     def notation(self, times: TimeForm | None = None) -> Notation:
-        commas_between = self.separator if self._uses_commas else None
-        return Notation(named=self.named, commas_between=commas_between, times=times)
+        has_commas = any(self.cells(name).search(",").any() for name in self.text_columns)
+        commas_between = self.separator if has_commas and "comma" in self.marks[1] else None
+        return Notation(
+            named=self.named, commas_between=commas_between, times=times, symbols=self.symbols
+        )
 
     def matching(self, name: str) -> list[str]:
         return [name] if name in self.columns else self._headings.get(heading(name), [])
@@ -133,115 +204,82 @@ class Table:
     def error(self, name: str, row: SupportsIndex, problem: str) -> DataError:
         return DataError(f"{self.source}, row {self.rows[index(row)]}, column {name!r}: {problem}")
 
+    def refuse(self, name: str, codes: Any, problems: Mapping[int, str], advice: str) -> None:
+        """Raise for the rows whose code has a problem, or else enter them in `reasons`."""
+        rows = np.flatnonzero(np.isin(codes, list(problems))).tolist() if problems else []
+        if self.reasons is not None:
+            for row in rows:
+                self.reasons.setdefault(row, f"In column {name!r}, {problems[codes[row]]}")
+        elif rows:
+            skipping = self.reading.skipping(self.rows[rows])
+            raise self.error(name, rows[0], f"{problems[codes[rows[0]]]} {advice} or {skipping}.")
+
+    @property
+    def text_columns(self) -> list[str]:
+        pairs = self.columns.items()
+        return [name for name, x in pairs if not isinstance(x, np.ndarray | DataError)]
+
+    @cached_property
+    def marks(self) -> tuple[set[Mark], set[Mark]]:
+        return quantities.marks_of(self)
+
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of one cell, which in an array may hold many numbers."""
-        return () if isinstance(column := self.columns[name], Cells) else column.shape[1:]
+        return column.shape[1:] if isinstance(column := self.columns[name], np.ndarray) else ()
 
     def is_numeric(self, name: str) -> bool:
         """Whether most cells are numbers. A mistyped number is then an error, not a category."""
-        if not isinstance(column := self.columns[name], Cells):
+        if isinstance(column := self.columns[name], np.ndarray):
             return column.dtype.kind != "b" or column.ndim > 1
-        counts = column.sample()
-        if numerals.parse_plain(Cells([BETWEEN.join(counts)]), "point", self._blanks) is not None:
-            return True
-        filled = (cell for cell in counts if not self.is_blank(cell))
-        return sum(counts[cell] * (numerals.is_number(cell) - 0.5) for cell in filled) >= 0
+        for part in column.parts():
+            if (values := part.plain_numbers("point", self.blanks)) is not None:
+                if not np.isnan(values).all():
+                    return True
+            elif filled := [cell for cell in part if not self.is_blank(cell)]:
+                return numerals.mostly_numbers(filled)
+        return True
 
     def is_blank(self, cell: str) -> bool:
         """Whether the cell marks a missing number or time."""
-        return cell.lower() in self._blanks
+        return cell.lower() in self.blanks
 
     @cached_property
-    def _blanks(self) -> set[str]:
-        if self.na_values is None:
-            return numerals.BLANKS
-        return {"nan", *map(str.lower, self.no_text)}
+    def blanks(self) -> frozenset[str]:
+        """The marks of a missing number, in the usual letter cases."""
+        marks = numerals.BLANKS if self.reading.na_values is None else {"NaN", *self.no_text}
+        return frozenset(x for mark in marks for x in (mark, mark.lower(), mark.upper(), "NaN"))
 
     @cached_property
     def no_text(self) -> set[str]:
         """The cells that mark a missing category or label."""
-        return {"", *map(str.strip, _NO_TEXT if self.na_values is None else self.na_values)}
+        marks = self.reading.na_values
+        return {"", *map(str.strip, _NO_TEXT if marks is None else marks)}
 
-    def cells(self, name: str) -> Cells:
-        """A column as text, which iterates from the first row without reading the rest."""
+    def cells(self, name: str) -> "Cells":
+        """A column as text."""
+        from haltode.training.data.columns import Cells
+
         if isinstance(column := self.columns[name], Cells):
             return column
         if column.size != len(column):
             raise DataError(f"{name!r} in {self.source} must have one value for each row.")
         return Cells.of(column.reshape(-1))
 
-    def text(self, name: str) -> Text:
+    def text(self, name: str) -> "Text":
         return self.cells(name).text
 
     def numbers(self, name: str) -> Numbers:
         """A column as a matrix, (rows, numbers in a cell), with NaN where one is missing."""
         mark: Mark = "point"
-        if isinstance(column := self.columns[name], Cells):
-            values = self._parse(name, column, mark := self._mark(name, column))[:, None]
+        if not isinstance(column := self.columns[name], np.ndarray):
+            column, mark = quantities.read_numbers(self, name)
         elif column.dtype.kind in "mM":
             seconds = (column - np.zeros((), column.dtype)) / np.timedelta64(1, "s")
             return seconds.reshape(len(self), -1)
-        else:
-            values = column.reshape(len(self), -1).astype(np.float64)
-        for cell in self.na_values or ():  # With -999 among them, -999.0 is missing too.
+        values = column.reshape(len(self), -1).astype(np.float64, copy=column is self.columns[name])
+        for cell in self.reading.na_values or ():  # With -999 among them, -999.0 is missing too.
             if (number := numerals.parse(cell, mark)) is not None:
                 values[values == number] = np.nan
-        if (infinite := np.isinf(values).any(1)).any():
-            raise self.error(name, infinite.argmax(), "a value is infinite. Correct or remove it.")
+        if (infinite := np.isinf(values)).any():
+            self.refuse(name, infinite.any(1), {True: "a value is infinite."}, "Correct it,")
         return values
-
-    def times(self, name: str) -> Numbers:
-        """A column as one time for each row. Dates become seconds."""
-        from haltode.training.data.times import read_times  # It imports this module.
-
-        return read_times(self, name).values
-
-    def _parse(self, name: str, column: Cells, mark: Mark) -> Numbers:
-        values, row = np.empty(len(self)), 0
-        for part in column.parts():
-            if (plain := numerals.parse_plain(part, mark, self._blanks)) is not None:
-                values[row : (row := row + len(plain))] = plain
-                continue
-            for cell in part:
-                if (value := np.nan if self.is_blank(cell) else numerals.parse(cell, mark)) is None:
-                    what = "a finite number"
-                    if numerals.is_number(cell):
-                        what = f"written with a decimal {mark}, like the others"
-                    advice = "Correct or remove it, or list it in data.na_values."
-                    raise self.error(name, row, f"{reprlib.repr(cell)} is not {what}. {advice}")
-                values[row], row = value, row + 1
-        return values
-
-    def _mark(self, name: str, column: Cells) -> Mark:
-        """Take the decimal mark from this column, the user, other columns, or else training."""
-        trained = self.trained.commas_between if self.trained and self.separator else None
-        doubtful = self.commas_likely or self.decimal == "comma" or trained
-        if not column.has(",") and not (column.has(".") and (doubtful or self._uses_commas)):
-            return "point"
-        marked = column.sample(",.")
-        if own := numerals.marks_in(marked):
-            return own.most_common(1)[0][0]
-        if (cell := next(filter(numerals.is_number, marked), None)) is None:
-            return "point"
-        if len(self._marks) == 1 and self.decimal in (None, *self._marks):
-            return next(iter(self._marks))
-        if self.decimal and not self._marks:
-            return self.decimal
-        one, other = numerals.parse(cell, "point"), numerals.parse(cell, "comma")
-        doubt = f"{cell!r} is {one:g} with a decimal point and {other:g} with a decimal comma."
-        if not (self.decimal or trained):
-            advice = "Set data.decimal (or `decimal`, when predicting) to point or comma."
-            raise self.error(name, list(column).index(cell), f"{doubt} {advice}")
-        mark = self.decimal or ("point" if self.separator == "," != trained else "comma")
-        self.note(f"In {name!r} of {self.source}, {doubt} It is read with a {mark}.")
-        return mark
-
-    @cached_property
-    def _marks(self) -> Counter[Mark]:
-        texts = (c for n, c in self.columns.items() if isinstance(c, Cells) and self.is_numeric(n))
-        return sum((numerals.marks_in(cells.sample(",.")) for cells in texts), Counter())
-
-    @cached_property
-    def _uses_commas(self) -> bool:
-        texts = (column for column in self.columns.values() if isinstance(column, Cells))
-        return any(cells.has(",") for cells in texts) and "comma" in self._marks

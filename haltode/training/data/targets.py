@@ -1,6 +1,5 @@
 """What a table's target columns ask a model to learn, and their values."""
 
-import re
 import reprlib
 from collections.abc import Collection, Sequence
 
@@ -9,8 +8,7 @@ import numpy as np
 from haltode.choices import Task
 from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig
-from haltode.training.data.columns import Cells
-from haltode.training.data.features import codes_in, is_categorical, require_values, vocabulary
+from haltode.training.data.features import codes_in, require_values, vocabulary
 from haltode.training.data.named_files import target_names
 from haltode.training.data.signature import Label, Numbers
 from haltode.training.data.table import Table
@@ -18,7 +16,7 @@ from haltode.training.data.table import Table
 _MOST_GUESSED_CLASSES = 20
 _OF_ONE_CLASS = {"cross_entropy", "kl_divergence"}
 _OF_CLASSES = {*_OF_ONE_CLASS, "binary_cross_entropy"}
-_CODE = re.compile(r"0\d")  # A label such as 007, whose zeros would be lost in a number.
+_CODE = r"^0\d"  # A label such as 007, whose zeros would be lost in a number.
 _TRUTH = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _KEY = "data.targets"
 
@@ -90,11 +88,12 @@ def _numbers(table: Table, name: str) -> Numbers:
 
 
 def _is_text(config: DataConfig, table: Table, name: str) -> bool:
-    if is_categorical(config, table, name):
+    declared = (table.find(given, "data.categorical") for given in config.categorical)
+    if name in declared or not table.is_numeric(name):
         return True
-    column = table.columns[name]
-    cells = column if isinstance(column, Cells) else ()
-    return all(cell.isdecimal() for cell in cells if cell) and any(map(_CODE.match, cells))
+    if isinstance(cells := table.columns[name], np.ndarray):
+        return False
+    return bool(cells.search(r"^\d*$").all() and cells.search(_CODE).any())
 
 
 def _guess(name: str, values: Numbers, losses: Collection[str], notices: list[str]) -> Task:

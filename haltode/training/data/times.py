@@ -12,6 +12,8 @@ from haltode.training.data.signature import Numbers, TimeForm
 from haltode.training.data.table import Table
 
 _KINDS = {"number": "plain numbers", "clock": "clock times"}
+_YEAR = 365.25 * 86_400
+_THIRTY_YEARS = 30 * _YEAR
 _ADVICE = "Write dates like 2026-01-31 14:05"
 
 
@@ -20,11 +22,16 @@ class Times(NamedTuple):
     form: TimeForm
 
 
-def read_times(table: Table, name: str, expected: TimeForm | None = None) -> Times:
-    """One time for each row. `expected` decides what can be read in more than one way."""
+def read_times(
+    table: Table, name: str, expected: TimeForm | None = None, near: float | None = None
+) -> Times:
+    """One time for each row.
+
+    `expected` decides what can be read in more than one way, and `near` the century.
+    """
     column = table.columns[name]
     if not table.is_numeric(name):
-        times = _written_out(table, name, expected)
+        times = _written_out(table, name, expected, near)
     elif isinstance(column, np.ndarray) and column.dtype.kind == "M":
         times = Times(table.numbers(name)[:, 0], "date")
     else:
@@ -32,11 +39,12 @@ def read_times(table: Table, name: str, expected: TimeForm | None = None) -> Tim
         if expected != "number" and (compact := _compact(times.values)) is not None:
             table.note(
                 f"The times in {name!r}, such as {times.values[0]:.0f}, are taken as dates. If "
-                "they are not, set data.time_format to number."
+                "they are not, set `data.time_format: number`."
             )
             times = Times(compact, "date")
-    if (missing := np.isnan(times.values)).any():
-        raise table.error(name, missing.argmax(), "the time is missing. Every row needs one.")
+    if len(missing := np.flatnonzero(np.isnan(times.values))):
+        skipping = table.reading.skipping(table.rows[missing])
+        raise table.error(name, missing[0], f"the time is missing. Fill it in, or {skipping}.")
     return times
 
 
@@ -51,7 +59,7 @@ def _compact(values: Numbers) -> Numbers | None:
     return np.array(found)[codes]
 
 
-def _written_out(table: Table, name: str, expected: TimeForm | None) -> Times:
+def _written_out(table: Table, name: str, expected: TimeForm | None, near: float | None) -> Times:
     text = table.text(name)
     # The year is first only when that is asked for, or is plain from its four digits.
     orders = [x for x in dates.ORDERS if x != "year_first" or x == expected]
@@ -66,9 +74,9 @@ def _written_out(table: Table, name: str, expected: TimeForm | None) -> Times:
         return table.error(name, text.first_row(bad), f"{reprlib.repr(text.values[bad])} {problem}")
 
     if None in best:
-        raise error(
-            best.index(None), f"is not a number or a date. {_ADVICE}, and a zone as +01:00."
-        )
+        bad = np.array([value is None for value in best])[text.codes]
+        advice = f"{_ADVICE} and a zone as +01:00, or {table.reading.skipping(table.rows[bad])}"
+        raise error(best.index(None), f"is not a number or a date. {advice}.")
     values = np.array(best, np.float64)[text.codes]
     if all(clocks) or np.isnan(values).any():
         if any(cell.count(":") == 1 for cell in text.values):
@@ -76,22 +84,38 @@ def _written_out(table: Table, name: str, expected: TimeForm | None) -> Times:
         return Times(values, "clock")
     if any(clocks):
         raise error(clocks.index(True), f"has no date, and other rows have. {_ADVICE}.")
+    if not re.search(r"\d{4}", text.values[0]):
+        values = _in_one_century(text.values, order, near)[text.codes]
+        years = values.astype("datetime64[s]").astype("datetime64[Y]")
+        table.note(f"The years in {name!r} are read as {years.min()} to {years.max()}.")
     if best == readings[other]:
         return Times(values, "date")
     if order != expected and None not in readings[other]:
         raise error(
             [a == b for a, b in zip(best, readings[other], strict=True)].index(False),
-            "could have its day or its month first. Set data.time_format to day_first or "
-            "month_first before training, or write dates like 2026-01-31.",
+            "could have its day or its month first. Set `data.time_format: day_first` or "
+            "`data.time_format: month_first` before training, or write dates like 2026-01-31.",
         )
     if order != expected and _closer_with_the_year_first(text.values, values):
         raise error(
             0,
-            "could have its year first or last. Set data.time_format to year_first or "
-            f"{order} before training, or write dates like 2026-01-31.",
+            "could have its year first or last. Set `data.time_format: year_first` or "
+            f"`data.time_format: {order}` before training, or write dates like 2026-01-31.",
         )
     table.note(f"The dates in {name!r} are read with the {order.replace('_', ' ')}.")
     return Times(values, order)
+
+
+def _in_one_century(cells: list[str], order: TimeForm, near: float | None) -> Numbers:
+    """Read years of two digits so that the dates, and `near`, lie closest together."""
+    readings = []
+    for last_year in dates.LAST_YEARS:
+        values = np.array([dates.seconds(cell, order, last_year) for cell in cells], np.float64)
+        span = np.ptp(values if near is None else np.append(values, near))
+        if span < _THIRTY_YEARS:  # No other reading can be closer.
+            return values
+        readings.append((np.nan_to_num(span // _YEAR, nan=np.inf), values))
+    return min(readings, key=lambda pair: pair[0])[1]
 
 
 def _closer_with_the_year_first(cells: list[str], seconds: Numbers) -> bool:
@@ -108,7 +132,7 @@ def times_like_training(table: Table, name: str, form: TimeForm | None, origin: 
     A model that was saved without its times' `form` must go on predicting, so it gives a notice.
     """
     trained = form or ("date" if _since_1970(origin) else "number")
-    times = read_times(table, name, trained)
+    times = read_times(table, name, trained, origin)
     here, there = (_KINDS.get(x, "dates") for x in (times.form, trained))
     both_since_1970 = _since_1970(origin) and _since_1970(times.values.min())
     if here != there and not both_since_1970:

@@ -22,6 +22,9 @@ from haltode.training.run.optimizers import Optimizer
 
 _LONGEST_UNSAVED_SECONDS = 60
 
+# These may change on resuming, since `restore` checks that they give the same data.
+_READING_KEYS = {"decimal", "na_values", "skip_rows", "test_skip_rows"}
+
 
 @dataclass
 class Progress:
@@ -58,6 +61,11 @@ class ResumePoint(NamedTuple):
     progress: Progress
     records: list[Record]
 
+    def config_for(self, given: Config) -> Config:
+        """The config that the run had, with the name and the way of reading that are given now."""
+        config = self.file.config.model_copy(update={"name": given.name})
+        return config.with_keys("data", **given.data.model_dump(include=_READING_KEYS))
+
 
 def read_last(folder: Path, config: Config) -> ResumePoint:
     file = model_file.read(path := folder / checkpoint_file("last"))
@@ -79,7 +87,7 @@ def _changes(old: Config, new: Config) -> list[str]:
         f"{section}.{key} was {before[section][key]!r}"
         for section, keys in now.items()
         for key, value in keys.items()
-        if value != before[section][key]
+        if value != before[section][key] and key not in _READING_KEYS
     ]
 
 
@@ -120,8 +128,9 @@ class Checkpoints:
         file, now = resume_point.file, self._data.describe()
         before = json.loads(file.metadata["data"])
         counts = [key for key in now if key.endswith("_samples")]
-        # An older checkpoint has no notation, and the same data may be written in another one.
-        signature = self._data.signature.model_copy(update={"notation": file.signature.notation})
+        # An older checkpoint has neither, and the same data may be written in another notation.
+        kept = {"notation": file.signature.notation, "extent": file.signature.extent}
+        signature = self._data.signature.model_copy(update=kept)
         if file.signature != signature or any(before[k] != now[k] for k in counts):
             raise TrainingError(
                 f"The data ({now['source']}) is not what the run began with, so it cannot resume. "

@@ -43,6 +43,7 @@ from haltode.training.run.preparing import (
 from haltode.training.trials import is_poor
 
 _MOST_SHOWN_PARAMETERS, _MOST_HISTOGRAMS = 16, 200
+_MOST_COLUMNS = 200  # that a run names in its description
 
 
 class Paused(Exception):
@@ -76,7 +77,9 @@ class Run:
             if config.data.seed is None:  # Another split would test on rows that it has learned.
                 data_seed = source.data_seed
         files = UploadedFiles(context.uploads, context.upload_names, context.allowed_folders)
-        data = load_dataset(config.with_keys("data", seed=data_seed), files)
+        start = source if resume_point is None else resume_point.file
+        trained = None if start is None else start.signature
+        data = load_dataset(config.with_keys("data", seed=data_seed), files, trained)
         self._trial = context.trial
         if self._trial is not None:
             check_objectives(self._trial["objectives"], data.signature)
@@ -124,6 +127,7 @@ class Run:
             raise TrainingError(refusal)
         self._step = self._progress.step  # the current step, which error messages name
         self._run_info = {
+            "columns": data.signature.columns[:_MOST_COLUMNS],
             "data": data.describe(),
             "device": str(device),
             "kind": config.model.kind,

@@ -32,7 +32,7 @@ def run_to_the_end(
     with ExitStack() as stack:
         try:
             if resume_point := None if earlier is None else read_last(earlier, config):
-                config = resume_point.file.config.model_copy(update={"name": config.name})
+                config = resume_point.config_for(config)
             past = [] if resume_point is None else resume_point.records
             journal = stack.enter_context(closing(Journal(out, past)))
             make_run = partial(Run, config, journal, resume_point, context)

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 from support.runs import cooling, flowers, write_csv
 from support.servers import Server
@@ -52,6 +53,15 @@ def test_a_preview_has_each_columns_type_its_cells_as_read_and_what_was_left_out
     assert "bad.csv, row 10, column 'Typo'" in columns["Typo"]["problem"]
     assert any("day first" in notice for notice in seen["notices"])
     assert len(seen["notices"]) == 2  # The other is of the title.
+
+
+def test_a_workbook_is_previewed_like_its_csv(server):
+    frame = pd.DataFrame({"age": [34, 29, 51], "married": [*"NYN"], "mass": [60.5, None, 71.125]})
+    frame.to_excel(book := io.BytesIO(), index=False)
+    routes = [upload(server, x)[0] for x in (book.getvalue(), frame.to_csv(index=False))]
+    one, other = (server.http.get(f"{route}/preview").json() for route in routes)
+    assert one == other
+    assert (one["rows"], [column["name"] for column in one["columns"]]) == (3, list(frame))
 
 
 def test_a_first_config_leaves_out_what_cannot_be_used_and_trains(server):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import hashlib
 import io
+import json
 import os
 import socket
 from contextlib import ExitStack, contextmanager
@@ -74,6 +75,26 @@ def test_an_upload_trains_and_predicts_as_the_file_does_here(server, table, trai
     text = server.http.post(route, params={"format": "csv"}, json=rows).text
     assert [row["label"] for row in csv.DictReader(io.StringIO(text))] == expected.labels
     assert np.mean(np.array(expected.labels) == flowers()["species"]) > 0.9
+
+
+def test_json_and_csv_both_say_what_was_not_predicted_or_lies_far_outside(server, trained):
+    route = f"/v1/jobs/{trained}/predict"
+    body = 'id;length;width;site\nMax;5000;0,05;north\nb;5000;0,05;"é\r\nX: 1"\nc;5;0,05;north\n'
+    reply = server.http.post(route, content=body).json()
+    first, second, third = reply["predictions"]
+    assert (first["note"], second["label"], third["row"]) == (None, None, 4)
+    assert "was not in the training data" in second["note"]
+    assert third["note"] == "Far outside the training data: 'length'."
+    as_csv = server.http.post(route, content=body, params={"format": "csv", "with_inputs": True})
+    assert json.loads(as_csv.headers["Haltode-Notices"]) == reply["notices"] != []
+    rows = list(csv.DictReader(io.StringIO(as_csv.text), delimiter=";"))
+    assert [(row["id"], row["note"] or None) for row in rows] == [
+        ("Max", None),
+        ("b", second["note"]),
+        ("c", third["note"]),
+    ]
+    skipped = server.http.post(route, content=body, params={"skip_rows": [3, 4]}).json()
+    assert [row["row"] for row in skipped["predictions"]] == [2]
 
 
 @pytest.mark.parametrize(
@@ -187,5 +208,5 @@ def test_deleting_waits_for_what_is_in_use_and_then_removes_the_files(server, fo
     assert server.http.delete(job).status_code == 204
     assert [server.http.get(route).status_code for route in (job, dataset)] == [404, 404]
     wait_for(lambda: have_ended([training]))
-    assert not (folder / "jobs" / job_id).exists()
+    wait_for(lambda: not (folder / "jobs" / job_id).exists())
     assert not (folder / "datasets" / upload["id"]).exists()

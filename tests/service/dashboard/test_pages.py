@@ -11,7 +11,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from support.pages import TOKEN, card, guarded, press, traces, until, visit
+from support.pages import TOKEN, card, downloaded, guarded, press, traces, until, visit
 from support.runs import configure, write_csv
 from support.servers import opened, report, stand_in
 
@@ -493,3 +493,65 @@ def test_an_mlp_that_learns_nothing_shows_its_baseline_and_no_flat_or_crowded_ch
 def overlap(one, other):
     across = one["left"] < other["right"] and other["left"] < one["right"]
     return across and one["top"] < other["bottom"] and other["top"] < one["bottom"]
+
+
+def given(text, name="file.csv"):
+    return {"name": name, "mimeType": "text/csv", "buffer": text.encode()}
+
+
+def test_an_uploads_errors_have_buttons_that_settle_them_and_its_roles_stay(page):
+    rows = "".join(f"{day:02}.02.2026;1.{day:02}0;{day % 3}\n" for day in range(1, 11))
+    go(page, "data")
+    page.get_by_label("Drop a CSV").set_input_files(given(f"when;x;y\n{rows}Mean;1.055;1\n"))
+    expect(failure(page)).to_contain_text("row 12 ('Mean') seems to sum up")
+    press(page, "Rows to leave out: 12")
+    expect(page.get_by_text("10 rows, 3 columns")).to_be_visible()
+    press(page, "Dates: day first")
+    press(page, "Decimal comma, as in 1.234,5")
+    expect(page.locator("tbody td").nth(1)).to_have_text("1010")
+    expect(failure(page)).to_have_count(0)
+
+    page.get_by_label("Kind of data").select_option("series")
+    for name, role in {"when": "Time", "x": "Input", "y": "Target"}.items():
+        page.get_by_label(f"Role of {name}").select_option(label=role)
+    page.get_by_label("Kind of data").select_option("")
+    expect(page.locator("pre")).to_contain_text("ignore: [when]")
+    page.get_by_label("Kind of data").select_option("series")
+    for key in ("skip_rows: [12]", "inputs: [x]", "time: when", "decimal: comma"):
+        expect(page.locator("pre")).to_contain_text(key)
+    page.get_by_label("Rows to leave out").fill("12, last")
+    page.keyboard.press("Enter")
+    expect(failure(page)).to_contain_text('"last" is not the number of a row')
+
+
+def test_predicting_names_its_columns_shows_the_future_and_keeps_its_last_answer(
+    page, server, tmp_path
+):
+    days = np.arange(300)
+    path = write_csv(tmp_path / "level.csv", {"day": days, "level": np.sin(days / 5)})
+    data = {"path": str(path), "time": "day", "targets": "level"}
+    job, _ = trained(
+        server, {"data": data, "model": {"kind": "trajectory"}, "train": {"epochs": 1}}
+    )
+    go(page, f"jobs/{job}")
+    expect(page.get_by_text('It needs the columns "day", "level".')).to_be_visible()
+
+    cells = [f"{np.sin(day / 5):.4f}".replace(".", ",") * (day < 300) for day in range(320)]
+    cells[7] = "900,5"
+    text = "id;day;level\n" + "".join(f"r{day};{day};{x}\n" for day, x in enumerate(cells))
+    drop = page.get_by_label("Drop a file here to predict")
+    drop.set_input_files(given(text))
+    shown = page.get_by_text("296 to 320 of 320 predictions for file.csv")
+    expect(shown).to_be_visible()
+    expect(page.locator(".predictions .note")).to_contain_text(["Row 9 has 900.5 for 'level'"])
+    header, *_, last = downloaded(page, "Download predictions").read_text().splitlines()
+    assert header == "row;id;day;level;predicted_level;note"
+    assert re.fullmatch(r"321;r319;319;;-?\d+,\d+;", last)
+
+    drop.set_input_files(given("day,level\n0,1\n1,0.9\n2,\nSource: us\n", "noted.csv"))
+    expect(failure(page)).to_contain_text("row 5, column 'day'")
+    expect(shown).to_be_visible()
+    press(page, "Earlier rows")
+    expect(page.get_by_text("196 to 295 of 320")).to_be_visible()
+    press(page, "Rows to leave out: 5")
+    expect(page.get_by_text("3 predictions for noted.csv")).to_be_visible()

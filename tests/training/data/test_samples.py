@@ -148,3 +148,24 @@ def test_each_task_is_learned_with_its_default_loss(tmp_path, task, score):
     (evaluation,) = run(tmp_path, config).evaluations
     # The mean alone would be wrong by 24, and a guess right half the time.
     assert evaluation[score] < 3 if task == "regression" else evaluation[score] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "kept"),
+    [
+        ("No.", range(1, 151), False),
+        ("Lfd. Nummer", range(1001, 1151), False),
+        ("specimen", [i + i // 7 for i in range(150)], False),
+        ("specimen", np.random.default_rng(0).permutation(150), False),
+        ("born", range(1850, 2000), True),
+        ("day", range(150), True),
+        ("mass", range(0, 1500, 10), True),
+        ("id", [*range(149), 0], True),
+    ],
+)
+def test_a_column_that_counts_the_rows_is_no_feature_unless_it_is_listed(table, name, cells, kept):
+    path = table(**{name: cells})
+    data = dataset(path, targets="species")
+    assert (name in [feature.name for feature in data.signature.features]) == kept
+    assert (f"{name!r} counts the rows" in data.describe()["notice"]) != kept
+    assert dataset(path, targets="species", features=[name, "width"]).signature.shape == [2]

@@ -3,6 +3,8 @@
 import gzip
 import io
 import re
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -17,6 +19,8 @@ from torch.testing import assert_close
 from haltode.errors import DataError
 from haltode.training.data import delimited
 from haltode.training.data.readers import read_file
+from haltode.training.data.table import Reading
+from haltode.training.data.times import read_times
 
 CLEAN = """mass,depth,kind
 1200.5,-0.25,café
@@ -30,11 +34,20 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 def read(tmp_path, content, decimal=None, wanted=("kind",)):
     path = tmp_path / "data.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_file(path, wanted, decimal)[0]
+    return read_file(path, wanted, Reading(decimal))[0]
 
 
 def numbers(table, name):
     return table.numbers(table.find(name, "It"))[:, 0].tolist()
+
+
+def workbook(frame, title=None):
+    with pd.ExcelWriter(content := io.BytesIO()) as writer:
+        frame.to_excel(writer, sheet_name="Data", index=False, startrow=2 if title else 0)
+        pd.DataFrame({"other": [1]}).to_excel(writer, sheet_name="Notes")
+        if title:
+            writer.sheets["Data"]["A1"] = title
+    return content.getvalue()
 
 
 SAVED = {
@@ -56,20 +69,25 @@ SAVED = {
     "grouped": CLEAN.replace("1200.5", '"1,200.5"').replace("3400", '"3,400"'),
     "grouped by points": EUROPEAN.replace("1200", "1.200").replace("3400", "3.400"),
     "grouped by spaces": EUROPEAN.replace("1200", "1\xa0200").replace("3400", "3 400"),
-    "dressed": CLEAN.replace("3400", "$3400").replace("0.5,t", "50%,t").replace("-", "−"),
+    "dressed": CLEAN.replace("3400", "$3400").replace("-", "−"),
+    "percent": re.sub(r"[-.\d]+(?=,[ct])", lambda x: f"{float(x[0]):.1%}", CLEAN),
+    "spaces before quotes": re.sub(r",([^,\n]+)", r', "\1"', CLEAN),
     "quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "header case": CLEAN.replace("mass,depth,kind", " Mass ,DEPTH,Kind"),
     "empty rows": "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "titles": "Drinks of each kind, by mass\nkind,,\n\n" + CLEAN,
-    "comments": "# made today\n# " + CLEAN.replace("tea\n", "tea\n# checked, twice\n"),
-    "footer": CLEAN + "Total,2.125,\nSource: the café\n",
+    "comments": "# made today\n# " + CLEAN,
+    "NumPy's header": "# " + CLEAN.replace(",", " "),
+    "total": CLEAN + "12961.5,2.125,Total\n",
+    "workbook": workbook(pd.read_csv(io.StringIO(CLEAN))),
+    "workbook with a title": workbook(pd.read_csv(io.StringIO(CLEAN)), "Drinks"),
     "header again": CLEAN.replace("560", "mass,depth,kind\n560"),
     "index": pd.read_csv(io.StringIO(CLEAN)).to_csv(),
 }
 
 
-@pytest.mark.parametrize("wanted", [("kind",), ("mass", "depth")])
+@pytest.mark.parametrize("wanted", [(), ("kind",), ("mass", "depth")])
 @pytest.mark.parametrize("how", SAVED)
 def test_a_csv_as_people_save_it_reads_like_a_clean_one(tmp_path, how, wanted):
     table = read(tmp_path, SAVED[how], wanted=wanted)
@@ -99,24 +117,87 @@ def test_the_only_accent_may_be_the_last_byte(tmp_path, rows):
     assert read(tmp_path, content).text("kind").values[-1] == "café"
 
 
-@pytest.mark.parametrize("separator", ",; ")
-def test_a_file_reads_the_same_wherever_its_pieces_end(tmp_path, monkeypatch, separator):
-    """Arrow takes the pieces that are regular, and `csv` the others."""
-    odd = ["", "x,kind", "# a,b", "7", '8, "q"', '9,"a\n1,b\nc"', '"1",""""', ",", "2,é\r3,b", "4,"]
-    lines = [
-        line for i, one in enumerate(odd) for line in (one, *[f"{i},plain" + "," * (i % 2)] * 7)
-    ]
+@pytest.mark.parametrize("separator", ",;")
+def test_a_file_reads_the_same_wherever_its_sample_and_blocks_end(tmp_path, monkeypatch, separator):
+    odd = ["", "x,kind", "7", '8, "q"', '9,"a\n1,b\nc"', '"1",""""', ",", "2,é\r3,b", "4,,,,"]
+    lines = [line for i, one in enumerate(odd) for line in (*[f"{i},plain"] * 7, one)]
     content = "\n".join(["x,kind", *lines]).replace(",", separator)
     whole = read(tmp_path, content)
-    assert len(whole) == 77
-    monkeypatch.setattr(delimited, "_PIECE_OF_A_COLUMN", 0)
-    for size in (20, 27, 33):
-        monkeypatch.setattr(delimited, "_PIECE", size)
+    assert len(whole) == 9 * 7 + 7
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    for size in (20, 130, 333):
+        monkeypatch.setattr(delimited, "_SAMPLE", size)
         table = read(tmp_path, content)
-        assert (table.rows, table.notices) == (whole.rows, whole.notices)
+        assert (table.rows.tolist(), table.notices) == (whole.rows.tolist(), whole.notices)
         assert all(list(table.cells(x)) == list(whole.cells(x)) for x in ("x", "kind"))
-        with pytest.raises(DataError, match="row 83, column 2: a quote opens"):
+        with pytest.raises(DataError, match="row 75, column 2: a quote opens"):
             read(tmp_path, content + f'\n1{separator}"open\n')
+
+
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        ("$100\n¥100\n€100\n$5", r"row 3.*'¥100' is not in \$.*skip_rows: \[3, 4\]"),
+        ("5%\n7\n6%", "row 3.*'7' is not in %"),
+        ("5\n7%\n6", "row 2.*'5' is not in %"),
+        ("5 €\n7 £\n6 €", "row 3.*'7 £' is not in €"),
+        ("5\n$7€\n6", "row 3.*is not a finite number"),
+    ],
+)
+def test_two_units_are_not_one_quantity(tmp_path, cells, words):
+    with pytest.raises(DataError, match=words):
+        numbers(read(tmp_path, f"x\n{cells}\n", wanted=["x"]), "x")
+
+
+def test_nothing_is_the_same_in_every_unit(tmp_path):
+    assert numbers(read(tmp_path, "x\n5%\n0\nNA\n"), "x")[:2] == [0.05, 0]
+
+
+@pytest.mark.parametrize("floors", ["1,2", "0,5"])
+def test_a_point_between_commas_stays_a_decimal_point(tmp_path, floors):
+    assert numbers(read(tmp_path, f'floors,x\n"{floors}",1.250\n3,2.500\n'), "x") == [1.25, 2.5]
+
+
+def test_a_list_does_not_settle_the_decimal_mark(tmp_path):
+    with pytest.raises(DataError, match=r"`data\.decimal: point`"):
+        numbers(read(tmp_path, "floors\tx\n1,2\t1.250\n3\t2.500\n"), "x")
+
+
+def test_a_workbook_has_the_cells_of_its_csv(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "day": pd.date_range("2025-03-01 06:00", periods=3, freq="18h"),
+            "x": [1.125, None, 2.375],
+            "code": ["007", "012", "7"],
+            "ok": [True, False, True],
+        }
+    )
+    table = read(tmp_path, workbook(frame, "Log"), decimal="comma")
+    assert "first sheet, 'Data'" in table.source
+    assert table.rows.tolist() == [4, 5, 6]
+    assert numbers(table, "x")[::2] == [1.125, 2.375]
+    assert np.diff(read_times(table, "day").values).tolist() == [18 * 3600] * 2
+    assert list(table.cells("code")) == ["007", "012", "7"]
+    assert list(table.cells("ok")) == ["TRUE", "FALSE", "TRUE"]
+
+
+def test_a_wide_file_is_read_within_a_small_address_space(tmp_path):
+    values = np.random.default_rng(0).normal(size=(200, 3000))
+    np.savetxt(path := tmp_path / "wide.csv", values, "%.6f", ",")
+    code = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))\n"
+        "from haltode.training.data.readers import Reading, read_file\n"
+        "(table,) = read_file(sys.argv[1], [], Reading())\n"
+        "assert 'torch' not in sys.modules\n"
+        "print(sum(table.numbers(name).sum() for name in table.columns))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, path])
+    assert float(printed) == pytest.approx(values.round(6).sum())
+
+
+def test_one_very_wide_row_is_refused_before_it_pads_the_others(tmp_path):
+    with pytest.raises(DataError, match="has 20,001 cells"):
+        read(tmp_path, "x,kind\n" + "1,a\n" * 20_000 + "," * 20_000)
 
 
 def test_without_a_header_the_columns_are_numbered(tmp_path):
@@ -126,9 +207,9 @@ def test_without_a_header_the_columns_are_numbered(tmp_path):
         table.find("kind", "It")
 
 
-def workbook():
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        archive.writestr("xl/workbook.xml", "<workbook/>")
+def archive():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as packed:
+        packed.writestr("data.csv", CLEAN)
     return content.getvalue()
 
 
@@ -154,10 +235,11 @@ def workbook():
         (CLEAN.replace("tea", "café"), "fewer than two classes"),
         ("mass,depth,kind\n", "no rows below it"),
         ("\n\n", "has no rows"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0", "not CSV, Parquet or NPZ"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0", "not CSV, a workbook, Parquet or NPZ"),
         (b"PAR1 cut short", "damaged Parquet"),
         (b"PK\3\4 cut short", "is damaged"),
-        (workbook(), "Save its table as CSV"),
+        (archive(), "If it is an archive, unpack it"),
+        (b"\xd0\xcf\x11\xe0 cut short", "not a workbook that can be read"),
     ],
     ids=lambda x: x[:30] if isinstance(x, str) and "\n" not in x else "",
 )
@@ -246,6 +328,6 @@ def test_an_npz_is_never_unpickled(tmp_path):
 )
 def test_only_a_file_that_is_not_utf_8_is_said_to_be(tmp_path, word, encoding):
     (path := tmp_path / "a.csv").write_text("x;site\n" + f"1,5;{word}\n" * 200, encoding)
-    (table,) = read_file(path, [], None)
+    (table,) = read_file(path, [], Reading())
     assert table.text("site").values == [word]
     assert any("Windows-1252" in notice for notice in table.notices) == (encoding == "cp1252")

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from haltode.errors import DataError
 from haltode.training.data.readers import from_columns
-from haltode.training.data.times import read_times
+from haltode.training.data.times import read_times, times_like_training
 
 FIT = {"kind": "trajectory"}
 
@@ -74,6 +74,21 @@ def test_a_time_is_read_as_it_was_meant(cell, seconds):
 def test_a_time_that_would_need_a_guess_is_refused(cells, words):
     with pytest.raises(DataError, match=words):
         times(cells)
+
+
+@pytest.mark.parametrize("year", [1949, 1968, 1975, 1999, 2002, 2035])
+def test_years_of_two_digits_do_not_jump_a_century(year):
+    last, first = times([f"31/12/{year % 100:02}", f"01/01/{(year + 1) % 100:02}"])
+    assert first - last == 86_400
+
+
+def test_years_of_two_digits_lie_together_and_near_those_of_training():
+    cells = [f"15/01/{year % 100:02}" for year in range(1950, 2021, 10)]
+    assert times(cells) == [at(year, 1, 15) for year in range(1950, 2021, 10)]
+    table = from_columns({"t": ["15/01/61"]}, "it")
+    for century in (1900, 2000):
+        found = times_like_training(table, "t", "day_first", at(century + 49, 1, 15))
+        assert found.values.tolist() == [at(century + 61, 1, 15)]
 
 
 def test_a_setting_decides_what_reads_in_several_ways():

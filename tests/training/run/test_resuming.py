@@ -8,6 +8,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from support.runs import SMALL, configure, flowers, run, weights, write_csv
@@ -129,6 +130,29 @@ def test_auto_resumes_on_the_device_that_the_run_named(tmp_path, monkeypatch):
     *_, outcome = run_to_the_end(config, tmp_path, tmp_path)
     assert outcome["state"] == "succeeded"
     assert haltode.load(tmp_path).config["train"]["device"] == "cpu"
+
+
+def test_the_same_data_resumes_however_it_is_written_and_keeps_its_counter(tmp_path):
+    columns = {"No.": range(150)} | flowers()
+    path = write_csv(tmp_path / "table.csv", columns)
+    data = {"path": str(path), "targets": "species"}
+    listed = {"data": data | {"features": list(columns)[:-1]}, "train": {"epochs": 3}}
+    run(tmp_path / "whole", listed)
+    abandon(configure(listed), out := tmp_path / "out", 3)
+    # As a checkpoint of 0.1.0, in which a counter was a feature by default.
+    with safetensors.safe_open(last := out / "checkpoints/last.safetensors", "pt") as saved:
+        metadata = saved.metadata()
+    config, signature = json.loads(metadata["config"]), json.loads(metadata["signature"])
+    config["data"]["features"] = []
+    del config["data"]["skip_rows"], signature["extent"]
+    metadata |= {"config": json.dumps(config), "signature": json.dumps(signature)}
+    safetensors.torch.save_file(safetensors.torch.load(last.read_bytes()), last, metadata)
+
+    path.write_text("# " + path.read_text().replace("length", "Length") + "Source: our garden\n")
+    again = configure({"data": data | {"skip_rows": [152]}, "train": {"epochs": 3}})
+    *_, outcome = run_to_the_end(again, out, out)
+    assert outcome == {"type": "state", "state": "succeeded"}
+    assert_close(weights(out), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_a_run_that_cannot_resume_says_why_and_loses_nothing(tmp_path, capsys):

@@ -7,7 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from haltode.service.api.bodies import receive_file
 from haltode.service.api.dependencies import Before, Id, PageSize, ServiceDep
-from haltode.service.api.views import ConfigText, DatasetView, file_body
+from haltode.service.api.views import ConfigText, DatasetView, SkipRows, file_body
 from haltode.service.store.uploads import Upload
 from haltode.training.config.sections import DataConfig, TimeFormat
 from haltode.training.config.values import Word
@@ -66,10 +66,13 @@ async def preview(
     dataset_id: Id,
     decimal: Mark | None = None,
     time_format: TimeFormat = "auto",
+    skip_rows: SkipRows = (),
 ) -> Preview:
     """How an upload is read. The parameters are the `data` keys of the same names."""
     path = (await run_in_threadpool(service.upload, dataset_id)).path
-    data = DataConfig(name="file", path=path, decimal=decimal, time_format=time_format)
+    data = DataConfig(
+        name="file", path=path, decimal=decimal, time_format=time_format, skip_rows=[*skip_rows]
+    )
     return Preview(**await service.inspector.ask("preview", data))
 
 
@@ -84,6 +87,7 @@ async def first_config(
     inputs: Columns = (),
     decimal: Mark | None = None,
     time_format: TimeFormat = "auto",
+    skip_rows: SkipRows = (),
 ) -> ConfigText:
     """A short config for an upload, whose data has been seen to load. It has these `data` keys."""
     data = DataConfig(
@@ -96,6 +100,7 @@ async def first_config(
         inputs=[*inputs],
         decimal=decimal,
         time_format=time_format,
+        skip_rows=[*skip_rows],
     )
     return ConfigText(**await service.inspector.ask("first_config", data))
 

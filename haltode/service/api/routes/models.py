@@ -1,6 +1,8 @@
 """A job's model: downloading it, and predicting with it."""
 
+import json
 import os
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
@@ -12,12 +14,13 @@ from fastapi.responses import StreamingResponse
 from haltode.errors import ConfigError
 from haltode.service.api.bodies import receive_file
 from haltode.service.api.dependencies import Id, Service, ServiceDep
-from haltode.service.api.views import ALSO_CSV, Predictions, file_body
+from haltode.service.api.views import ALSO_CSV, Predictions, SkipRows, file_body
 from haltode.service.workers.responder import TooMuchWork
 from haltode.training.records import MODEL_FILE, Checkpoint, checkpoint_file
 from haltode.training.scratch import scratch_folder
 
 _BINARY = "application/octet-stream"
+_LONGEST_NOTICE, _LONGEST_HEADER = 400, 3000
 
 router = APIRouter(prefix="/v1/jobs", tags=["models"])
 
@@ -49,6 +52,14 @@ def _send(file: BinaryIO, kind: str, headers: dict[str, str]) -> StreamingRespon
     return StreamingResponse(chunks(), headers=headers | size, media_type=kind)
 
 
+def _as_header(notices: list[str]) -> dict[str, str]:
+    """JSON keeps a user's text to one line of ASCII. Proxies refuse long headers."""
+    kept = [textwrap.shorten(notice, _LONGEST_NOTICE) for notice in notices]
+    while len(text := json.dumps(kept).replace("\x7f", "")) > _LONGEST_HEADER:
+        kept[-2:] = ["There are more notices. The JSON reply has them all."]
+    return {"Haltode-Notices": text} if notices else {}
+
+
 @router.get(
     "/{job_id}/model", response_class=StreamingResponse, responses={200: {"content": {_BINARY: {}}}}
 )
@@ -76,6 +87,10 @@ async def predict(
         bool, Query(description="Leave a row empty if its solve fails.")
     ] = False,
     decimal: Literal["point", "comma"] | None = None,
+    skip_rows: SkipRows = (),
+    with_inputs: Annotated[
+        bool, Query(description="Also give the input's columns, and keep its separator.")
+    ] = False,
     rtol: Annotated[
         float | None, Query(gt=0, allow_inf_nan=False, description="In place of the model's.")
     ] = None,
@@ -83,7 +98,10 @@ async def predict(
         float | None, Query(gt=0, allow_inf_nan=False, description="In place of the model's.")
     ] = None,
 ) -> Response:
-    """A prediction and a halting time for each row of the body: JSON, CSV, Parquet, NPZ or NPY."""
+    """A prediction and a halting time for each row of the body, which is JSON or a data file.
+
+    A CSV reply has its notices in the header `Haltode-Notices`, as a JSON list.
+    """
     path = await to_thread.run_sync(_model_file, service, job_id, checkpoint)
     with scratch_folder() as folder:
         inputs, out = folder / "inputs", folder / "out"
@@ -91,12 +109,15 @@ async def predict(
         task = {"model": str(path), "inputs": str(inputs), "out": str(out), "csv": format == "csv"}
         task |= {"seed": seed, "skip_failed": skip_failed, "decimal": decimal}
         task |= {"rtol": rtol, "t_max": t_max}
+        task |= {"skip_rows": list(skip_rows), "with_inputs": with_inputs}
         try:
             reply = await service.predictor.ask_in_turn(task)
         except TooMuchWork as error:
             raise ConfigError([("inputs", str(error))]) from None
+        if "error" not in reply and format == "csv":
+            return _send(out.open("rb"), "text/csv", _as_header(reply["notices"]))
         if "error" not in reply:
-            return _send(out.open("rb"), "text/csv" if format == "csv" else "application/json", {})
+            return _send(out.open("rb"), "application/json", {})
     if reply["field"] is None:
         raise HTTPException(409, f"This server cannot load the model. {reply['error']}")
     raise ConfigError([(reply["field"], reply["error"])])

@@ -1,0 +1,83 @@
+"""Predictions as the table that the command prints and the server sends."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from haltode.errors import DataError
+from haltode.training.artifacts import tables
+from haltode.training.data.table import Table
+from haltode.training.prediction import Prediction, TrainedModel
+from haltode.training.records import OutputColumn, with_nulls
+
+
+class Tabulated(NamedTuple):
+    columns: list[OutputColumn]
+    separator: str = ","
+    decimal_commas: bool = False
+
+    def as_csv(self) -> str:
+        return tables.as_csv(self.columns, self.separator, self.decimal_commas)
+
+
+def tabulate(model: TrainedModel, prediction: Prediction, with_inputs: bool) -> Tabulated:
+    """`with_inputs` puts the input's columns first, and writes a CSV as the input was written."""
+    table, clock, results = prediction._table, model._signature.clock, _results(model, prediction)
+    row: OutputColumn = ("row", prediction.rows)
+    if not with_inputs:
+        keys = filter(None, (clock.series, clock.time) if clock else ())
+        own = [(key, list(table.cells(name))) for key in keys for name in table.matching(key)]
+        return Tabulated([row, *own, *results])
+    renamed = [(f"predicted_{name}" if table.matching(name) else name, x) for name, x in results]
+    separator = table.separator if table.separator in (";", "\t", "|") else ","
+    commas = table.reading.decimal == "comma" or table.marks[1] == {"comma"}
+    return Tabulated([row, *_inputs(table), *renamed], separator, commas and separator != ",")
+
+
+def first_forecast(model: TrainedModel, prediction: Prediction) -> int | None:
+    """The index at which a trajectory's longest run of rows without a measurement begins."""
+    if model._signature.clock is None:
+        return None
+    table = prediction._table
+    states = np.hstack([table.numbers(table.matching(name)[0]) for name in model.targets])
+    edges = np.flatnonzero(np.diff(np.isnan(states).all(1), prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2]
+    return int(starts[(ends - starts).argmax()]) if len(starts) else None
+
+
+def _results(model: TrainedModel, prediction: Prediction) -> list[OutputColumn]:
+    columns: list[OutputColumn] = []
+    if prediction.labels is not None:
+        columns.append(("label", prediction.labels))
+    if prediction.probabilities is not None:
+        names = [f"probability_{name}" for name in model.classes or model.targets]
+        columns += zip(names, _digits(prediction.probabilities.T), strict=True)
+    elif model.classes is None:
+        columns += zip(model.targets, _digits(prediction.outputs.T), strict=True)
+    else:
+        names = [f"score_{name}" for name in model.classes[-prediction.outputs.shape[1] :]]
+        columns += zip(names, _digits(prediction.outputs.T), strict=True)
+    if model._signature.clock is None:
+        columns.append(("halt_time", _digits(prediction.halt_time[None])[0]))
+        columns.append(("halted", prediction.halted.tolist()))
+        columns.append(("evaluations", prediction.evaluations.tolist()))
+    if any(prediction.notes):
+        columns.append(("note", prediction.notes))
+    return columns
+
+
+def _inputs(table: Table) -> list[OutputColumn]:
+    """The input's columns that have one value in a row."""
+    columns: list[OutputColumn] = [(name or "index", list(x)) for name, x in table.index.items()]
+    for name, column in table.columns.items():
+        if not isinstance(column, DataError) and table.shape(name) in ((), (1,)):
+            columns.append((name, list(table.cells(name))))
+    return columns
+
+
+def _digits(columns: Tensor) -> list[list[float | None]]:
+    """Round each number to the fewest digits that identify it in its dtype. NaN becomes None."""
+    rows = columns.numpy()
+    rounded = (row if row.dtype == np.float64 else row.astype(bytes).astype(float) for row in rows)
+    return list(map(with_nulls, rounded))
