@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 
 import haltode
+from haltode.solvers.fused import native
 
 TRAINING = ("load", "Client")
 LIBRARY = (
@@ -96,9 +97,14 @@ def install(requirement, tmp_path, **options):
 
 
 def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
-    # The compiler heeds the last -O, and optimising is most of its work.
+    # The compiler heeds the last -O, and optimising is most of its work. It makes only the build
+    # that the job will use: the others are optional, and the other tests run this checkout's.
     compiler = tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
+    best = next(iter(native.usable_builds()))
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *_{best}_float32*) ;; *_float[36]*) exit 1 ;; esac\n'
+        f'exec {os.environ.get("CXX", "c++")} "$@" -O0\n'
+    )
     compiler.chmod(0o755)
     # By way of the sdist. The install from git is the one that fetches the build's requirements.
     build = (sys.executable, "-m", "build", source, "--no-isolation", "--outdir", tmp_path)

@@ -110,7 +110,7 @@ def test_a_server_from_before_the_route_of_versions_is_sent_nothing(monkeypatch,
 
 
 def test_a_server_may_be_newer_than_its_client_but_not_older(client, monkeypatch):
-    major, minor, *_ = map(int, connection.__version__.split("."))
+    major, minor = connection._release(connection.__version__)
     for ours in (f"{major}.{minor}.99", "0.0.1"):
         monkeypatch.setattr(connection, "__version__", ours)
         assert Client(client.url, token="sesame").jobs(search="no such name") == []

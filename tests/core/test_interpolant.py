@@ -87,6 +87,7 @@ def test_the_derivative_matches_scipy_and_is_zero_outside(kind):
 
 
 @pytest.mark.parametrize("kind", ["linear", "cubic"])
+@pytest.mark.tight
 def test_a_controlled_equation_follows_its_path(setup, tensor, kind):
     """dz = z dX, so z = exp(X(t) − X(0)), however X goes between its knots."""
     knots = tensor([[0.0, 0.3, 1.0, 1.2], [0.25, 0.5, 0.9, 0.9]], True)

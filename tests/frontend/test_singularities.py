@@ -20,6 +20,7 @@ SWITCHES = {
 
 @pytest.mark.parametrize("method", ["tsit5", "bosh3"])
 @pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.tight
 def test_a_stop_on_a_switch_has_the_gradient_of_the_side_it_came_from(
     solve, tensor, switch, method
 ):

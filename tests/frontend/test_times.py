@@ -30,6 +30,7 @@ def test_repeated_saved_times_each_count(solve, tensor):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.tight
 def test_each_row_has_its_own_saved_times_in_any_order(solve, tensor, when):
     k, y0 = tensor([0.8] * 3, True), tensor([1.0, 2.0, 3.0], True)
     t0, t1 = tensor([0.0, 2.0, 0.5], True), tensor([1.5, 0.5, 0.5], True)
@@ -103,6 +104,7 @@ def test_a_known_jump_is_hit_exactly_and_has_a_gradient(setup, solve, tensor, me
     assert sol.stats.rejected.tolist() == [0, 0]
 
 
+@pytest.mark.tight
 def test_jumps_may_be_unsorted_repeated_at_the_ends_or_outside(solve, tensor):
     s, k = tensor([1.5, 0.5], True), tensor(0.6, True)
     jumps = torch.cat([s, s, tensor([0.0, 2.0, -1.0, math.inf])])

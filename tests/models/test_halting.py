@@ -24,6 +24,7 @@ METHODS = {"tsit5": {}, "dopri5": {}, "rk4": {"dt": 0.01}}
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.tight
 def test_reference_blocks_agree_with_scipy(setup, name):
     bound = 1e-6 if setup.double else 2e-4
     check_reference_block(name, setup.dtype, setup.device, bound, **setup.tight)
@@ -280,6 +281,7 @@ def test_a_block_takes_args_a_tuple_state_and_saved_times(setup, tensor, timed):
     same_gradients(out.readout[1], c * stop**2 / 2 + eps * stop, c)
 
 
+@pytest.mark.tight
 def test_saved_states_of_a_plain_block_are_those_of_its_field(setup):
     block, x = setup.put(make_block(3, **setup.tight)), setup.put(torch.randn(4, 3))
     out = block(x, t_eval=[0.0, 0.3])

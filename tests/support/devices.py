@@ -42,7 +42,9 @@ def _host_library(text, flags):
     def build(target):
         command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pthread", *flags]
         command += [f"-I{building.SOURCES}", "-x", "c++", "-", "-o", target]
-        subprocess.run(command, input=text, text=True, check=True)
+        # A process under the sanitizers would pass their runtime on, which slows the compiler.
+        environment = os.environ | {"LD_PRELOAD": ""}
+        subprocess.run(command, input=text, text=True, check=True, env=environment)
 
     return ctypes.CDLL(building.cached([text, *flags], ".so", build))
 

@@ -41,6 +41,13 @@ def server(request, tmp_path_factory):
         yield server
 
 
+@pytest.fixture
+def of_files(server, pytestconfig):
+    """For tests of a run's files alone. A release wrote the same ones beside either database."""
+    if server.stored.name.startswith("postgres") and not pytestconfig.getoption("every_setup"):
+        pytest.skip("runs with --every-setup")
+
+
 def run_folder(root, job_id):
     return root / "jobs" / job_id / "attempt-1"
 
@@ -116,6 +123,7 @@ def test_a_stored_warning_is_in_the_stream_the_terminal_and_the_exports(server, 
         assert not any(others)
 
 
+@pytest.mark.usefixtures("of_files")
 def test_models_and_checkpoints_predict_what_they_did(server):
     for job, then in server.answers["predictions"].items():
         for row in then["predictions"]:
@@ -127,6 +135,7 @@ def test_models_and_checkpoints_predict_what_they_did(server):
             assert_includes(now["predictions"], then["predictions"], rel=1e-4, abs=1e-5)
 
 
+@pytest.mark.usefixtures("of_files")
 def test_runs_are_plotted_from_their_snapshots(server, tmp_path):
     for job in succeeded(server):
         folder, out = run_folder(server.stored, job["id"]), tmp_path / job["id"]
@@ -150,6 +159,7 @@ def test_a_cancelled_job_resumes_to_the_losses_and_warnings_of_its_twin(server):
     assert_warns_in_step_1_until_step_5(records)
 
 
+@pytest.mark.usefixtures("of_files")
 def test_a_run_resumes_without_a_server_and_repeats_its_stored_warning(server, tmp_path, capsys):
     stored = run_folder(server.stored, warned_job(server.answers, "cancelled"))
     out = shutil.copytree(stored, tmp_path / "run")

@@ -67,9 +67,10 @@ def test_a_server_starts_on_a_full_disk_even_after_a_kill_and_its_jobs_wait(smal
         queued = store.create(new_job(configure("annuli_1d", "train.max_steps=1"), Limits())).id
 
     def health():
+        assert killed.poll() is None
         with suppress(httpx.TransportError):
             return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).json()
-        assert killed.poll() is None
+        return None
 
     fill(small_disk)
     command = [*HALTODE, "serve", "--data-dir", small_disk, "--port", str(port := free_port())]

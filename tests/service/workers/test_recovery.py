@@ -8,13 +8,32 @@ import subprocess
 from contextlib import ExitStack, closing, suppress
 
 import pytest
-from support.runs import configure, run, weights
+from support.runs import configure, weights
 from support.servers import ENDLESS, HALTODE, Server, haltode, have_ended, opened, wait_for
 from torch.testing import assert_close
 
 from haltode.training.run.checkpoints import read_last
 
 JOB = ("annuli_2d", "train.epochs=20", "data.test_samples=50")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """The job's lines and its weights, from `haltode train`."""
+    folder = tmp_path_factory.mktemp("whole")
+    overrides = [f"--set={override}" for override in JOB[1:]]
+    lines = haltode("train", JOB[0], *overrides, "--out", folder, "--json").stdout.splitlines()
+    return lines, weights(folder)
+
+
+def losses(records):
+    return [record["loss"] for record in records if record["type"] == "step"]
+
+
+def assert_undisturbed(server, job_id, undisturbed):
+    lines, expected = undisturbed
+    assert losses(server.follow(job_id)) == losses(map(json.loads, lines))
+    assert_close(server.weights(job_id), expected, rtol=0, atol=0)
 
 
 def comparable(lines):
@@ -30,10 +49,9 @@ def catch_at_new_work(server, job_id):
     return training
 
 
-def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_killed_worker(tmp_path):
-    overrides = [word for override in JOB[1:] for word in ("--set", override)]
-    undisturbed = haltode("train", JOB[0], *overrides, "--out", tmp_path, "--json").stdout
-
+def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_killed_worker(
+    tmp_path, undisturbed
+):
     def interrupt(server, how):
         children = server.children()
         assert len(children) == 2
@@ -61,34 +79,21 @@ def test_a_job_and_its_watcher_survive_a_stopped_server_a_killed_one_and_a_kille
             lines = [first, *watcher.stdout]
             assert watcher.wait() == 0
             assert server.job(job_id)["attempt"] >= 4
-            got = server.weights(job_id)
+            assert_undisturbed(server, job_id, undisturbed)
 
-    assert comparable(lines) == comparable(undisturbed.splitlines())
-    assert_close(got, weights(tmp_path), rtol=0, atol=0)
+    assert comparable(lines) == comparable(undisturbed[0])
     assert len(list(tmp_path.glob("jobs/*/attempt-*"))) == 1
 
 
-def test_a_cancelled_job_resumes_and_a_stopped_server_saves_its_step(tmp_path):
-    job = ("annuli_2d", "train.epochs=20", "train.eval_every=20", "train.save_every=10000")
-    undisturbed = run(tmp_path / "whole", *job)
+def test_a_cancelled_job_resumes_to_the_same_weights(tmp_path, undisturbed):
     with Server(tmp_path) as server:
-        job_id = server.submit(*job)
-        stored = wait_for(lambda: server.job(job_id)["last_seq"])
-    with opened(tmp_path) as store:
-        folder = store.folders.latest_with(store.get(job_id), "checkpoints/last.safetensors")
-    assert stored <= read_last(folder, configure(*job)).progress.step < 220
-
-    with Server(tmp_path) as server:
-        catch_at_new_work(server, job_id)
+        catch_at_new_work(server, job_id := server.submit(*JOB))
         assert server.http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "cancelled"
         assert haltode("resume", job_id, "--server", server.url).returncode == 0
-        records = server.follow(job_id)
+        states = [record["state"] for record in server.follow(job_id) if "state" in record]
+        assert states == ["cancelled", "succeeded"]
         assert server.http.post(f"/v1/jobs/{job_id}/resume").status_code == 409
-        got = server.weights(job_id)
-    assert [r["state"] for r in records if r["type"] == "state"] == ["cancelled", "succeeded"]
-    losses = [r["loss"] for r in records if r["type"] == "step"]
-    assert losses == [step["loss"] for step in undisturbed.steps]
-    assert_close(got, weights(tmp_path / "whole"), rtol=0, atol=0)
+        assert_undisturbed(server, job_id, undisturbed)
 
 
 def test_jobs_accepted_without_a_worker_or_a_queue_run_later_once_each(tmp_path):
@@ -101,29 +106,35 @@ def test_jobs_accepted_without_a_worker_or_a_queue_run_later_once_each(tmp_path)
             assert server.job(job_id)["attempt"] == 1
 
 
-def test_sigterm_to_a_training_process_saves_its_step_and_is_no_crash(tmp_path):
+def test_sigterm_to_a_training_process_or_its_server_saves_the_step_and_is_no_crash(tmp_path):
     job = ("annuli_2d", ENDLESS, "train.eval_every=100000", "train.save_every=100000")
-    with Server(tmp_path) as server, opened(tmp_path) as store:
-        server.wait_for_news(job_id := server.submit(*job))
-        step, (training,) = server.job(job_id)["step"], server.children("attempt")
-        training.terminate()
-        wait_for(lambda: server.job(job_id)["attempt"] == 2)
-        stored = store.get(job_id)
-        assert stored.crashes == 0
-        assert read_last(store.folders.of(stored, 1), configure(*job)).progress.step >= step
+
+    def saved_step(attempt):
+        folder = store.folders.of(store.get(job_id), attempt)
+        return read_last(folder, configure(*job)).progress.step
+
+    with opened(tmp_path) as store:
+        with Server(tmp_path) as server:
+            server.wait_for_news(job_id := server.submit(*job))
+            step, (training,) = server.job(job_id)["step"], server.children("attempt")
+            training.terminate()
+            wait_for(lambda: server.job(job_id)["attempt"] == 2)
+            assert saved_step(1) >= step
+            server.wait_for_news(job_id)
+            step = server.job(job_id)["step"]
+        assert saved_step(2) >= step
+        assert store.get(job_id).crashes == 0
 
 
-def test_a_full_disk_fails_a_job_with_the_cause_and_loses_nothing(tmp_path):
-    job = ("annuli_2d", "train.epochs=20", "data.test_samples=50")
+def test_a_full_disk_fails_a_job_with_the_cause_and_loses_nothing(tmp_path, undisturbed):
     mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", disk := tmp_path / "disk"]
     disk.mkdir()
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount a small disk")
-    undisturbed = run(tmp_path, *job)
     with ExitStack() as stack:
         stack.callback(subprocess.run, ["umount", "-l", disk])
         server = stack.enter_context(Server(disk))
-        training = catch_at_new_work(server, job_id := server.submit(*job))
+        training = catch_at_new_work(server, job_id := server.submit(*JOB))
         with (disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
             while filler.write(bytes(4096)):
                 pass
@@ -143,9 +154,7 @@ def test_a_full_disk_fails_a_job_with_the_cause_and_loses_nothing(tmp_path):
             ::-1
         ]
         server.http.post(f"/v1/jobs/{job_id}/resume")
-        losses = [r["loss"] for r in server.follow(job_id) if r["type"] == "step"]
-        assert losses == [step["loss"] for step in undisturbed.steps]
-        assert_close(server.weights(job_id), weights(tmp_path), rtol=0, atol=0)
+        assert_undisturbed(server, job_id, undisturbed)
         with closing(sqlite3.connect(disk / "jobs.sqlite")) as database:
             assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 

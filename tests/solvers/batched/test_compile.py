@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.numerics import BLOCKS, TIGHT, check_reference_block, close, grads, same_gradients
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor
 
 import haltode
 from haltode import Interpolant, Status
@@ -29,6 +30,8 @@ def tracer(monkeypatch):
     return counter
 
 
+# Otherwise torch first makes a trial build for each instruction set, which takes many seconds.
+@inductor.patch({"cpp.vec_isa_ok": True})
 def test_generated_code_branches_on_time_and_spots_a_failed_row(device, tensor):
     theta, y0 = tensor([0.3, -1.1], True), tensor([0.0, 1.0, 5.0])
 

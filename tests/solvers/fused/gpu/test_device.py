@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-from itertools import product
 from unittest import mock
 
 import pytest
@@ -24,18 +23,18 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC and
 def test_nvrtc_compiles_each_benchmark_model(name):
     text, worker = benchmark_models.for_a_gpu(name)
     assert bool(worker.helpers) == (name in ("residual", "flow", "controlled"))
-    # The optimiser is most of the time, so only one build for each kind of worker has it.
-    architectures = ("sm_80", "sm_90") if name in ("ball", "residual") else ("sm_80",)
-    for architecture, kernel in product(architectures, nvrtc.KERNELS):
-        as_shipped = architecture == "sm_90"
-        options = nvrtc.options_for(worker.helpers) if as_shipped else ["--Ofast-compile=max"]
-        cubin, log = nvrtc.compile_kernel(
-            text, kernel, architecture, *options, "--ptxas-options=-v"
-        )
-        assert f"haltode_{kernel}".encode() in cubin
-        # With recursion the size of the stack would be unknown, and too small.
-        assert not re.search("ptxas.*warning", log)
-        assert all(int(x) < 16_000 for x in re.findall(r"(\d+) bytes cumulative stack", log))
+    # The optimiser is most of the time, so only one model for each kind of worker has it.
+    as_shipped = name in ("ball", "residual")
+    architecture = "sm_90" if as_shipped else "sm_80"
+    options = nvrtc.options_for(worker.helpers) if as_shipped else ["--Ofast-compile=max"]
+    # All the kernels go in one build, which parses the text once.
+    first, *others = nvrtc.KERNELS
+    text += "".join(f"HALTODE_KERNEL({kernel}, {kernel.title()}Launch)\n" for kernel in others)
+    cubin, log = nvrtc.compile_kernel(text, first, architecture, *options, "--ptxas-options=-v")
+    assert all(f"haltode_{kernel}".encode() in cubin for kernel in nvrtc.KERNELS)
+    # With recursion the size of the stack would be unknown, and too small.
+    assert not re.search("ptxas.*warning", log)
+    assert all(int(x) < 16_000 for x in re.findall(r"(\d+) bytes cumulative stack", log))
 
 
 def test_each_benchmark_model_is_right_on_the_host_under_the_sanitizers():
