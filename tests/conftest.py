@@ -51,10 +51,6 @@ def in_fewer_steps(setup):
     return replace(setup, rtol=1e-8) if is_slow else setup
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "tight: its float64 rows solve at 1e-10 on every engine")
-
-
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("every_setup"):

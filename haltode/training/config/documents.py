@@ -12,7 +12,6 @@ import yaml
 
 from haltode.choices import fold, suggest
 from haltode.errors import ConfigError
-from haltode.training.config.indentation import find_slip
 from haltode.training.files import decode_text
 
 UPLOAD = "upload:"  # A path of the form upload:ID names a file that was sent to a server.
@@ -179,6 +178,9 @@ def _load_yaml(text: str) -> Any:
 
 
 def _wrongly_indented(text: str, stop: int) -> ConfigError | None:
+    # It loads the schema, which a command that only sends a config need not wait for.
+    from haltode.training.config.indentation import find_slip
+
     slip = find_slip(text, stop)
     return _unreadable(f"line {slip.line + 1}: {slip.advice}", slip.line) if slip else None
 
