@@ -21,7 +21,7 @@ _COMMANDS = {
     ),
     "plot": ("results", "Draw the figures of a run, of several runs overlaid, or of a sweep."),
     "export": ("results", "Write a run's metrics as CSV, or to TensorBoard or MLflow."),
-    "config": ("local", "List the shipped configs, or print one to start your own from."),
+    "config": ("local", "List the shipped configs, print one, or propose one for a data file."),
     "schema": ("local", "Print the JSON Schema of a config, for an editor."),
     "serve": ("hosting", "Run the server and its workers."),
     "worker": ("hosting", "Run more workers for a server, on this host or another."),
@@ -60,12 +60,14 @@ def parser() -> ArgumentParser:
 
 def _training(commands: Commands) -> None:
     config = "a YAML or JSON file, or the name of a shipped config such as ait_mnist"
-    for name in ("train", "submit", "sweep"):
+    text = f"{config}; or a data file, for which a config is proposed"
+    commands["train"].add_argument("config", metavar="CONFIG", help=text)
+    for name in ("submit", "sweep"):
         commands[name].add_argument("config", metavar="CONFIG", help=config)
     commands["demo"].add_argument(
         "config", metavar="CONFIG", nargs="?", default="ait_mnist", help=config
     )
-    for name in ("train", "submit", "sweep", "demo"):
+    for name in ("train", "submit", "sweep", "demo", "config"):
         text = "override a config key, as in train.epochs=3; may be repeated"
         commands[name].add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help=text
@@ -73,7 +75,8 @@ def _training(commands: Commands) -> None:
     for name in ("train", "demo"):
         text = "where the model goes (default: a new folder in ./runs)"
         commands[name].add_argument("--out", type=Path, metavar="DIR", help=text)
-    commands["config"].add_argument("name", metavar="NAME", nargs="?", help="such as annuli_2d")
+    text = "such as annuli_2d, or a data file"
+    commands["config"].add_argument("name", metavar="NAME", nargs="?", help=text)
     text = "go on from the last checkpoint in --out, with the same config"
     commands["train"].add_argument("--resume", action="store_true", help=text)
 

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from haltode.choices import suggest
 from haltode.cli import display
+from haltode.cli.configs import config_from, is_data_file
 from haltode.errors import ConfigError, HaltodeError
 from haltode.imports import lasting_imports
-from haltode.training.config.documents import absolute_paths, read, shipped, shipped_text
+from haltode.training.config.documents import parse, read, shipped, shipped_text
 from haltode.training.config.schema import Config, json_schema
 from haltode.training.files import write_atomically
 from haltode.training.records import (
@@ -104,6 +105,9 @@ def config(options: Namespace) -> bool:
         for name in shipped():
             about = shipped_text(name).decode().partition("\n")[0].removeprefix("# ")
             print(encode({"name": name, "about": about}) if options.json else f"{name:22}{about}")
+    elif is_data_file(options.name) or (options.set and options.name in shipped()):
+        text = config_from(options.name, options.set).as_yaml().rstrip()
+        print(encode(parse(text.encode())) if options.json else text)
     elif options.name not in shipped():
         raise ConfigError(
             [("", f"{options.name} is not shipped. {suggest(options.name, shipped())}")]
@@ -121,7 +125,10 @@ def schema(options: Namespace) -> bool:
 
 
 def load_config(options: Namespace) -> Config:
-    return Config.check(absolute_paths(read(options.config, options.set)))
+    found = config_from(options.config, options.set)
+    if is_data_file(options.config):
+        display.say(f"The config for this file is:\n{found.as_yaml()}", aside=True)
+    return found
 
 
 def output_folder(options: Namespace) -> Path:

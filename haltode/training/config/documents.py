@@ -223,7 +223,10 @@ def read(source: str, overrides: Sequence[str] = ()) -> Any:
     except OSError as error:
         text = f"Cannot read {source}: {error.strerror}. Nor is it a shipped config."
         raise ConfigError([("", f"{text} {suggest(name, shipped())}")]) from None
-    given = parse(raw)
+    return overridden(parse(raw), overrides)
+
+
+def overridden(given: Any, overrides: Sequence[str]) -> Any:
     for override in overrides:
         key, value = setting(override, "--set", "train.epochs=3")
         given = with_key(given, key.split("."), value)
