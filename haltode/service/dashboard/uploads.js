@@ -47,7 +47,7 @@ export async function uploadsPage(root, signal) {
   fill(
     root,
     h("h1", {}, "Your data"),
-    dropZone("Drop a CSV, Parquet or NPZ file here, or click to choose one", note, send),
+    dropZone("Drop a CSV, Excel, Parquet or NPZ file here, or click to choose one", note, send),
     note,
     heading("Earlier uploads"),
     element,

@@ -51,7 +51,7 @@ def _of_data(data: DataConfig) -> list[ConfigRule]:
         (
             name == "file" and not data.path,
             "data.path",
-            "Name the CSV, Parquet or NPZ file here.",
+            "Name the CSV, Excel, Parquet or NPZ file here.",
         ),
         (
             data.path and name in ("mnist_5k", *_POINTS, *_SERIES),

@@ -101,4 +101,4 @@ def _text(cell: object) -> str:
         return "" if np.isnan(cell) else str(cell).removesuffix(".0")
     if not isinstance(cell, bytes):  # JSON can hold half of a surrogate pair, and Arrow cannot.
         cell = str("" if cell is None else cell).encode(errors="backslashreplace")
-    return cell.decode(errors="backslashreplace").strip()
+    return cell.decode(errors="backslashreplace").replace("\0", "").strip()

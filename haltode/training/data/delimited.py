@@ -11,6 +11,7 @@ from pyarrow import compute, csv
 from haltode.errors import DataError
 from haltode.training.data.columns import Cells
 from haltode.training.data.header import FIRST_ROWS, find_header, first_rows
+from haltode.training.data.numerals import is_number
 from haltode.training.data.sheet import Sheet
 from haltode.training.data.table import Reading
 
@@ -32,7 +33,8 @@ class Delimited(NamedTuple):
 
 
 def examine(text: str, source: str, wanted: Sequence[str], reading: Reading) -> Delimited:
-    text = text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "")  # Joined files have several BOMs.
+    # Joined files have several BOMs, and some programs pad their text with NULs.
+    text = text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "").replace("\0", "")
     lines = re.match(rf"(?:\s*+[^\r\n]*+){{1,{FIRST_ROWS}}}", text)
     end = _LINE_END.search(text, _SAMPLE)
     assert lines and end
@@ -63,6 +65,8 @@ def _fit(
     width = len(header.names or max((rows[n] for n in rows if n >= header.row), key=len))
     even = {n: width in (len(row), widths.get(n)) for n, row in rows.items()}
     splits = width > 1 and mean(n in widths for n in rows if n >= header.row) > 0.5
+    if separator == " " and not any(is_number(cell) for row in rows.values() for cell in row):
+        splits &= '"' in sample  # Otherwise it is likelier to be one column of phrases.
     evenness = mean(1 if even[n] else 0.5 * (len(row) < width) for n, row in rows.items())
     return (header.found, splits, evenness), width
 

@@ -14,13 +14,15 @@ from haltode.training.data.table import heading
 
 Row = list[str]
 FIRST_ROWS, _FIRST_CELLS, _ROWS_TO_TYPE = 500, 20_000, 9
+_WHOLE, _YEAR = re.compile(r"\d{1,9}"), re.compile(r"(19|20)\d\d")
 
 
 class Header(NamedTuple):
     row: int  # its number, or without a header that of the first row of data
     names: Row | None
     found: int  # how many of the wanted names it has
-    data_above: list[int]  # rows above it that look like those below
+    data_above: Sequence[int] = ()  # rows above it that look like those below
+    second: int | None = None  # the next row, if that could be the header too
 
 
 def first_rows(columns: Sequence[Cells], skipped: Collection[int]) -> dict[int, Row]:
@@ -56,15 +58,18 @@ def find_header(rows: Mapping[int, Row], wanted: Sequence[str], named: bool | No
     top = max(places, key=lambda n: (found[n], min(len(rows[n]), width)))
     above = [number for number in rows if number < top]
     count = found[top] or _numbers_as_names(rows[top], names, named)
-    counts = named is not False and _counts_up(rows[top]) and not _counts_up(body[-1])
+    counts = named is not False and _counts_up(rows[top], body[-1])
     if count or counts or not numeric or False in over_numbers(rows[top]):
         data = [n for n in above if over_numbers(rows[n]) == {True} and rows[n][0][:1] != "#"]
-        return Header(top, rows[top], count, data)
+        after = next((number for number in rows if number > top), top)
+        new_words = {cell for cell in rows[after] if cell[:1].isalpha()}.difference(rows[top])
+        doubt = len(numeric) > 1 and len(new_words) >= width
+        return Header(top, rows[top], count, data, after if doubt else None)
     while above and False not in over_numbers(rows[above[-1]]):
         top = above.pop()
     if above and 2 * len(rows[above[-1]]) > width:  # Too few names, which will be an error.
-        return Header(above[-1], rows[above[-1]], 0, [])
-    return Header(top, None, 0, [])
+        return Header(above[-1], rows[above[-1]], 0)
+    return Header(top, None, 0)
 
 
 def _is_filled(cell: str) -> bool:
@@ -79,10 +84,16 @@ def _numbers_as_names(row: Row, wanted: set[str], named: bool | None) -> int:
     return found if 2 * found > len(wanted) else 0
 
 
-def _counts_up(row: Row) -> bool:
-    """Whether its numbers are years in even steps, or 0, 1, 2, … as pandas names its columns."""
-    numbers = list(filter(is_number, row))
-    if len(numbers) > 1 and all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers):
-        steps = set(np.diff(list(map(int, numbers))))
-        return len(steps) == 1 and 0 < abs(steps.pop()) <= 10
-    return len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+def _counts_up(row: Row, data: Row) -> bool:
+    """Whether it has years in order, 0, 1, 2, …, or a word and even steps, unlike a row of data."""
+    cells, values = (list(filter(is_number, x)) for x in (row, data))
+    if len(cells) < 2 or not all(map(_WHOLE.fullmatch, cells)):
+        return False
+    steps = np.diff(np.array(cells, np.int64))
+    if all(map(_YEAR.fullmatch, cells)):
+        return abs(np.sign(steps).sum()) == len(steps) and not any(map(_YEAR.fullmatch, values))
+    if len(cells) < 3 or steps[0] <= 0 or (steps != steps[0]).any():
+        return False
+    if cells[:2] == ["0", "1"]:  # So pandas names columns that have no names.
+        return cells != values
+    return row[0].isalpha() and not all(map(_WHOLE.fullmatch, values))

@@ -12,14 +12,14 @@ import numpy as np
 from haltode.errors import DataError
 from haltode.training.data.columns import Cells, Mask
 from haltode.training.data.header import Header, find_header, first_rows
-from haltode.training.data.numerals import is_number, mostly_numbers
+from haltode.training.data.numerals import mostly_numbers
 from haltode.training.data.table import Reading, Table, heading, named_columns
 from haltode.training.data.totals import without_total
 
 _UNNAMED = re.compile(r"Unnamed: 0(\.\d+)*")  # pandas' name for an index that it read back
 _UNIT = (
     r"(?:[pnµμumcdhkg]?(?:m|g|s|l|mol|a|v|w|wh|j|n|pa|hz|k|bar|cal|ev|b|ohm|ω|t|iu|u|eq|rad)"
-    r"|(?:sec|second|min|minute|hr?|hour|d|day|wk|week|month|yr?|year|deg|degree|count|unit)s?"
+    r"|(?:sec|second|min|minute|hr?|hour|d|day|wk|week|month|yr|year|deg|degree|count|unit|point)s?"
     r"|(?:kilo|centi|milli)?(?:gram|meter|metre|liter|litre)s?|inch(?:es)?|feet|miles|percent"
     r"|(?:[°º]|deg ?)[cfnew]?|c|in|ft|mi|lbs?|oz|ha|mph|rpm|bpm|psi|atm|mmhg|pp[mb]|db|lx|px|pcs"
     r"|a\.u\.|usd|eur|gbp|[%‰$€£¥])(?:\^?(?:-1|-?[2-4])|[⁻¹²³]+)?"
@@ -27,7 +27,7 @@ _UNIT = (
 _UNITS = re.compile(
     rf"[\[(]?(?:in |1?/)?{_UNIT}(?:(?:[ *·.]| ?/ ?| per ){_UNIT})*[\])]?|-{{3,}}", re.I
 )
-_NO_UNIT = re.compile(r"|[\[(]?[-–—][\])]?|[\[(]?(?:[ymdhs]{2,4}[-./: ]?){2,6}[\])]?", re.I)
+_NO_UNIT = re.compile(r"|[\[(]?[-–—][\])]?|[\[(]?(?:[ymdhs]{2,4}[-./: ]?){2,6}[\])]?|UTC", re.I)
 
 
 class Sheet(NamedTuple):
@@ -76,32 +76,37 @@ def _below(table: Table, header: Header, names: list[str]) -> Table:
                 f"that has {table.separator!r} in it, or {table.reading.skipping(rows)}."
             )
     table = replace(table, columns=dict(islice(table.columns.items(), len(names))))
-    if all(is_number(name) for name in names if name):
-        table.note(f"The first row of {table.source} is numbers, and is taken for its header.")
+    if mostly_numbers(filter(None, names)):
+        table.note(f"Row {header.row} of {table.source} has numbers, and is taken for its header.")
     elif len(names) > 1 or table.is_numeric("1"):  # In a list of words, any word can be data.
         again = np.ones(len(table), np.bool_)
         for place, name in zip(table.columns, names, strict=True):
             if again.any():
                 again &= table.cells(place).equal(name)
         table = table.without(np.asarray(table.rows)[again], "the header again")
-    return table.without(table.rows[:1], "units") if _starts_with_units(table) else table
+    if _starts_with_units(table):
+        return table.without(table.rows[:1], "units")
+    if header.second is not None and not header.found:
+        raise DataError(
+            f"{table.source}, row {header.second}: this has only words, and so has row "
+            f"{header.row}. To take it for the header, {table.reading.skipping([header.row])}. "
+            f"Otherwise correct it, or {table.reading.skipping([header.second])}."
+        )
+    return table
 
 
 def _starts_with_units(table: Table) -> bool:
     """Whether the first row has a unit over a column of numbers, and no data in any column."""
-    found = False
-    for place in table.columns:
+    firsts = {place: table.cells(place)[0] for place in table.columns}
+    places = [place for place, cell in firsts.items() if not _NO_UNIT.fullmatch(cell)]
+    found = not places and len(firsts) > 1  # Dashes say that there are no units.
+    for place in places:
         cell, *later = islice(table.cells(place), 100)
-        if _NO_UNIT.fullmatch(cell):
-            continue
-        if not later or cell in later or is_number(cell):
-            return False
-        is_unit = bool(_UNITS.fullmatch(cell)) and not table.is_blank(cell)
+        is_unit = _UNITS.fullmatch(cell) and not table.is_blank(cell) and cell not in later
         over_numbers = mostly_numbers(x for x in later if not table.is_blank(x))
-        # Over text, a bare `m` could be a category. Over numbers, it may be a unit that we lack.
-        if not ((is_unit or cell.isalpha()) if over_numbers else (is_unit and cell[0] in "[(")):
+        if not is_unit or not (over_numbers or cell[0] in "[("):  # A bare `m` may be a category.
             return False
-        found |= is_unit and over_numbers
+        found |= over_numbers
     return found
 
 

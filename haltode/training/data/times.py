@@ -42,10 +42,20 @@ def read_times(
                 "they are not, set `data.time_format: number`."
             )
             times = Times(compact, "date")
+        elif expected is None and _could_count_days(times.values):
+            table.note(
+                f"The times in {name!r}, such as {times.values[0]:g}, are taken as plain numbers. "
+                "If they are a spreadsheet's day counts, give that column a date format."
+            )
     if len(missing := np.flatnonzero(np.isnan(times.values))):
         skipping = table.reading.skipping(table.rows[missing])
         raise table.error(name, missing[0], f"the time is missing. Fill it in, or {skipping}.")
     return times
+
+
+def _could_count_days(values: Numbers) -> bool:
+    """A spreadsheet counts days from 1900, so these would be dates from 1954 to 2064."""
+    return bool(values.min() >= 20_000 and values.max() < 60_000)
 
 
 def _compact(values: Numbers) -> Numbers | None:

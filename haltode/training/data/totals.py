@@ -12,7 +12,7 @@ from haltode.training.data.columns import Mask
 from haltode.training.data.signature import Numbers
 from haltode.training.data.table import Table
 
-_SUM = r"(?i)\b((sub)?totals?|totale|sum|suma|summe|somme|gesamt|insgesamt|all|overall)\b"
+_SUM = r"(?i)\b((sub)?totals?|totale|sum|suma|summe|somme|gesamt|insgesamt)\b|^(over)?all$"
 _MEAN = r"(?i)^(average|avg|mean|mittelwert|moyenne)\b"
 _LABEL_COLUMNS = 2
 _ADDENDS_BEYOND_CHANCE = 6  # 1, 2, 3 is data, although it ends with a sum.

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import haltode
 from haltode.errors import DataError
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These tiny files have many.
+
 
 @pytest.fixture
 def file(tmp_path):

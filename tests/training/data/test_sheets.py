@@ -46,6 +46,7 @@ CELLS = {"kind": [*"abab"], "x": [*"1245"], "y": ["10", "30", "20", "60"]}
         (SHEET.replace("y\n", "y\n[-],[°C],%\n"), "taken for units"),
         (SHEET.replace("y\n", "y\n,(mg/dL),[m2]\n"), "taken for units"),
         (SHEET.replace("y\n", "y\n,,m s^-2\n"), "taken for units"),
+        (SHEET.replace("y\n", "y\n,-,-\n"), "taken for units"),
         ("My data\n" + SHEET, "Row 1 of it ('My data') is taken for a title"),
         ("2024\n\nBy us,,\n" + SHEET, "a title, and left out, with 1 more, up to row 3"),
         (SHEET.replace("30\n", "30\nkind,x,y\n"), "Row 4 of it ('kind') is taken for the header"),
@@ -75,7 +76,6 @@ def test_what_cannot_be_data_is_left_out_with_a_notice(read, content, words, wan
         (SHEET + "Source: the lab\n", [6]),
         (SHEET.replace("30\n", "30\n# checked\n") + "# twice\n", [4, 7]),
         (SHEET + "Made by us, today, with care, and pride\n", [6]),
-        (SHEET.replace("y\n", "y\n,-,-\n"), [2]),
         (SHEET.replace("y\n", "y\n,furlongs,firkins\n"), [2]),
         ("c,7,70\nd,8,80\n" + SHEET, [1, 2]),
     ],
@@ -127,7 +127,11 @@ def test_each_file_and_format_has_its_own_rows_to_skip(tmp_path):
         "age,married,approved\n34,N,N\n29,Y,N\n51,N,N\n",
         "state,2021,2022\nS1,1.5,2.5\n",
         "2021,2022,2023\n1.5,2.5,7\n3.5,4.5,2\n",
-        "0,1,2\n0,1,2\n3,4,4\n",
+        "country,1990,1995,2003\nA,1.5,2.5,3\nB,2,3,4\n",
+        "sample,400,410,420\na,0.5,0.2,0.1\nb,0.3,0.2,0.4\n",
+        "0,1,2\n0,1,2\n3,4,4\n7,1,3\n",
+        "full name\nJohn Smith\nAnn Lee\n",
+        "item,price\nTea,2\nCake,3\nAll day breakfast,5\n",
         "# of rooms,price\n3,100\n4,150\n",
         "step,value\n1,1\n2,2\n3,3\n",
         "grade,score\nlow,4\naverage,5\nhigh,6\n",
@@ -138,6 +142,19 @@ def test_every_row_and_heading_of_an_ordinary_table_is_kept(read, content, named
     header, *rows = csv.reader(content.splitlines())
     table = read(content, header[-1:] if named else ())
     assert cells(table) == dict(zip(header, map(list, zip(*rows, strict=True)), strict=True))
+
+
+@pytest.mark.parametrize("content", ["Sales, Q1\nx,y\n1,2\n3,4\n", "Lab data\nx y\n1 2\n3 4\n"])
+def test_a_title_as_wide_as_the_header_is_settled_by_a_name_or_a_question(read, content):
+    with pytest.raises(DataError, match=r"row 2.*header.*skip_rows: \[1\].*skip_rows: \[2\]"):
+        read(content, ())
+    expected = {"x": ["1", "3"], "y": ["2", "4"]}
+    assert cells(read(content, ["y"])) == cells(read(content, (), skip_rows=[1])) == expected
+
+
+def test_numbers_in_order_are_data_if_the_other_rows_are_like_them(read):
+    assert len(read("A,1990,1991\nB,1950,1960\nC,1970,1999\n", ())) == 3
+    assert len(read("A,1,2,3\nB,5,1,7\n", ())) == 2
 
 
 def test_a_value_that_spells_a_wanted_name_is_no_header(read):

@@ -59,6 +59,7 @@ SAVED = {
     "units": CLEAN.replace("kind\n", "kind\nkg,m,-\n"),
     "ANSI": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "padded with NUL": CLEAN.replace("tea", "tea\0", 1),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "semicolons": CLEAN.replace(",", ";"),

@@ -117,6 +117,11 @@ def test_days_are_even_steps(tmp_path, cells, keys):
     assert "'t'" in data.describe()["notice"]
 
 
+def test_numbers_that_could_be_a_spreadsheets_dates_are_pointed_out(tmp_path):
+    assert "day counts" in series(tmp_path, {"t": [45717, 45718, 45719]}).describe()["notice"]
+    assert "day counts" not in " ".join(series(tmp_path, {"t": [0, 45718, 45719]}).notices)
+
+
 def test_clock_times_that_pass_midnight_are_refused(tmp_path):
     with pytest.raises(DataError, match=r"row 4.*pass midnight"):
         series(tmp_path, {"t": ["23:58:00", "23:59:00", "00:00:00"]})
