@@ -149,5 +149,5 @@ def test_a_time_series_goes_from_its_file_to_forecasts(browser, server, tmp_path
         times = [f"2026-03-01 09:{minute:02}" for minute in minutes]
         celsius = 20 + 45 * np.exp(-minutes / 25)
         new = write_csv(tmp_path / "new.csv", {"time": times, "celsius": [*celsius[:3], "", ""]})
-        forecast = [float(row["celsius"]) for row in predict(page, new)]
+        forecast = [float(row["predicted_celsius"]) for row in predict(page, new)]
         assert forecast == pytest.approx(celsius, abs=2)
