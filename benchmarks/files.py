@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +20,8 @@ import numpy as np
 
 ROWS, WIDE, SERIES = 500_000, 3000, 5000
 TINY, REPEATS = 50, 3
+SERIES_MODEL = {"kind": "trajectory", "segment": None, "augment": 0}
+SERIES_MODEL |= {"field_hidden": [64], "activation": "silu"}
 
 
 def write(path: Path, names: list[str], values: np.ndarray, form: str | list[str] = "%.6f") -> None:
@@ -55,10 +58,10 @@ def prepare(action: str, tiny: Path) -> Callable[[Path], object]:
 
     def config(path: Path) -> Config:
         data, model = {"path": str(path)}, {}
+        train = {"max_steps": 1, "batch_size": 128, "device": "cpu"}
         if "series" in tiny.name:  # The long series is then both trained on and forecast.
             data |= {"time": "t", "series": "run", "test_fraction": 0}
-            model = {"kind": "trajectory"}
-        train = {"max_steps": 1, "device": "cpu"}
+            model = SERIES_MODEL
         return Config.check({"data": data, "model": model, "train": train})
 
     def train(path: Path) -> Path:
@@ -86,6 +89,7 @@ def peak_megabytes() -> float:
 
 
 def measure(action: str, path: Path, tiny: Path) -> tuple[float, float]:
+    warnings.simplefilter("ignore")  # A model of 50 rows finds some of many more far outside.
     act = prepare(action, tiny)
     act(tiny)
     before, figures = peak_megabytes(), []

@@ -154,7 +154,9 @@ def _remote(commands: Commands) -> None:
     for name in ("watch", "cancel", "resume"):
         commands[name].add_argument("id", metavar="ID", help="of a job or a sweep")
     commands["delete"].add_argument("id", metavar="ID", help="of a job or a sweep, or upload:ID")
-    commands["upload"].add_argument("file", metavar="FILE", help="a CSV, Parquet or NPZ file")
+    commands["upload"].add_argument(
+        "file", metavar="FILE", help="a CSV, Excel, Parquet or NPZ file"
+    )
     add = commands["table"].add_argument
     add("id", metavar="ID", help="of a sweep")
     add("--csv", action="store_true", help="print every figure, as CSV")

@@ -4,6 +4,7 @@ import itertools
 import json
 import shlex
 import signal
+import sys
 import threading
 import time
 from argparse import Namespace
@@ -18,7 +19,7 @@ from haltode.errors import ConfigError, HaltodeError
 from haltode.imports import lasting_imports
 from haltode.training.config.documents import parse, read, shipped, shipped_text
 from haltode.training.config.schema import Config, json_schema
-from haltode.training.files import write_atomically
+from haltode.training.files import keep_as, partial_file
 from haltode.training.records import (
     CHECKPOINTS,
     FIT_FILE,
@@ -92,11 +93,14 @@ def predict(options: Namespace) -> bool:
     for notice in prediction.notices:
         display.say(f"Notice: {notice}", aside=True)
     tabulated = tabulate(model, prediction, options.with_inputs)
-    text = tables.as_json_lines(tabulated.columns) if options.json else tabulated.as_csv()
+    chunks = [tables.as_json_lines(tabulated.columns)] if options.json else tabulated.csv_chunks()
     if out is None:
-        print(text, end="", flush=True)
+        sys.stdout.writelines(chunks)
+        sys.stdout.flush()
     else:
-        write_atomically(out, text.encode(errors="backslashreplace"))
+        with partial_file(out.parent) as file:
+            file.writelines(chunk.encode(errors="backslashreplace") for chunk in chunks)
+            keep_as(file, out)
     return True
 
 

@@ -1,5 +1,6 @@
 """Predictions as the table that the command prints and the server sends."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +18,14 @@ class Tabulated(NamedTuple):
     separator: str = ","
     decimal_commas: bool = False
 
-    def as_csv(self) -> str:
-        return tables.as_csv(self.columns, self.separator, self.decimal_commas)
+    def csv_chunks(self) -> Iterator[str]:
+        return tables.csv_chunks(self.columns, self.separator, self.decimal_commas)
 
 
 def tabulate(model: TrainedModel, prediction: Prediction, with_inputs: bool) -> Tabulated:
     """`with_inputs` puts the input's columns first, and writes a CSV as the input was written."""
     table, clock, results = prediction._table, model._signature.clock, _results(model, prediction)
-    row: OutputColumn = ("row", prediction.rows)
+    row: OutputColumn = ("row", memoryview(table.rows))  # A list would take far more memory.
     if not with_inputs:
         keys = filter(None, (clock.series, clock.time) if clock else ())
         own = [(key, list(table.cells(name))) for key in keys for name in table.matching(key)]

@@ -47,7 +47,7 @@ def answer(
             "field": "inputs",
         }
     if csv:
-        text = tabulated.as_csv()
+        text = "".join(tabulated.csv_chunks())
     else:
         reply: dict[str, Any] = {"predictions": tables.as_rows(tabulated.columns)}
         reply["notices"] = prediction.notices

@@ -9,12 +9,16 @@ from haltode.training.data.numerals import is_number
 from haltode.training.records import OutputColumn, Record, encode
 
 
-def as_csv(
+def as_csv(columns: Sequence[OutputColumn]) -> str:
+    return "".join(csv_chunks(columns))
+
+
+def csv_chunks(
     columns: Sequence[OutputColumn], separator: str = ",", decimal_commas: bool = False
-) -> str:
+) -> Iterator[str]:
     values = (map(_with_a_comma, cells) if decimal_commas else cells for _, cells in columns)
     rows = zip(*values, strict=True)
-    return "".join(csv_lines(chain([_names(columns)], rows), separator))
+    return csv_lines(chain([_names(columns)], rows), separator)
 
 
 def csv_lines(rows: Iterable[Iterable[object]], separator: str = ",") -> Iterator[str]:

@@ -14,7 +14,7 @@ from haltode.training.config.sections import DataConfig
 from haltode.training.data import generated, samples, series_splits
 from haltode.training.data.images import load_images
 from haltode.training.data.named_files import UploadedFiles, read_tables, reading_of
-from haltode.training.data.readers import from_columns, is_table
+from haltode.training.data.readers import from_columns, is_table, release_unused_memory
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Dataset, hold_out
 from haltode.training.data.table import Table, heading
@@ -53,7 +53,11 @@ def load_dataset(
         found = replace(found, signature=_spelled_like(found.signature, trained))
     if uploads.names and data.name == "file":  # A name is for messages, and may not be unique.
         found = replace(found, source=" and ".join(data.paths.values()))
-    return found.noting(*(notice for table in tables for notice in table.notices))
+    notices = [notice for table in tables for notice in table.notices]
+    if data.name == "file":
+        del tables
+        release_unused_memory()
+    return found.noting(*notices)
 
 
 def _spelled_like(signature: Signature, trained: Signature) -> Signature:

@@ -37,8 +37,6 @@ def read_file(
         source: What messages call the file, if not its path.
     """
     # These load Arrow, which a run that reads no file does without.
-    import pyarrow as pa
-
     from haltode.training.data import delimited, sheet, workbooks
 
     source = source or str(path)
@@ -70,7 +68,7 @@ def read_file(
         cells = delimited.as_sheet(file)
         del file
         table = sheet.as_table(cells, wanted, reading)
-        pa.default_memory_pool().release_unused()  # NumPy cannot use what Arrow keeps in reserve.
+        release_unused_memory()
         if encoding == "cp1252":
             table.note(
                 f"{source} is not valid UTF-8, and is read as Windows-1252. If letters come out "
@@ -80,6 +78,13 @@ def read_file(
     first, *others = (replace(table, reading=reading) for table in tables)
     unskipped = reading._replace(skip_rows=(), skip_key="data.test_skip_rows")
     return [first.without_skipped(), *(replace(table, reading=unskipped) for table in others)]
+
+
+def release_unused_memory() -> None:
+    """Arrow keeps what it has freed in reserve, where NumPy and torch cannot use it."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
 
 
 def _is_other_zip(content: bytes) -> bool:
