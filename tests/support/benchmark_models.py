@@ -52,11 +52,15 @@ def check_gradient(model, direction, slope, **options):
     assert abs(terms.sum() - slope) < 100 * model.rtol * terms.norm(), (terms.sum(), slope)
 
 
+def check_on_the_host(name, *flags):
+    model = make(name, 7)
+    expected = slope_by_differences(model)
+    with pytest.MonkeyPatch.context() as patch:
+        devices.on_host(patch, ("-O0", *flags))
+        check_gradient(model, *expected)
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        model = make(name, 7)
-        expected = slope_by_differences(model)
-        with pytest.MonkeyPatch.context() as patch:
-            devices.on_host(patch, ("-O0", *devices.SANITIZERS))
-            check_gradient(model, *expected)
+        check_on_the_host(name, *devices.SANITIZERS)
         print(name)

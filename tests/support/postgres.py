@@ -45,7 +45,7 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k ''"
+        options = f"-p {self.port} -h 127.0.0.1 -k '' -F"  # No test cuts the power: no fsync.
         self._run("pg_ctl", "start", "-w", "-o", options, "-l", self._folder / "log")
 
     def stop(self, check=True):

@@ -37,9 +37,22 @@ def test_nvrtc_compiles_each_benchmark_model(name):
     assert all(int(x) < 16_000 for x in re.findall(r"(\d+) bytes cumulative stack", log))
 
 
-def test_each_benchmark_model_is_right_on_the_host_under_the_sanitizers():
-    names = benchmark_models.NAMES
+# Two for each kind of worker. Among them are events, a stiff solve, matrices and an interpolant.
+SANITIZED = ["ball", "robertson", "residual", "controlled"]
+OTHERS = [name for name in benchmark_models.NAMES if name not in SANITIZED]
+
+
+@pytest.mark.parametrize(
+    "names", [SANITIZED, pytest.param(OTHERS, marks=pytest.mark.slow)], ids="-".join
+)
+def test_benchmark_models_are_right_on_the_host_under_the_sanitizers(names):
     assert devices.run_under_sanitizers("benchmark_models", *names).split() == names
+
+
+@pytest.mark.emitted
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_benchmark_models_are_right_on_the_host(name):
+    benchmark_models.check_on_the_host(name)
 
 
 def test_a_block_of_threads_stays_within_its_memory_and_the_language():
