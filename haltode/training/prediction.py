@@ -239,7 +239,7 @@ class TrainedModel:
         wanted = signature.columns
         if signature.clock and signature.clock.series:
             wanted.append(signature.clock.series)
-        return readers.read_file(os.fspath(inputs), wanted, reading, source, accept_json=True)[-1]
+        return readers.read_file(os.fspath(inputs), wanted, reading, source)[0]
 
     def _solve(
         self, module: Network, remarks: Remarks, size: int, seed: int

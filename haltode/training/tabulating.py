@@ -25,7 +25,7 @@ class Tabulated(NamedTuple):
 def tabulate(model: TrainedModel, prediction: Prediction, with_inputs: bool) -> Tabulated:
     """`with_inputs` puts the input's columns first, and writes a CSV as the input was written."""
     table, clock, results = prediction._table, model._signature.clock, _results(model, prediction)
-    row: OutputColumn = ("row", memoryview(table.rows))  # A list would take far more memory.
+    row: OutputColumn = ("row", table.rows.data)  # A list would take far more memory.
     if not with_inputs:
         keys = filter(None, (clock.series, clock.time) if clock else ())
         own = [(key, list(table.cells(name))) for key in keys for name in table.matching(key)]

@@ -20,6 +20,7 @@ from haltode.training.data.table import Column, Reading, Table, named_columns
 from haltode.training.files import decode_text
 
 _OF_A_SPLIT = re.compile(r"(train|test)_(.+)|(.+)_(train|test)", re.IGNORECASE)
+_DAMAGE = (ValueError, OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 _ZIP, _OLD_EXCEL = (b"PK\3\4", b"PK\5\6"), b"\xd0\xcf\x11\xe0"
 
 
@@ -28,9 +29,10 @@ def read_file(
     wanted: Sequence[str],
     reading: Reading,
     source: str | None = None,
-    accept_json: bool = False,
 ) -> list[Table]:
     """Read one table, or two if the arrays are named like `x_train` and `x_test`.
+
+    For predicting, only the second of those is read, and the file may also be JSON.
 
     Args:
         wanted: The columns that will be asked for, if known. They tell a header from a title.
@@ -60,7 +62,7 @@ def read_file(
                 f"{source} is not CSV, a workbook, Parquet or NPZ. Save it as one, with text in "
                 "UTF-8."
             ) from None
-        if accept_json and is_json(text):
+        if not reading.for_training and is_json(text):
             return [from_values(read_json(text, wanted), source, reading)]
         del content  # Each of these takes as much memory as the file.
         file = delimited.examine(text, source, wanted, reading)
@@ -75,6 +77,8 @@ def read_file(
                 "wrong, such as Ã© for é, save it again as UTF-8."
             )
         return [table]
+    if not reading.for_training:
+        tables = tables[-1:]
     first, *others = (replace(table, reading=reading) for table in tables)
     unskipped = reading._replace(skip_rows=(), skip_key="data.test_skip_rows")
     return [first.without_skipped(), *(replace(table, reading=unskipped) for table in others)]
@@ -89,7 +93,7 @@ def release_unused_memory() -> None:
 
 def _is_other_zip(content: bytes) -> bool:
     """Whether it is a zip file with something other than arrays in it."""
-    with suppress(zipfile.BadZipFile):
+    with suppress(*_DAMAGE):
         if content.startswith(_ZIP):
             names = zipfile.ZipFile(io.BytesIO(content)).namelist()
             return not all(name.endswith(".npy") for name in names)
@@ -102,7 +106,7 @@ def _numpy(content: bytes, source: str) -> list[Table]:
         if isinstance(loaded, np.ndarray):
             return [from_array(loaded, source)]
         arrays = dict(loaded)
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         if "allow_pickle" not in str(error):
             raise DataError(f"{source} is damaged ({error}). Save it again.") from None
         raise DataError(

@@ -19,6 +19,7 @@ _ADDENDS_BEYOND_CHANCE = 6  # 1, 2, 3 is data, although it ends with a sum.
 _ROUNDING = 0.005
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Some programs write -1e308 for no data.
 def without_total(table: Table) -> Table:
     """Leave out a last row that is the exact sum. Any other sum or mean is an error."""
     labels = [table.cells(name) for name in islice(table.columns, _LABEL_COLUMNS)]
