@@ -34,7 +34,7 @@ export const decimalChoice = () =>
   });
 
 export const rowsToSkip = () =>
-  h("input", { ariaLabel: "Rows to leave out", placeholder: "Rows to leave out, such as 2, 14" });
+  h("input", { ariaLabel: "Rows to leave out", placeholder: "Rows to leave out" });
 
 // The row numbers in such an input. Anything else in it is an error.
 export function skipped(input) {
@@ -52,7 +52,11 @@ export function offerWaysOut(note, controls) {
     if (!Object.hasOwn(controls, key)) return part;
     const control = controls[key];
     const option = [...(control.options ?? [])].find(({ value }) => value === text);
-    const button = h("button", { type: "button" }, option?.text ?? `${control.ariaLabel}: ${text}`);
+    const button = h(
+      "button.primary",
+      { type: "button" },
+      option?.text ?? `${control.ariaLabel}: ${text}`,
+    );
     button.onclick = () => {
       control.value = text;
       for (const name of ["input", "change"]) control.dispatchEvent(new Event(name));
