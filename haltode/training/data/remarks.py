@@ -42,7 +42,7 @@ class Remarks:
     def check_pixels(self, images: NDArray[Any], mean: float, std: float) -> None:
         """Pixels from 0 to 1 are easily given for pixels from 0 to 255, or the other way round."""
         here, trained = max(float(images.max()), -float(images.min())), abs(mean) + 2 * std
-        if not trained / _BELOW_THE_LEAST < here < trained * _BELOW_THE_LEAST:
+        if here and not trained / _BELOW_THE_LEAST < here < trained * _BELOW_THE_LEAST:
             self.table.note(
                 f"The pixels reach {here:.4g}, and in training about {trained:.4g}, so they are "
                 "far outside the training data. Check their scale."
