@@ -24,10 +24,23 @@ def test_the_kind_alone_forecasts_cos_3t(tmp_path):
     assert (len(evaluations), "warnings" in last) == (10, False)
 
 
-def test_multiple_shooting_finds_the_frequency_of_cos_3t(tmp_path):
-    config = {"data": {"name": "cosine"}, "model": FIT | {"field": "oscillator"}}
-    (evaluation,) = run(tmp_path, config | {"train": {"eval_every": 1000}}).evaluations
-    assert evaluation["field_parameters"]["omega"] == pytest.approx(3, abs=1e-3)
+@pytest.mark.parametrize(
+    "config",
+    [
+        ["oscillator", "train.eval_every=1000"],
+        [
+            {
+                "data": {"name": "cosine"},
+                "model": FIT | {"field": "oscillator"},
+                "train": {"eval_every": 1000},
+            }
+        ],
+    ],
+    ids=["shipped", "defaults"],
+)
+def test_multiple_shooting_finds_the_frequency_of_cos_3t(tmp_path, config):
+    (evaluation,) = run(tmp_path, *config).evaluations
+    assert evaluation["field_parameters"]["omega"] == pytest.approx(3, abs=1e-4)
     # From the saved model alone: the velocity is not given, and has to follow from three rows.
     t = np.array([0, 0.2, 0.4, 1, 3, 5])
     y = 2 * np.sin(3 * t)
