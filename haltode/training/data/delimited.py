@@ -10,7 +10,7 @@ from pyarrow import compute, csv
 
 from haltode.errors import DataError
 from haltode.training.data.columns import Cells
-from haltode.training.data.header import FIRST_ROWS, find_header, first_rows
+from haltode.training.data.header import FIRST_ROWS, empty_rows, find_header, first_rows
 from haltode.training.data.numerals import is_number
 from haltode.training.data.sheet import Sheet
 from haltode.training.data.table import Reading
@@ -59,7 +59,8 @@ def _fit(
 ) -> tuple[tuple[float, ...], int]:
     """A score that puts the wanted names first and even rows next, and the table's width."""
     columns, widths = _split(_tidied(sample, separator, source, 0).encode(), separator, source, 1)
-    if not (rows := first_rows(_cells(columns), reading.skip_rows)):
+    cells = _cells(columns)
+    if not (rows := first_rows(cells, empty_rows(cells), reading.skip_rows)):
         return (), 1
     header = find_header(rows, wanted, reading.named)
     width = len(header.names or max((rows[n] for n in rows if n >= header.row), key=len))

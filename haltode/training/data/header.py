@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haltode.training.data.columns import Cells
+from haltode.training.data.columns import Cells, Mask
 from haltode.training.data.numerals import BLANKS, is_number, mostly_numbers
 from haltode.training.data.table import heading
 
@@ -25,10 +25,13 @@ class Header(NamedTuple):
     second: int | None = None  # the next row, if that could be the header too
 
 
-def first_rows(columns: Sequence[Cells], skipped: Collection[int]) -> dict[int, Row]:
+def empty_rows(columns: Sequence[Cells]) -> Mask:
+    return np.logical_and.reduce([cells.equal("") for cells in columns])
+
+
+def first_rows(columns: Sequence[Cells], empty: Mask, skipped: Collection[int]) -> dict[int, Row]:
     """The first rows that are not empty, by their numbers, without empty cells at their ends."""
-    filled = np.flatnonzero(~np.logical_and.reduce([cells.equal("") for cells in columns]))
-    kept = (place for place in filled if place + 1 not in skipped)
+    kept = (place for place in np.flatnonzero(~empty) if place + 1 not in skipped)
     places = np.fromiter(islice(kept, min(FIRST_ROWS, _FIRST_CELLS // len(columns) + 10)), np.intp)
     rows = map(list, zip(*(cells.select(places) for cells in columns), strict=True))
     numbered = dict(zip((places + 1).tolist(), rows, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 
 from haltode.errors import DataError
 from haltode.training.data.columns import Cells, Mask
-from haltode.training.data.header import Header, find_header, first_rows
+from haltode.training.data.header import Header, empty_rows, find_header, first_rows
 from haltode.training.data.numerals import mostly_numbers
 from haltode.training.data.table import Reading, Table, heading, named_columns
 from haltode.training.data.totals import without_total
@@ -41,12 +41,12 @@ class Sheet(NamedTuple):
 
 def as_table(sheet: Sheet, wanted: Sequence[str], reading: Reading) -> Table:
     source, columns = sheet.source, {str(i): cells for i, cells in enumerate(sheet.columns, 1)}
-    if not columns or not (top := first_rows(sheet.columns, set(reading.skip_rows))):
+    empty = empty_rows(sheet.columns)
+    if not columns or not (top := first_rows(sheet.columns, empty, set(reading.skip_rows))):
         raise DataError(f"{source} has no rows.")
     header = find_header(top, wanted, reading.named)
     rows = np.arange(1, len(sheet.columns[0]) + 1, dtype=np.uint32)
     table = Table(source, columns, rows, reading, named=False, separator=sheet.separator)
-    empty = np.logical_and.reduce([cells.equal("") for cells in sheet.columns])
     table = table.without_skipped().without(rows[empty & np.logical_not(sheet.written)])
     if len(header.data_above) > 1:
         raise DataError(
@@ -68,7 +68,7 @@ def _below(table: Table, header: Header, names: list[str]) -> Table:
     table = table.without([header.row])
     for place in islice(table.columns, len(names), None):
         if len(beyond := np.flatnonzero(~table.cells(place).equal(""))):
-            rows = [header.row] if len(beyond) == len(table) else [table.rows[i] for i in beyond]
+            rows = [header.row] if len(beyond) == len(table) else table.rows[beyond]
             raise DataError(
                 f"{table.source}, row {table.rows[beyond[0]]}, column {place}: "
                 f"{reprlib.repr(table.cells(place)[beyond[0]])} is beyond the {len(names)} columns "
@@ -83,7 +83,7 @@ def _below(table: Table, header: Header, names: list[str]) -> Table:
         for place, name in zip(table.columns, names, strict=True):
             if again.any():
                 again &= table.cells(place).equal(name)
-        table = table.without(np.asarray(table.rows)[again], "the header again")
+        table = table.without(table.rows[again], "the header again")
     if _starts_with_units(table):
         return table.without(table.rows[:1], "units")
     if header.second is not None and not header.found:

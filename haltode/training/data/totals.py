@@ -35,7 +35,7 @@ def without_total(table: Table) -> Table:
         raise DataError(
             f"{table.source}, row {table.rows[rows[0]]} ({reprlib.repr(label)}) seems to sum up "
             f"other rows. If it is data, rename it. If not, "
-            f"{table.reading.skipping(table.rows[row] for row in rows)}."
+            f"{table.reading.skipping(table.rows[rows])}."
         )
     return table
 
