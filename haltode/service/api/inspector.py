@@ -13,12 +13,11 @@ from haltode.service.store.holds import upload_names
 from haltode.service.store.uploads import uploads_folder
 from haltode.service.workers.responder import Responder, TooBusy, TooMuchWork
 from haltode.training.config.limits import Limits
-from haltode.training.config.sections import DataConfig
+from haltode.training.config.sections import READING_KEYS, DataConfig
 from haltode.training.data.named_files import UploadedFiles
 
 _MOST_CHECKED_BYTES = 128 << 20  # Reading more would keep a submission waiting for too long.
-_READING_KEYS = {"name", "path", "test_path", "decimal", "na_values", "targets"}
-_READING_KEYS |= {"skip_rows", "test_skip_rows"}
+_CHECKED_KEYS = {"name", "path", "test_path", "targets", *READING_KEYS}
 
 
 class Inspector:
@@ -53,7 +52,7 @@ class Inspector:
 
         A file that is large, or that cannot be read here and now, is left for the job to judge.
         """
-        keys = data.model_dump_json(include=_READING_KEYS | {key for key, _ in data.columns})
+        keys = data.model_dump_json(include=_CHECKED_KEYS | {key for key, _ in data.columns})
         with suppress(OSError, TooBusy, TooMuchWork):
             files = [os.stat(UploadedFiles(self._folder).locate(x)) for x in data.paths.values()]
             if sum(file.st_size for file in files) <= _MOST_CHECKED_BYTES:

@@ -2,8 +2,15 @@
 
 import { download, post } from "./api.js";
 import { action, attempt, count, counted, fill, h, heading } from "./dom.js";
-import { decimalChoice, dropZone, notes, offerWaysOut } from "./files.js";
-import { rowsTable, rowsToSkip, skipped } from "./files.js";
+import {
+  decimalChoice,
+  dropZone,
+  notes,
+  offerWaysOut,
+  rowsTable,
+  rowsToSkip,
+  skipped,
+} from "./files.js";
 
 const SHOWN_ROWS = 100;
 const MOST_COLUMNS = 200; // that a run names

@@ -19,7 +19,7 @@ from haltode.service.store.holds import hold, uploads_in
 from haltode.service.store.listing import JobQuery, folded, job_name, rank
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
-from haltode.training.records import ID, Record, State, encode, state_record
+from haltode.training.records import ID, Record, State, encode, result_of, state_record
 from haltode.training.trials import TrialRules
 
 ACTIVE, RESUMABLE = ("queued", "running"), ("cancelled", "failed")
@@ -209,9 +209,8 @@ class Store:
                 values = {"reported": now.reported + len(new), "stuck": 0, "step": new[-1]["step"]}
                 if run := new[0].get("run"):
                     values |= {"run": run, "device": run["device"].partition(":")[0]}
-                for record in new:
-                    if record["type"] == "eval" and record.get("best", True):
-                        values |= {"result": record, "rank": rank(record)}
+                if result := result_of(new):
+                    values |= {"result": result, "rank": rank(result)}
                 self._append(connection, job.id, now.last_seq, new, **values)
             return now is not None
 

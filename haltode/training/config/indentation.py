@@ -13,6 +13,7 @@ import yaml
 from haltode.choices import fold
 from haltode.training.config import sections
 from haltode.training.config.values import ConfigSection
+from haltode.training.records import counted
 
 _SECTIONS: dict[str, type[ConfigSection]] = {
     "data": sections.DataConfig,
@@ -71,7 +72,7 @@ def _levels(lines: list[str], filled: list[int], suspect: int) -> list[int]:
 
 def _advice(line: str, spaces: int) -> str:
     now = _indent(line)
-    found = f"is indented by {now} space{'s' * (now != 1)}" if now else "is not indented"
+    found = f"is indented by {counted(now, 'space')}" if now else "is not indented"
     mend = f"Indent it by {spaces}" if spaces else "Move it to the margin"
     return f"this line {found}. {mend}: the keys of a section line up, to the right of its name"
 

@@ -47,6 +47,7 @@ def conflicts_in(
 
 def _of_data(data: DataConfig) -> list[ConfigRule]:
     name, fixed = data.name, data.name in (*_IMAGES, *_POINTS, *_SERIES)
+    needs_a_file = f"This goes with a file of your own, and {name} is not one. Remove it."
     return [
         (
             name == "file" and not data.path,
@@ -63,16 +64,8 @@ def _of_data(data: DataConfig) -> list[ConfigRule]:
             "data.path",
             f"{name} is read from a folder, and an upload is one file. Set data.name to file.",
         ),
-        (
-            data.test_path and name != "file",
-            "data.test_path",
-            f"This goes with a file of your own, and {name} is not one. Remove it.",
-        ),
-        (
-            data.skip_rows and name != "file",
-            "data.skip_rows",
-            f"This goes with a file of your own, and {name} is not one. Remove it.",
-        ),
+        (data.test_path and name != "file", "data.test_path", needs_a_file),
+        (data.skip_rows and name != "file", "data.skip_rows", needs_a_file),
         (
             data.test_skip_rows and not data.test_path,
             "data.test_skip_rows",

@@ -33,6 +33,9 @@ from haltode.training.config.values import (
 
 TimeFormat = Literal["auto", "day_first", "month_first", "year_first", "number"]
 
+# The keys of `data` that say how a file's rows and cells are read.
+READING_KEYS = {"decimal", "na_values", "skip_rows", "test_skip_rows"}
+
 
 class DataConfig(ConfigSection):
     name: DatasetName

@@ -14,6 +14,7 @@ from haltode.errors import TrainingError
 from haltode.training.artifacts import model_file
 from haltode.training.artifacts.history import Journal, read_records
 from haltode.training.config.schema import Config
+from haltode.training.config.sections import READING_KEYS
 from haltode.training.data.splits import Dataset
 from haltode.training.files import write_atomically
 from haltode.training.records import MODEL_FILE, Record, checkpoint_file
@@ -21,9 +22,6 @@ from haltode.training.run.health import Health
 from haltode.training.run.optimizers import Optimizer
 
 _LONGEST_UNSAVED_SECONDS = 60
-
-# These may change on resuming, since `restore` checks that they give the same data.
-_READING_KEYS = {"decimal", "na_values", "skip_rows", "test_skip_rows"}
 
 
 @dataclass
@@ -64,7 +62,7 @@ class ResumePoint(NamedTuple):
     def config_for(self, given: Config) -> Config:
         """The config that the run had, with the name and the way of reading that are given now."""
         config = self.file.config.model_copy(update={"name": given.name})
-        return config.with_keys("data", **given.data.model_dump(include=_READING_KEYS))
+        return config.with_keys("data", **given.data.model_dump(include=READING_KEYS))
 
 
 def read_last(folder: Path, config: Config) -> ResumePoint:
@@ -82,12 +80,13 @@ def read_last(folder: Path, config: Config) -> ResumePoint:
 
 
 def _changes(old: Config, new: Config) -> list[str]:
+    """The way of reading may change, since `restore` checks that it gives the same data."""
     before, now = (config.model_dump(exclude={"name"}) for config in (old, new))
     return [
         f"{section}.{key} was {before[section][key]!r}"
         for section, keys in now.items()
         for key, value in keys.items()
-        if value != before[section][key] and key not in _READING_KEYS
+        if value != before[section][key] and key not in READING_KEYS
     ]
 
 
