@@ -44,7 +44,7 @@ def sgemm_rate() -> float:
 def describe_machine(device: str = "cpu") -> str:
     versions = ", ".join(f"{p} {version(p)}" for p in ("torch", "torchdiffeq", "jax", "diffrax"))
     if device == "cuda":
-        return f"{torch.cuda.get_device_name()}; {versions}, triton {version('triton')}"
+        return f"{torch.cuda.get_device_name()}; {versions}"
     kernel = next(iter(native.usable_builds()), "no")
     return (
         f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} torch threads, "

@@ -2,5 +2,5 @@
 
 `tracing` turns the functions into a graph of operations on one sample's numbers, and `program`
 differentiates that graph, and encodes it or emits it as C++. The kernel in `csrc` runs the result,
-on a CPU or a GPU. `gpu` launches it there, and has Triton kernels for stacks of linear layers.
+on a CPU or a GPU. `gpu` launches it there.
 """

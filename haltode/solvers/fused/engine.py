@@ -18,7 +18,6 @@ from haltode.solvers.fused import native
 from haltode.solvers.fused.comparison import check_when_due
 from haltode.solvers.fused.gpu import nvrtc
 from haltode.solvers.fused.gpu.emitted import device_problem
-from haltode.solvers.fused.gpu.engine import TritonEngine
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
 from haltode.solvers.fused.threads import safe_threads
 from haltode.solvers.fused.tracing.trace import Trace, trace
@@ -54,7 +53,7 @@ def _kernel_for(problem: Problem) -> native.NativeLibrary:
     return library
 
 
-def _engine_for(problem: Problem) -> "KernelEngine | TritonEngine":
+def _engine_for(problem: Problem) -> "KernelEngine":
     adjoint = problem.settings.adjoint
     if adjoint.name not in ("gauss", "quadrature"):
         raise EngineError(f"it has the gauss and quadrature adjoints, not {adjoint.name}")
@@ -62,13 +61,8 @@ def _engine_for(problem: Problem) -> "KernelEngine | TritonEngine":
         raise EngineError("it has no checkpoints")
     if type(problem.y0) not in (Tensor, torch.nn.Parameter):
         raise EngineError("it takes plain tensors")
-    if _is_native(problem.y0):
-        return KernelEngine(problem)
-    try:
-        return TritonEngine(problem)
-    except EngineError as reason:
-        if obstacle := nvrtc.why_not(problem.y0.device):
-            raise EngineError(f"{reason}; and {obstacle}") from None
+    if not _is_native(problem.y0) and (obstacle := nvrtc.why_not(problem.y0.device)):
+        raise EngineError(obstacle)
     return KernelEngine(problem)
 
 

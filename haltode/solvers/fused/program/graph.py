@@ -60,13 +60,12 @@ class Graph:
 
     Args:
         first_literal: How many shared numbers come before the literals.
-        keep_matrices: Make every product with shared weights a "linear" node, however small.
         most_work: Where to give up, in the units of `spend`.
     """
 
-    def __init__(self, first_literal: int, keep_matrices: bool, most_work: float) -> None:
+    def __init__(self, first_literal: int, most_work: float) -> None:
         self.nodes = [Node("zero")]
-        self.first_literal, self.keep_matrices = first_literal, keep_matrices
+        self.first_literal = first_literal
         self.work, self._most_work = 0.0, most_work
         # What must be true for the function that is being built to give what torch does.
         self.requirements: set[int] = set()
@@ -170,7 +169,7 @@ class Graph:
     def linear(self, matrix: int, inputs: Sequence[int], from_zero: bool = False) -> list[int]:
         """The entries of a matrix times a vector, plus the biases."""
         weights, biases = self.matrices[matrix]
-        if self.keep_matrices or (weights.size >= _SMALLEST_MATRIX and len(inputs) > 1):
+        if weights.size >= _SMALLEST_MATRIX and len(inputs) > 1:
             product = self.add_node("linear", tuple(inputs), matrix)
             return [self.add_node("output", (product,), i) for i in range(len(weights))]
         sums = []

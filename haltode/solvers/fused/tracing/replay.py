@@ -50,9 +50,7 @@ class Recording(NamedTuple):
     directions: tuple[int, ...]  # of the events
     dtype: torch.dtype
     forward_mode: bool
-    # As in `Graph`.
-    keep_matrices: bool
-    most_work: float
+    most_work: float  # as in `Graph`
 
 
 def replay(recording: Recording) -> TracedModel:
@@ -79,7 +77,7 @@ class _Replay:
         self.shared_at = _offsets(recording.shared, 1)
         self.columns_at = _offsets(recording.row_data, 0)
         first_literal = self.shared_at[-1] + recording.numbers
-        self.graph = Graph(first_literal, recording.keep_matrices, recording.most_work)
+        self.graph = Graph(first_literal, recording.most_work)
         self.zero = Symbolic(self.graph, pack(ZERO, ANY_ROW))
         self.types = NumberTypes(recording.dtype)
         self.memory = Memory(self.graph, self.types)

@@ -48,7 +48,7 @@ class Trace(NamedTuple):
     counters: Counters | None
 
 
-def trace(problem: Problem, keep_matrices: bool = False) -> Trace:
+def trace(problem: Problem) -> Trace:
     """Raises `EngineError`, with the reason, if the functions cannot be traced."""
     history = history_of(problem)
     counters = Counters(problem.system) if history.may_count_calls else None
@@ -61,7 +61,7 @@ def trace(problem: Problem, keep_matrices: bool = False) -> Trace:
     shared, has_tangents = recorder.shared, None
     if _torch.in_forward_mode():
         has_tangents = tuple(_torch.tangent_of(x) is not None for x in (*shared, *row_data))
-    if (model := findings.models.get(key := (has_tangents, keep_matrices, is_auto))) is None:
+    if (model := findings.models.get(key := (has_tangents, is_auto))) is None:
         most_work = findings.budget.after_a_solve_of(len(problem.y0)) if is_auto else math.inf
         if findings.budget.least_work > most_work:
             raise EngineError("its functions would take too long to build")
@@ -78,7 +78,6 @@ def trace(problem: Problem, keep_matrices: bool = False) -> Trace:
                 directions=tuple(events.directions) if events else (),
                 dtype=problem.y0.dtype,
                 forward_mode=has_tangents is not None,
-                keep_matrices=keep_matrices,
                 most_work=most_work,
             )
         )
