@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
-from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -266,14 +265,3 @@ def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
         return (function if opaque is None else opaque)(*args, **kwargs)
 
     return call
-
-
-def mark_dynamic(tensor: Tensor, axes: list[int]) -> None:
-    """Tell the compiler that the lengths of these axes will change."""
-    torch._dynamo.maybe_mark_dynamic(tensor, axes)
-
-
-def size_oblivious() -> AbstractContextManager[Any]:
-    """Without this, the compiler starts again once an axis is short enough for some shortcut."""
-    config: Any = import_module("torch.fx.experimental._config")
-    return config.patch(backed_size_oblivious=True)

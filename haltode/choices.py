@@ -31,7 +31,6 @@ def conflicts(
     has_dt: bool,
     noisy: bool,
     checkpointed: bool,
-    compiled: bool,
 ) -> list[tuple[str, str]]:
     """The settings that do not go with the others, each with the reason and the way out."""
     stiff = method == "radau5"
@@ -66,12 +65,6 @@ def conflicts(
             checkpointed and adjoint not in ("gauss", "quadrature"),
             "checkpoint_every",
             f"The {adjoint} adjoint has no checkpoints. Choose 'gauss', or do without them.",
-        ),
-        (
-            compiled and (noisy or engine == "torchdiffeq" or (stiff and engine == "batched")),
-            "compile",
-            "Only the fused engine, and the batched engine's explicit methods for ODEs, can be "
-            "compiled. Turn off `compile`.",
         ),
         (
             (stiff or noisy) and engine == "torchdiffeq",

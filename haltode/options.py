@@ -99,9 +99,7 @@ class Settings:
             method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
             adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
         adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
-        # The compiler of torch 2.11 cannot follow a subclass of `str`.
-        plain: Any = str(method) if isinstance(method, Default) else method
-        self = Settings(plain, adjoint, *others, **named)
+        self = Settings(method, adjoint, *others, **named)
         check_choice("method", self.method, MethodName)
         check_choice("engine", self.engine, EngineName)
         check_number("rtol", self.rtol)
@@ -115,7 +113,6 @@ class Settings:
             *(method, adjoint.name, self.engine),
             has_dt=self.dt is not None,
             noisy=self.noisy,
-            compiled=self.compile,
             checkpointed=adjoint.checkpoint_every is not None,
         ):
             raise EngineError(text) if name == "engine" else ValueError(text)

@@ -63,7 +63,7 @@ class DenseSteps(TensorRecord):
         """Evaluate each step at its own fraction θ, without calling the field."""
         theta = theta.to(self.coefficients.dtype)[..., None]
         *lower, y = self.coefficients.unbind()
-        reuse = not (torch.compiler.is_compiling() or is_tracked(theta) or is_tracked(y))
+        reuse = not (is_tracked(theta) or is_tracked(y))
         for i, coefficient in enumerate(reversed(lower)):
             y = torch.addcmul(coefficient, y, theta, out=y if i and reuse else None)
         return y
@@ -112,30 +112,24 @@ class TapeRecorder:
     """
 
     def __init__(self, wanted: Tensor | None = None) -> None:
-        self._wanted, self._pruned = wanted, 0
+        self._wanted = wanted
         self._parts: list[tuple[DenseSteps, Tensor, Tensor]] = []
 
     def add(self, steps: DenseSteps, rows: Tensor, accepted: Tensor) -> None:
-        self._parts.append((steps, rows, accepted))
-
-    def prune(self) -> None:
-        """Drop the new steps that hold no wanted time. This synchronises with the device."""
         if self._wanted is None:
+            self._parts.append((steps, rows, accepted))
             return
-        steps, rows, accepted = self._pop(self._pruned)
         ends = torch.stack([steps.start, steps.end], 1) * (steps.end - steps.start).sign()[:, None]
         passed = torch.searchsorted(self._wanted[rows], ends, right=True)
         if len(useful := (accepted & (passed[:, 1] > passed[:, 0])).nonzero()[:, 0]):
-            self.add(steps.take(useful), rows[useful], accepted[useful])
-        self._pruned = len(self._parts)
+            self._parts.append((steps.take(useful), rows[useful], accepted[useful]))
 
     def tape(self, batch: int) -> Tape | None:
-        return Tape.sort(*self._pop(0), batch) if self._parts else None
-
-    def _pop(self, first: int) -> tuple[DenseSteps, Tensor, Tensor]:
-        steps, rows, accepted = zip(*self._parts[first:], strict=True)
-        del self._parts[first:]
-        return DenseSteps.join(steps), torch.cat(rows), torch.cat(accepted)
+        if not self._parts:
+            return None
+        steps, rows, accepted = zip(*self._parts, strict=True)
+        self._parts.clear()
+        return Tape.sort(DenseSteps.join(steps), torch.cat(rows), torch.cat(accepted), batch)
 
 
 def find_steps(start: Tensor, end: Tensor, low: Tensor, high: Tensor, t: Tensor) -> Tensor:

@@ -47,9 +47,9 @@ class EventSides(TensorRecord):
     blur: Times  # how long g takes there to change by the rounding error of the state
     past: States | None  # the state just past the root, if there are resets
 
-    def on_zero(self, rows: Rows | slice = slice(None)) -> Bool[Tensor, "rows events"]:
+    def on_zero(self) -> Bool[Tensor, "rows events"]:
         """Which rows have yet to move clear of the zero that they started on."""
-        return (self.offset[rows] != 0) | (self.heading[rows] != 0)
+        return (self.offset != 0) | (self.heading != 0)
 
     def read(self, rows: Rows | slice, g: EventValues) -> EventValues:
         offset = self.offset[rows]
@@ -162,7 +162,7 @@ class EventDetector:
         self._some_on_zero = bool(sides.on_zero().any())
 
     def crossings(self, rows: Rows, steps: DenseSteps, y: States) -> Brackets | None:
-        """Those of these steps, which end at `y`, that have an event. This synchronises."""
+        """Those of these steps, which end at `y`, that have an event."""
         low, width = torch.zeros_like(steps.start), torch.ones_like(steps.start)
         g, samples = self._sample(rows, steps, low, width, self.sides.last[rows], y)
         self.sides.last[rows] = samples[:, -1]
@@ -172,16 +172,6 @@ class EventDetector:
         if self._some_on_zero:
             self._clear_offsets(rows, g, found)
         return found
-
-    def suspects(self, rows: Rows, steps: DenseSteps, y: States, movable: Tensor) -> Tensor:
-        """Without synchronising, which steps need `crossings`. The other `movable` rows go on."""
-        low, width = torch.zeros_like(steps.start), torch.ones_like(steps.start)
-        first = self.sides.last[rows]
-        _, samples = self._sample(rows, steps, low, width, first, y)
-        same_side = (samples * first.sign()[:, None] > 0).all(1) & ~self.sides.on_zero(rows)
-        suspect = ~same_side.all(1) | _dips(samples).any(1)
-        self.sides.last[rows] = torch.where((movable & ~suspect)[:, None], samples[:, -1], first)
-        return suspect
 
     def _sample(
         self,

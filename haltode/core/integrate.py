@@ -112,15 +112,11 @@ def integrate(
     if stepper is None:
         return result
     loop = _Loop(result, rows, stepper, recorder, None if repeat is None else repeat.t)
-    sync_every = stepper.sync_every if segment.grid is None else 1
     while len(loop.rows):
-        attempt = loop.attempts + 1
         if loop.in_blocks:
             loop.take_block(pause)
-        elif attempt % sync_every and attempt != pause:
-            loop.step_without_sync()
         else:
-            loop.step(last=attempt == pause)
+            loop.step(pause)
     loop.finish()
     return result if recorder is None else replace(result, tape=recorder.tape(len(result.y)))
 
@@ -215,7 +211,7 @@ class _Loop:
         self.detector = None if sides is None else EventDetector(segment.system, sides, segment.t0)
         self.threshold = segment.system.events and segment.system.events.threshold
         self.attempts, self.accepted = 0, torch.zeros_like(rows)
-        # The attempts that count for nothing: rolled back, or beyond the row's stop in a block.
+        # The attempts that count for nothing, since they came after the row's stop in a block.
         self.discarded = torch.zeros_like(rows)
         spent = 0 if segment.controller_state is None else float(stepper.spent.max())
         self.spare_steps = self.settings.max_steps - spent
@@ -230,34 +226,25 @@ class _Loop:
         self.final_values: list[list[Tensor]] = []
         self.final_counts: list[tuple[int, int, int]] = []  # rows, attempts and evaluations
 
-    def step(self, last: bool) -> None:
+    def step(self, pause: int | None) -> None:
         """Make an attempt, and let go of the rows that it has brought to a stop."""
-        attempt, failed, done = self._attempt()
+        stepper, grid = self.stepper, self.grid
+        limit = self.limit if grid is None else grid[self.attempts].expand_as(self.limit)
+        attempt = stepper.step(self.system, limit, self.settings.atol)
+        if grid is not None:
+            attempt = attempt._replace(landed=attempt.landed & (attempt.end == self.limit))
+        self.attempts += 1
+        failed, done = self._judge(attempt, stepper.t, stepper.y, stepper.spent)
         self.accepted += attempt.accepted
         steps = None
         if self.recorder is not None:
-            steps = self.stepper.dense_of_x(attempt)
+            steps = stepper.dense_of_x(attempt)
             self.recorder.add(steps, self.rows, attempt.accepted)
-            self.recorder.prune()
         if self.detector and (found := self._crossed(self.detector, attempt, steps)) is not None:
             self.crossings.append(found)
             done |= torch.isin(self.rows, found.rows)
-        if last or done.any():
-            self._leave(done | last, attempt, failed)
-
-    def step_without_sync(self) -> None:
-        """Make an attempt without reading any result, and roll back the rows that it might stop."""
-        stepper, steps = self.stepper, None
-        before = stepper.snapshot()
-        attempt, _, undone = self._attempt()
-        if self.detector is not None:
-            steps, movable = stepper.dense(attempt), attempt.accepted & ~undone
-            undone |= self.detector.suspects(self.rows, steps, stepper.y, movable) & movable
-        accepted = stepper.roll_back(undone, before, attempt).accepted
-        self.accepted += accepted
-        self.discarded += undone
-        if self.recorder is not None:
-            self.recorder.add(steps or stepper.dense_of_x(attempt), self.rows, accepted)
+        if self.attempts == pause or done.any():
+            self._leave(done | (self.attempts == pause), attempt, failed)
 
     def take_block(self, pause: int | None) -> None:
         """Take several fixed steps, and only then see which of them each row needed."""
@@ -280,20 +267,9 @@ class _Loop:
         if self.recorder is not None:
             needed = every.accepted & (number <= last).view(-1)
             self.recorder.add(stepper.dense_of_x(every), rows.repeat(count), needed)
-            self.recorder.prune()
         failed, done = self._judge(attempt, stepper.t, stepper.y, stepper.spent)
         if self.attempts == pause or done.any():
             self._leave(done | (self.attempts == pause), attempt, failed)
-
-    def _attempt(self) -> tuple[Attempt, Tensor, Tensor]:
-        """Make an attempt, and return it with what `_judge` makes of it."""
-        stepper, grid = self.stepper, self.grid
-        limit = self.limit if grid is None else grid[self.attempts].expand_as(self.limit)
-        attempt = stepper.step(self.system, limit, self.settings.atol)
-        if grid is not None:
-            attempt = attempt._replace(landed=attempt.landed & (attempt.end == self.limit))
-        self.attempts += 1
-        return attempt, *self._judge(attempt, stepper.t, stepper.y, stepper.spent)
 
     def _judge(self, attempt: Attempt, t: Times, y: States, spent: Tensor) -> tuple[Tensor, Tensor]:
         """Which rows have failed, and which are done, after an attempt that left them like this.

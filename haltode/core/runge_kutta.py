@@ -4,7 +4,6 @@ No stage reads the quadrature variables q. So the stages solve x alone, and one 
 integrand then serves all of them.
 """
 
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -28,18 +27,13 @@ from haltode.options import Settings
 class FieldOfX(NamedTuple):
     """A system's field, without the integrand of its quadrature variables."""
 
-    system: Any
+    system: System
 
     def at(self, times: Tensor) -> list[Stage]:
         return [partial(self.system.dx_dt, t) for t in times.unbind()]
 
-    def compilable(self) -> "FieldOfX":
-        return FieldOfX(self.system.compilable())
-
 
 class ExplicitRungeKutta(Method):
-    may_roll_back = True
-
     def __init__(self, settings: Settings, t: Times, y: States, x_size: int | None = None) -> None:
         """`t` and `y` give the types and the device, and `x_size` is as in `System`."""
         tableau = settings.tableau
@@ -80,9 +74,7 @@ class ExplicitRungeKutta(Method):
         error = step_error(estimates / tolerance, self.settings.norm_weights)
         return StepResult(y1, k, error + nan_unless_finite(y1), evaluations, k_of_x)
 
-    def block(
-        self, field: Any, t: Times, ends: Tensor, y: States, f: States, run: Callable[..., Any]
-    ) -> StepBlock:
+    def block(self, field: Any, t: Times, ends: Tensor, y: States, f: States) -> StepBlock:
         count, rows, size = len(ends), len(y), self._x_size
         starts = torch.cat([t[None], ends[:-1]])
         h = (ends - starts).to(y.dtype)[..., None]
@@ -92,7 +84,7 @@ class ExplicitRungeKutta(Method):
         x, dx_dt = y[:, :size].contiguous(), f[:, :size].contiguous()
         all_states, all_stages = [], []
         for step in zip(fields, times.unbind(), h.unbind(), strict=True):
-            states, stages = run(ExplicitRungeKutta._stages, self, *step, x, dx_dt)
+            states, stages = self._stages(*step, x, dx_dt)
             x, dx_dt = states[-1], stages[-1]
             all_states.append(states)
             all_stages.append(stages)

@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +15,7 @@ from haltode.core.solution import Status
 from haltode.core.system import Rhs, Rows, States, System, Times, VectorField
 from haltode.options import Settings
 
-T = TypeVar("T")
-
 SAFETY, MOST_SHRINK, MOST_GROWTH = 0.9, 0.2, 10.0
-# Reading a result makes the host wait for an accelerator, so there it synchronises only once in so
-# many steps. A row that may have stopped in between is rolled back, and repeats its attempt.
-STEPS_BETWEEN_SYNCS = {"cpu": 1, "other": 4}
-_ENTRIES_WORTH_A_SYNC = 2**22  # Above this, a repeated attempt costs more than a wait.
 _LONGEST_BLOCK, _ENTRIES_IN_A_BLOCK = 32, 2**16
 
 
@@ -70,7 +63,6 @@ class StepController:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.adaptive = settings, settings.adaptive
-        self.rtol: float | Tensor = settings.rtol
         # If set, a row that lands on its limit tries to reach the next one in a single step. The
         # adjoint uses this to follow the forward steps one for one, wherever that is accurate.
         self.follow = False
@@ -89,7 +81,7 @@ class StepController:
 
     def tolerance(self, y0: States, y1: States, atol: float | Tensor) -> States:
         """The error that each entry is allowed in a step from `y0` to `y1`."""
-        return torch.maximum(y0.abs(), y1.abs()).mul_(self.rtol).add_(atol)
+        return torch.maximum(y0.abs(), y1.abs()).mul_(self.settings.rtol).add_(atol)
 
     def next_step(self, h: Times, taken: Times, error: Tensor, landed: Tensor) -> Times:
         """The step to try after one that was meant to be `h` long, and was `taken` long."""
@@ -123,7 +115,6 @@ class Method(ABC):
     """A one-step method. It measures its error in the tolerances of its `controller`."""
 
     takes_blocks = False  # whether it has `block`
-    may_roll_back = False  # whether it can step without synchronising, and repeat an attempt
 
     def __init__(self, settings: Settings, like: States, dense: NDArray[np.float64]) -> None:
         """`dense` maps a step's stages to the coefficients of its polynomial, as in `Tableau`."""
@@ -136,10 +127,8 @@ class Method(ABC):
     ) -> StepResult:
         """Take a step of `h` from `t` to `end`. At its start the state is `y`, and dy/dt is `f`."""
 
-    def block(
-        self, field: Any, t: Times, ends: Tensor, y: States, f: States, run: Callable[..., Any]
-    ) -> StepBlock:
-        """Take fixed steps to each of the `ends` in turn, each by way of `Stepper.run`."""
+    def block(self, field: Any, t: Times, ends: Tensor, y: States, f: States) -> StepBlock:
+        """Take fixed steps to each of the `ends` in turn."""
         raise NotImplementedError
 
     def differentiable_step(
@@ -158,9 +147,8 @@ class Stepper:
 
     def __init__(self, method: Method) -> None:
         self.method, self.controller, self.settings = method, method.controller, method.settings
-        self.takes_blocks, self.may_roll_back = method.takes_blocks, method.may_roll_back
+        self.takes_blocks = method.takes_blocks
         self.evaluations = 0  # of the field
-        self.sync_every = 1
 
     def initial_step(self, rhs: Rhs, t: Times, y: States, f: States, limit: Times) -> Times:
         return self.controller.initial_step(rhs, t, y, f, limit)
@@ -168,20 +156,9 @@ class Stepper:
     def start(self, t: Times, y: States, f: States, h: Times) -> None:
         self.t, self.y, self.f, self.spent = t, y, f, torch.zeros_like(t)
         self.h = h.clamp(max=self.settings.longest_step)
-        if self.may_roll_back and y.numel() <= _ENTRIES_WORTH_A_SYNC:
-            self.sync_every = STEPS_BETWEEN_SYNCS["cpu" if y.is_cpu else "other"]
-
-    def run(self, function: Callable[..., T], owner: Any, field: Any, *inputs: Any) -> T:
-        """Call a method of `owner` that is worth compiling, which a subclass may do."""
-        return function(owner, field, *inputs)
 
     def step(self, field: VectorField, limit: Times, atol: float | Tensor) -> Attempt:
         """Try one step towards `limit`, never past it, and move the rows that accept it."""
-        attempt, evaluations = self.run(Stepper._attempt, self, field, limit, atol)
-        self.evaluations += evaluations
-        return attempt
-
-    def _attempt(self, field: VectorField, limit: Times, atol: Any) -> tuple[Attempt, int]:
         t, y, controller = self.t, self.y, self.controller
         end = controller.step_end(t, self.h, limit)
         span = end - t
@@ -197,29 +174,20 @@ class Stepper:
             stuck = ~accepted
         self.move(accepted, end, y1, k[-1])
         self.spent = self.spent + 1
-        return Attempt(t, end, y, k, h, accepted, landed, stuck, error, k_of_x), evaluations
+        self.evaluations += evaluations
+        return Attempt(t, end, y, k, h, accepted, landed, stuck, error, k_of_x)
 
     def move(self, accepted: Tensor, t: Times, y: States, f: States) -> None:
-        if self.sync_every == 1 and not torch.compiler.is_compiling() and accepted.all():
+        if accepted.all():
             self.t, self.y, self.f = t, y, f
             return
         self.t = torch.where(accepted, t, self.t)
         accepted = accepted[:, None]
         self.y, self.f = torch.where(accepted, y, self.y), torch.where(accepted, f, self.f)
 
-    def snapshot(self) -> tuple[Tensor, ...]:
-        return self.t, self.h, self.spent, self.y, self.f
-
     def keep(self, rows: Rows) -> None:
-        kept = (x.index_select(0, rows) for x in self.snapshot())
+        kept = (x.index_select(0, rows) for x in (self.t, self.h, self.spent, self.y, self.f))
         self.t, self.h, self.spent, self.y, self.f = kept
-
-    def roll_back(self, rows: Tensor, before: tuple[Tensor, ...], attempt: Attempt) -> Attempt:
-        """Put the masked rows back as they were `before` this attempt, which they will repeat."""
-        masks = [rows] * 3 + [rows[:, None]] * 2
-        restored = map(torch.where, masks, before, self.snapshot())
-        self.t, self.h, self.spent, self.y, self.f = restored
-        return attempt._replace(accepted=attempt.accepted & ~rows, landed=attempt.landed & ~rows)
 
     def dense(self, attempt: Attempt) -> DenseSteps:
         return self._polynomials(attempt, attempt.y, attempt.k)
@@ -240,7 +208,7 @@ class Stepper:
     def block_length(self, wanted: int) -> int:
         """As near to `wanted` as keeps a block's stages small."""
         most = min(_LONGEST_BLOCK, _ENTRIES_IN_A_BLOCK // self.y.numel())
-        return max(min(wanted, most), self.sync_every)
+        return max(min(wanted, most), 1)
 
     def fixed_ends(self, limit: Times, count: int) -> Float[Tensor, "steps rows"]:
         """Where the next fixed steps end. Those after the limit has been reached have no length."""
@@ -252,7 +220,7 @@ class Stepper:
     def take_block(self, field: Any, ends: Float[Tensor, "steps rows"]) -> StepBlock:
         """Take fixed steps to each of the `ends` in turn. No row moves until `end_block`."""
         self.evaluations += len(ends) * self.settings.evaluations_in_a_step
-        return self.method.block(field, self.t, ends, self.y, self.f, self.run)
+        return self.method.block(field, self.t, ends, self.y, self.f)
 
     def end_block(self, block: StepBlock, last: Rows) -> Attempt:
         """Move each row through the block's steps up to its `last`, and return that attempt."""
@@ -290,8 +258,6 @@ def failure_status(stuck: Tensor, error: Tensor) -> Tensor:
 
 def weighted_sum(weights: Tensor, k: Tensor) -> Tensor:
     """Sums of a step's stages: one for a vector of weights, or one for each row of a matrix."""
-    if torch.compiler.is_compiling():  # This fuses with its neighbours, which a product does not.
-        return sum(weights[..., i, None, None] * stage for i, stage in enumerate(k.unbind()))  # type: ignore[return-value]
     return (weights @ k.flatten(1)).view(*weights.shape[:-1], *k.shape[1:])
 
 
@@ -302,8 +268,6 @@ def rms(x: States, weights: Tensor | None = None) -> Float[Tensor, " rows"]:
 
 def nan_unless_finite(x: States) -> Float[Tensor, " rows"]:
     """Zero for each finite row. Several times cheaper than `isfinite().all()`."""
-    if torch.compiler.is_compiling():  # It would fold x − x away.
-        return torch.where(x.isfinite().all(1), 0, torch.full_like(x[:, 0], math.nan))
     return (x - x).sum(1)
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.functions import EventValues as EventValues
-from haltode.core.functions import Layout, UserFunction, Wrapper, as_event_values
 from haltode.core.functions import States as States
 from haltode.core.functions import Times as Times
+from haltode.core.functions import UserFunction, Wrapper, as_event_values
 from haltode.core.interpolant import Interpolant
 from haltode.core.rows.call import Call, Flatten
 from haltode.core.rows.call import Rows as Rows
@@ -31,9 +31,6 @@ class VectorField(Protocol):
 
     def at(self, times: Float[Tensor, "times rows"], /) -> Sequence[Stage]:
         """The field at each of a step's times. Knowing them all lets it share work among them."""
-
-    def compilable(self) -> Any:
-        """The same field, with nothing in it that `torch.compile` cannot follow."""
 
 
 @dataclass(frozen=True)
@@ -218,8 +215,6 @@ class System:
         x = y[:, : self.field.layout.size].contiguous()
         return torch.cat([self.dx_dt(t, x), self.dq_dt(t, x)], 1)
 
-    dy_dt = __call__
-
     def dx_dt(self, t: Times, x: States) -> States:
         """The user's field alone. Here `t` must have the type of `x`."""
         out = self.like_state(self.field, t, x)
@@ -237,22 +232,6 @@ class System:
     def each_step(self, times: Float[Tensor, "steps times rows"]) -> list["System"]:
         """The field for each step of a block of fixed steps."""
         return [self] * len(times)
-
-    def needs_guard(self) -> bool:
-        """Whether a step's calls must go through the guard, and so cannot be compiled."""
-        if self.guard is None or self._is_whole_and_in_step:
-            return False
-        functions = [self.field] if self.integrand is None else [self.field, self.integrand]
-        return not all(map(self.guard.is_row_wise, functions))
-
-    def compilable(self) -> "CompilableSystem":
-        """It need not be `observed`: a field that the compiler follows has no hidden branches."""
-        functions = [self.field] if self.integrand is None else [self.field, self.integrand]
-        return CompilableSystem(
-            tuple(f.function for f in functions),
-            any(f.changes_its_input for f in functions),
-            *(self.field.layout, self.args.select(self.data, self.rows), self.window, self.rows),
-        )
 
     def noise(self, t: Times, y: States) -> States:
         """The diffusion, which is zero in the quadrature variables."""
@@ -325,38 +304,6 @@ class System:
             return t
         inside = t.detach().clamp(self.window[:, 0], self.window[:, 1])
         return inside + (t - t.detach()) if _torch.is_tracked(t) else inside
-
-
-class CompilableSystem(NamedTuple):
-    """A `System`'s field and integrand, without the checks."""
-
-    functions: tuple[Any, ...]
-    copy_input: bool
-    layout: Layout
-    args: tuple[Any, ...]
-    window: Tensor | None
-    rows: Rows  # An interpolant holds these too, and here their number gets marked as dynamic.
-
-    def dy_dt(self, t: Times, y: States) -> States:
-        t = t.to(y.dtype)
-        t = t if self.window is None else t.clamp(self.window[:, 0], self.window[:, 1])
-        if len(self.functions) == 1:
-            return self.dx_dt(t, y)
-        x = y[:, : self.layout.size].contiguous()
-        return torch.cat([self.dx_dt(t, x), self.dq_dt(t, x)], 1)
-
-    def at(self, times: Tensor) -> list[Stage]:
-        return [partial(self.dy_dt, t) for t in times.unbind()]
-
-    def dx_dt(self, t: Times, x: States) -> States:
-        out = self.functions[0](t, self._state(x), *self.args)
-        return self.layout.flatten("field", out, x.shape[0], x.dtype)
-
-    def dq_dt(self, t: Times, x: States) -> Tensor:
-        return self.functions[1](t, self._state(x), *self.args)
-
-    def _state(self, x: States) -> Any:
-        return self.layout.unflatten(x.clone() if self.copy_input else x)
 
 
 def _as_states(function: UserFunction, out: Any, y: States) -> States:

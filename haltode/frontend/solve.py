@@ -92,7 +92,7 @@ def solve(
         max_events: How many resets a sample may have.
         throw: If false, a failed sample gets a status and no gradient instead of an exception.
         compile: Build the "fused" kernel for this very model, which takes a C++ compiler and some
-            seconds, once. On "batched", run each step through `torch.compile`.
+            seconds, once. It has no effect on the other engines.
 
     Returns:
         The state `y` and time `t` of each stop; the `event` that fired, or −1; each sample's

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int64
@@ -19,7 +19,7 @@ from haltode.core.dense import DenseSteps, Tape
 from haltode.core.integrate import SavedStates, SegmentResult
 from haltode.core.solution import Status, name_rows, raise_for_failures
 from haltode.core.stepper import Attempt, Stepper, failure_status, nan_unless_finite
-from haltode.core.system import Rhs, Rows, Stage, States, Times, VectorField
+from haltode.core.system import Rhs, Rows, Stage, States, System, Times, VectorField
 from haltode.options import Settings
 
 # Beyond this fraction of its size, a state that was solved backwards has left its path.
@@ -134,7 +134,7 @@ def solve_adjoint(
 
     loop = _AdjointLoop(result, saved, tstops, a, rows)
     while len(loop.rows):
-        steps, accepted = loop.take_block(dense) if loop.in_blocks else loop.take_steps(dense)
+        steps, accepted = loop.take_block(dense) if loop.in_blocks else loop.step(dense)
         if steps is not None:
             yield steps if accepted.all() else steps.take(accepted.nonzero()[:, 0])
     if loop.off_path:
@@ -229,18 +229,22 @@ class _AdjointLoop:
         of_state = torch.zeros_like(y[:, :size]) + settings.atol
         return torch.cat([of_state, atol.expand_as(of_state)], 1)
 
-    def take_steps(self, dense: bool) -> tuple[AdjointSteps | None, Tensor]:
-        """Make attempts until it is time to synchronise. Returns them, and which were accepted."""
-        # Without a tape, y is checked and set right at each saved time, which takes the host.
-        always_sync = self.result.tape is None and self.tstops.adjoint_jumps is not None
-        steps, accepted = [], []
-        for left in reversed(range(1 if always_sync else self.stepper.sync_every)):
-            attempt, source, jumped = self._step(sync=left == 0)
-            accepted.append(attempt.accepted)
-            if dense:
-                steps.append(AdjointSteps(self.stepper.dense(attempt), self.rows, source, jumped))
+    def step(self, dense: bool) -> tuple[AdjointSteps | None, Tensor]:
+        """Make an attempt. Returns it if `dense`, and which rows accepted it."""
+        tstops, stepper, cursor = self.tstops, self.stepper, self.cursor
+        source, limit = tstops.source.index_select(0, cursor), tstops.t.index_select(0, cursor)
+        field = self._field(source)
+        attempt = stepper.step(field, limit, self._atol())
+        self.cursor = cursor - attempt.landed.long()
+        jumping = None
+        if tstops.adjoint_jumps is not None:
+            index = tstops.saved[cursor]
+            jumping = attempt.landed & (index >= 0)
+            if jumping.any():
+                self._jump(field, jumping, index, tstops.adjoint_jumps)
+        steps = AdjointSteps(stepper.dense(attempt), self.rows, source, jumping) if dense else None
         self._release_finished(attempt)
-        return AdjointSteps.join(steps) if dense else None, torch.cat(accepted)
+        return steps, attempt.accepted
 
     def take_block(self, dense: bool) -> tuple[AdjointSteps | None, Tensor]:
         """The same for a fixed step, with which the steps are known to be the forward pass's."""
@@ -262,24 +266,6 @@ class _AdjointLoop:
         steps = stepper.dense(block.attempt)
         return AdjointSteps(steps, rows.repeat(count), source.view(-1), None), needed
 
-    def _step(self, sync: bool) -> tuple[Attempt, Rows, Tensor | None]:
-        """An attempt, the forward steps that it lies in, and where a jumped at its end."""
-        tstops, stepper, cursor = self.tstops, self.stepper, self.cursor
-        source, limit = tstops.source.index_select(0, cursor), tstops.t.index_select(0, cursor)
-        field, before = self._field(source), stepper.snapshot()
-        attempt = stepper.step(field, limit, self._atol())
-        if not sync:
-            finished = attempt.landed & (cursor == self.first)
-            attempt = stepper.roll_back(finished | self._exhausted(attempt), before, attempt)
-        self.cursor = cursor - attempt.landed.long()
-        if tstops.adjoint_jumps is None:
-            return attempt, source, None
-        index = tstops.saved[cursor]
-        jumping = attempt.landed & (index >= 0)
-        if not sync or jumping.any():
-            self._jump(field, jumping, index, tstops.adjoint_jumps)
-        return attempt, source, jumping
-
     def _jump(self, field: VectorField, jumping: Tensor, index: Rows, jumps: States) -> None:
         stepper, size = self.stepper, self.a.shape[1]
         y = stepper.y.clone()
@@ -297,13 +283,11 @@ class _AdjointLoop:
         lost = ((y - known).abs() > allowed).any(1)
         self.off_path.update(self.result.segment.system.rows[rows[lost]].tolist())
 
-    def _exhausted(self, attempt: Attempt) -> Tensor:
-        return attempt.stuck | (self.stepper.spent > self.budget)
-
     def _release_finished(self, attempt: Attempt) -> None:
         """Let go of the rows that have reached their start."""
         stepper, size = self.stepper, self.a.shape[1]
-        done, exhausted = self.cursor < self.first, self._exhausted(attempt)
+        done = self.cursor < self.first
+        exhausted = attempt.stuck | (stepper.spent > self.budget)
         if exhausted.any():
             status = failure_status(attempt.stuck, attempt.error) * (exhausted & ~done)
             raise_for_failures(status, None, self.settings.max_steps, self.system.rows)
@@ -326,9 +310,6 @@ class _AdjointLoop:
 
 def _linearise(function: Rhs, t: Times, y: States) -> tuple[Tensor, Callable[[Tensor], States]]:
     """The function's value, and the map from u to uᵀ ∂function/∂y."""
-    if torch.compiler.is_compiling():
-        value, pull_back, *_ = torch.func.vjp(partial(function, t), y)
-        return value, lambda u: pull_back(u)[0]
     y = y.detach().requires_grad_()
     with torch.enable_grad():
         value = function(t, y)
@@ -348,7 +329,7 @@ class _AdjointField(NamedTuple):
     one vector–Jacobian product gives that term for all the stages.
     """
 
-    system: Any
+    system: System
     steps: DenseSteps
     constants: Tensor | None
     # For both ends of each row's path: its time, and the time at which to evaluate in its place.
@@ -382,33 +363,20 @@ class _AdjointField(NamedTuple):
             forcing = product(-u).reshape(y.shape)
         return _AdjointStages(self.system, t, y, forcing)
 
-    def take(self, rows: Rows) -> "_AdjointField":
-        start, end, coefficients = self.steps.start, self.steps.end, self.steps.coefficients
-        steps = DenseSteps(start[..., rows], end[..., rows], coefficients[..., rows, :])
-        others = (None if x is None else x[rows] for x in (self.constants, self.singular))
-        return _AdjointField(self.system.take(rows), steps, *others)
-
-    def compilable(self) -> "_AdjointField":
-        return self._replace(system=self.system.compilable())
-
 
 class _AdjointStages(NamedTuple):
     """da/dt at the times of one step, given t, y and the forcing term at each."""
 
-    system: Any
+    system: System
     t: Float[Tensor, "times rows"]
     y: Float[Tensor, "times rows state"]
     forcing: Float[Tensor, "times rows state"] | None
 
     def at(self, times: Tensor) -> list[Stage]:
-        function = self.system.dy_dt if self.forcing is None else self.system.dx_dt
+        function = self.system if self.forcing is None else self.system.dx_dt
         forcing = [None] * times.shape[0] if self.forcing is None else self.forcing.unbind()
         points = zip(self.t.unbind(), self.y.unbind(), forcing, strict=True)
         return [_AdjointStage(function, *point).da_dt for point in points]
-
-    def compilable(self) -> "_AdjointStages":
-        forcing = None if self.forcing is None else self.forcing.detach()
-        return _AdjointStages(self.system.compilable(), self.t.detach(), self.y.detach(), forcing)
 
 
 class _AdjointStage:
@@ -427,22 +395,12 @@ class _AdjointStage:
 class _BacksolveField(NamedTuple):
     """The derivative of [y, a]."""
 
-    system: Any
+    system: System
 
     def __call__(self, t: Times, both: States) -> States:
-        return _state_and_adjoint(self.system, t, both)
+        y, a = both.chunk(2, 1)
+        velocity, product = _linearise(self.system, t, y.contiguous())
+        return torch.cat([velocity.detach(), product(-a)], 1)
 
     def at(self, times: Tensor) -> list[Stage]:
-        return [partial(_state_and_adjoint, self.system, t) for t in times.unbind()]
-
-    def take(self, rows: Rows) -> "_BacksolveField":
-        return _BacksolveField(self.system.take(rows))
-
-    def compilable(self) -> "_BacksolveField":
-        return _BacksolveField(self.system.compilable())
-
-
-def _state_and_adjoint(system: Any, t: Times, both: States) -> States:
-    y, a = both.chunk(2, 1)
-    velocity, product = _linearise(system.dy_dt, t, y.contiguous())
-    return torch.cat([velocity.detach(), product(-a)], 1)
+        return [partial(self, t) for t in times.unbind()]

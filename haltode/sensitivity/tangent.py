@@ -172,7 +172,7 @@ class _TangentLoop:
         self.stepper = Stepper(
             (RadauIIA if settings.implicit else ExplicitRungeKutta)(settings, t, s)
         )
-        self.stepper.controller.follow, self.stepper.may_roll_back = True, False
+        self.stepper.controller.follow = True
         self.stepper.start(t, s[rows], self._field()(t, s[rows]), torch.full_like(t, math.inf))
 
     def _field(self) -> "_TangentField":
@@ -236,6 +236,3 @@ class _TangentField:
 
     def at(self, times: Tensor) -> list[Stage]:
         return [partial(self, t) for t in times.unbind()]
-
-    def compilable(self) -> "_TangentField":
-        return self

@@ -120,7 +120,7 @@ class TorchdiffeqStepper(Stepper):
 
     def __init__(self, settings: Settings, t: Times, y: States, x_size: int | None) -> None:
         super().__init__(ExplicitRungeKutta(settings, t, y))
-        self.takes_blocks = self.may_roll_back = False
+        self.takes_blocks = False
         self._zero = t.new_zeros(())
         if settings.adaptive:
             self._error_weights = y.new_tensor(settings.tableau.error_weights)

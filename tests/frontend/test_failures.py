@@ -113,7 +113,6 @@ PAIR = (torch.ones(3), torch.ones(3, 2))
         ({"method": "radau5", "engine": "torchdiffeq"}, "explicit methods for ODEs only"),
         ({"method": "radau5", "adjoint": "backsolve"}, "takes the 'gauss'"),
         ({"method": "milstein", "dt": 0.1}, "is for SDEs"),
-        ({"compile": True, "engine": "torchdiffeq"}, "Turn off `compile`"),
         ({"adjoint": Adjoint("backsolve", checkpoint_every=3)}, "has no checkpoints"),
         ({"diffusion": rising}, "Pass their size as `dt`"),
         (NOISY | {"method": "tsit5"}, "An SDE takes 'euler' or 'milstein'"),

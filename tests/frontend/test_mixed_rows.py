@@ -220,9 +220,3 @@ def test_a_row_wise_field_costs_two_calls_more_than_its_evaluations(device, tens
     with torch.no_grad():
         sol = solve(field, tensor([1.0, 2.0, 3.0, 4.0]), t1=1.0, **TIGHT)
     assert len(calls) <= sol.stats.evaluations.max() + 2
-
-
-def test_compiling_does_not_hide_mixing(device, tensor):
-    options = {"dt": 0.01, "compile": True}
-    with refused(), pytest.warns(UserWarning, match="cannot be compiled"):
-        solve(lambda t, y: -(y**3) + (t[0] > 0.5), tensor([0.1, 5.0]), t1=1.0, **options)

@@ -65,12 +65,6 @@ class RowGuard:
         # For each function, the most rows on which it can be called without the guard.
         self.free_up_to: dict[UserFunction, float] = {}
 
-    def is_row_wise(self, function: UserFunction) -> bool:
-        """Whether it is proved to be so, whatever it reads."""
-        known = self._known[function]
-        verdict = self._verdict(known)
-        return verdict.row_wise and verdict.scalars is None
-
     def run(
         self, call: Call, in_step: bool, whole: bool, observed: bool, data: Sequence[Tensor]
     ) -> Tensor:
@@ -92,7 +86,8 @@ class RowGuard:
             if free:
                 known.unchecked = call.detached()
                 return out
-            if example is call and self.is_row_wise(call.function):
+            verdict = self._verdict(known)
+            if example is call and verdict.row_wise and verdict.scalars is None:
                 return out
         run = partial(self._observed, observed and known.first.reads_values)
         if free:

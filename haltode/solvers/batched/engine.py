@@ -40,19 +40,14 @@ from haltode.sensitivity.backprop import backprop
 from haltode.sensitivity.first_order import with_tangents
 from haltode.sensitivity.parameters import ModuleWeights, ParameterFinder, used_by
 from haltode.sensitivity.tangent import SegmentTangents
-from haltode.solvers.batched import cuda_graphs
 from haltode.solvers.batched.boundaries import Jumps, Resetter, SaveAt, detach_failed
-from haltode.solvers.batched.compiled import CompiledStepper
 from haltode.solvers.engine import EngineResult
 
 
 def _make_stepper(settings: Settings, t: Times, y: States, x_size: int | None) -> Stepper:
     if settings.implicit:
         return Stepper(RadauIIA(settings, t, y))
-    method = ExplicitRungeKutta(settings, t, y, x_size)
-    if settings.compile and y.device.type in cuda_graphs.DEVICES:
-        return cuda_graphs.CudaGraphStepper(method)
-    return CompiledStepper(method) if settings.compile else Stepper(method)
+    return Stepper(ExplicitRungeKutta(settings, t, y, x_size))
 
 
 def _without_tangents() -> AbstractContextManager[Any]:

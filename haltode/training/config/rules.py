@@ -225,7 +225,6 @@ def _of_solver(solver: SolverConfig, model: ModelConfig, train: TrainConfig) -> 
         has_dt=solver.dt is not None,
         noisy=model.noise > 0,
         checkpointed=checkpointed,
-        compiled=solver.compile,
     )
     return [
         *((True, f"solver.{name}", text) for name, text in shared),

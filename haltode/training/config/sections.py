@@ -241,7 +241,7 @@ class SolverConfig(ConfigSection):
     checkpoint_every: Count | None = None
     """Keep one state in this many steps, and recompute the others in the backward pass."""
     compile: bool = False
-    """Build the model into the `fused` kernel, or run `batched` steps through `torch.compile`."""
+    """Build the model into the `fused` kernel. It has no effect on the other engines."""
 
 
 class ScheduleConfig(ConfigSection):
