@@ -13,8 +13,8 @@ from haltode.choices import FIXED_STEP_METHODS, MethodName
 from haltode.frontend.arguments import build_problem, read_atol, read_state
 from haltode.frontend.solve import solve_problem, solver_mode
 from haltode.options import Adjoint, Settings
-from haltode.sensitivity.adjoints import no_slope
-from haltode.sensitivity.backprop import follow_root, taylor_step
+from haltode.sensitivity.failures import no_slope
+from haltode.solvers.batched.adjoints.backprop import follow_root, taylor_step
 
 Function = Callable[..., Any]
 

@@ -24,6 +24,11 @@ SUBSET_HINT = (
     "haltode calls the field and the event on any subset of the rows, in any order. "
     "Pass per-sample data through `args` instead of closing over it."
 )
+FIELD_CHANGED = (
+    "The field gives other values now than it did in the forward pass, so the result would be "
+    "wrong. It must be deterministic, and what it uses (weights, a loop variable, a mode) must "
+    "stay as it is until `backward` or `evaluate` has run."
+)
 
 
 @dataclass(frozen=True)

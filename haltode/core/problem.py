@@ -26,6 +26,12 @@ def clock_type(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def rounding(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far inside its segment the field is shown a time. Jumps twice as close are one to it."""
+    limits = torch.finfo(dtype)
+    return 2 * limits.eps * t.detach().abs() + limits.tiny
+
+
 class Ties(Enum):
     """What is known of the entries of a user's `jump_t` that share a time."""
 

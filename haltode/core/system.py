@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int64
 from torch import Tensor
 
 from haltode import _torch
@@ -16,12 +16,12 @@ from haltode.core.functions import States as States
 from haltode.core.functions import Times as Times
 from haltode.core.functions import UserFunction, Wrapper, as_event_values
 from haltode.core.interpolant import Interpolant
-from haltode.core.rows.call import Call, Flatten
-from haltode.core.rows.call import Rows as Rows
-from haltode.core.rows.guard import RowGuard
 
+Rows = Int64[Tensor, " rows"]
 Rhs = Callable[[Times, States], States]
 Stage = Callable[[States], States]  # the field at one stage's time
+# (function, what it returned, the states that it got) → one tensor, with a row for each state
+Flatten = Callable[[UserFunction, Any, States], Tensor]
 
 
 class VectorField(Protocol):
@@ -31,6 +31,24 @@ class VectorField(Protocol):
 
     def at(self, times: Float[Tensor, "times rows"], /) -> Sequence[Stage]:
         """The field at each of a step's times. Knowing them all lets it share work among them."""
+
+
+class Guard(Protocol):
+    """Makes a system's calls, so that no row's result depends on which rows share its call."""
+
+    # For each function, the most rows on which it can be called without the guard.
+    free_up_to: dict[UserFunction, float]
+
+    def call(
+        self,
+        system: "System",
+        function: UserFunction,
+        flatten: Flatten,
+        t: Times,
+        y: States,
+        values: tuple[Any, ...],
+    ) -> Tensor:
+        """`values` are an impulse's, which the function gets before `args`."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +168,7 @@ class System:
     window: Float[Tensor, "rows 2"] | None = None
     batch: int = 0  # how many rows the user gave, which `vmap` may repeat; by default all of them
     # Without a guard, the functions are called on the rows as they come.
-    guard: RowGuard | None = None
+    guard: Guard | None = None
     in_step: bool = False  # Every row takes the same steps, so the rows may depend on each other.
     observed: bool = False  # The guard's observer is to see which tensors the calls use.
 
@@ -205,7 +223,7 @@ class System:
         return layout.size
 
     @cached_property
-    def _args(self) -> tuple[Any, ...]:
+    def selected_args(self) -> tuple[Any, ...]:
         return self.args.select(self.data, self.rows)
 
     def __call__(self, t: Times, y: States) -> States:
@@ -266,14 +284,13 @@ class System:
             or size <= guard.free_up_to.get(function, 0)
             or isinstance(function.function, Threshold)
         ):
-            return _without_own_graph(flatten(function, function(t, y, values + self._args), y))
-        select_args = partial(self.args.select, self.data)
-        call = Call(function, flatten, t, y, values, self._args, self.rows, select_args)
-        whole = size == self.batch and self._is_whole_and_in_step
-        return _without_own_graph(guard.run(call, self.in_step, whole, self.observed, self.data))
+            return _without_own_graph(
+                flatten(function, function(t, y, values + self.selected_args), y)
+            )
+        return _without_own_graph(guard.call(self, function, flatten, t, y, values))
 
     @cached_property
-    def _is_whole_and_in_step(self) -> bool:
+    def is_whole_and_in_step(self) -> bool:
         """Whether the rows are one of the user's batches, in order, and all at one time."""
         if len(self.rows) != self.batch:
             return False

@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from haltode import _torch
 from haltode.core.interpolant import Interpolant
-from haltode.core.problem import Problem, Span, Ties, TimeTable
-from haltode.core.stepper import rounding
+from haltode.core.problem import Problem, Span, Ties, TimeTable, rounding
 from haltode.core.system import Rows, Times
 from haltode.errors import HaltodeError
 from haltode.frontend.probing import differ, evaluate, rows_at_once, start_states

@@ -17,8 +17,7 @@ from torch import Tensor
 from haltode._torch import version
 from haltode.core.functions import innermost
 from haltode.core.interpolant import Interpolant, listening
-from haltode.core.problem import HORIZON, Problem, TimeTable
-from haltode.core.stepper import rounding
+from haltode.core.problem import HORIZON, Problem, TimeTable, rounding
 from haltode.core.system import Rows, Times
 from haltode.frontend import jumps
 from haltode.frontend.knots import Knots, KnotSearch, by_row, is_discontinuous, knots_of, packed

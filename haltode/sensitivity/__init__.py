@@ -1,1 +1,1 @@
-"""The backward pass: the adjoints, as autograd Functions."""
+"""What the derivatives of every engine share, and the autograd Function of the fused engine."""

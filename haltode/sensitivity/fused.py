@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from haltode._torch import Gradients
-from haltode.sensitivity.adjoints import without_failed_rows
+from haltode.sensitivity.failures import without_failed_rows
 from haltode.sensitivity.first_order import first_order
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from haltode import _torch
-from haltode.core.integrate import FIELD_CHANGED
+from haltode.core.functions import FIELD_CHANGED
 
 # Up to this many rows, `vmap` makes one batch of all that it maps over.
 _MOST_FOLDED_ROWS = 2**16

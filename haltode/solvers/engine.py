@@ -30,7 +30,7 @@ class Engine(Protocol):
     """Solves one problem.
 
     The backward pass is not a method here, because autograd is what calls it: an engine joins its
-    results to the graph through the Functions of `haltode.sensitivity`.
+    results to the graph through autograd Functions of its own.
     """
 
     def __init__(self, problem: Problem) -> None:

@@ -25,9 +25,13 @@ from torchdiffeq._impl.rk_common import (
 )
 from torchdiffeq._impl.solvers import FixedGridODESolver
 
-from haltode.core.integrate import StepperFactory
-from haltode.core.runge_kutta import ExplicitRungeKutta
-from haltode.core.stepper import (
+from haltode.core.system import Rhs, Stage, States, Times, VectorField
+from haltode.core.tableaus import TSIT5
+from haltode.options import Settings
+from haltode.solvers.batched.engine import BatchedEngine
+from haltode.solvers.batched.integrate import StepperFactory
+from haltode.solvers.batched.runge_kutta import ExplicitRungeKutta
+from haltode.solvers.batched.stepper import (
     Attempt,
     Stepper,
     nan_unless_finite,
@@ -35,10 +39,6 @@ from haltode.core.stepper import (
     step_error,
     weighted_sum,
 )
-from haltode.core.system import Rhs, Stage, States, Times, VectorField
-from haltode.core.tableaus import TSIT5
-from haltode.options import Settings
-from haltode.solvers.batched.engine import BatchedEngine
 
 
 class TorchdiffeqEngine(BatchedEngine):

@@ -17,11 +17,11 @@ from torchsde._core.base_sde import ForwardSDE
 from torchsde._core.methods.euler import Euler
 from torchsde._core.methods.milstein import MilsteinIto
 
-from haltode.core.integrate import StepperFactory
-from haltode.core.stepper import Method, Stepper, StepResult, nan_unless_finite
 from haltode.core.system import States, System, Times
 from haltode.options import Settings
 from haltode.solvers.batched.engine import BatchedEngine
+from haltode.solvers.batched.integrate import StepperFactory
+from haltode.solvers.batched.stepper import Method, Stepper, StepResult, nan_unless_finite
 
 _SOLVERS = {"euler": Euler, "milstein": MilsteinIto}
 # One interval must know its end, which a solve may not, so they are laid end to end.

@@ -10,13 +10,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltode._torch import is_tracked
-from haltode.core.events import EventSides
 from haltode.core.functions import UserFunction
-from haltode.core.integrate import SavedStates, SegmentResult
-from haltode.core.problem import TimeTable
+from haltode.core.problem import TimeTable, rounding
 from haltode.core.solution import Resets, Status
-from haltode.core.stepper import nan_unless_finite, rounding, shortest_step
 from haltode.core.system import ImpulseTable, Rows, States, System, Times
+from haltode.solvers.batched.events import EventSides
+from haltode.solvers.batched.integrate import SavedStates, SegmentResult
+from haltode.solvers.batched.stepper import nan_unless_finite, shortest_step
 
 
 class Jumps:

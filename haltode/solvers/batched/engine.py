@@ -16,8 +16,18 @@ import torch
 from torch import Tensor
 
 from haltode._torch import in_forward_mode, set_forward_mode_enabled, version
-from haltode.core.dense import TapeRecorder
-from haltode.core.integrate import (
+from haltode.core.problem import HORIZON, Problem, TimeTable
+from haltode.core.solution import Stats, Status
+from haltode.core.system import Rows, States, Times
+from haltode.options import Settings
+from haltode.sensitivity.first_order import with_tangents
+from haltode.sensitivity.parameters import ModuleWeights, ParameterFinder, used_by
+from haltode.solvers.batched.adjoints.backprop import backprop
+from haltode.solvers.batched.adjoints.continuous import ADJOINTS, SolvedSegment
+from haltode.solvers.batched.adjoints.tangent import SegmentTangents
+from haltode.solvers.batched.boundaries import Jumps, Resetter, SaveAt, detach_failed
+from haltode.solvers.batched.dense import TapeRecorder
+from haltode.solvers.batched.integrate import (
     PAUSED,
     ControllerState,
     SavedStates,
@@ -27,20 +37,10 @@ from haltode.core.integrate import (
     integrate,
     with_tape,
 )
-from haltode.core.problem import HORIZON, Problem, TimeTable
-from haltode.core.radau import RadauIIA
-from haltode.core.rows.guard import RowGuard
-from haltode.core.runge_kutta import ExplicitRungeKutta
-from haltode.core.solution import Stats, Status
-from haltode.core.stepper import Stepper
-from haltode.core.system import Rows, States, Times
-from haltode.options import Settings
-from haltode.sensitivity.adjoints import ADJOINTS, SolvedSegment
-from haltode.sensitivity.backprop import backprop
-from haltode.sensitivity.first_order import with_tangents
-from haltode.sensitivity.parameters import ModuleWeights, ParameterFinder, used_by
-from haltode.sensitivity.tangent import SegmentTangents
-from haltode.solvers.batched.boundaries import Jumps, Resetter, SaveAt, detach_failed
+from haltode.solvers.batched.radau import RadauIIA
+from haltode.solvers.batched.rows.guard import RowGuard
+from haltode.solvers.batched.runge_kutta import ExplicitRungeKutta
+from haltode.solvers.batched.stepper import Stepper
 from haltode.solvers.engine import EngineResult
 
 

@@ -13,8 +13,7 @@ from haltode._torch import Gradients
 from haltode.core.problem import Problem, TimeTable
 from haltode.core.solution import Status, raise_for_failures
 from haltode.errors import EngineError
-from haltode.sensitivity.adjoints import no_slope, zero_rows
-from haltode.sensitivity.tangent import report_failures
+from haltode.sensitivity.failures import no_slope, report_failures, zero_rows
 from haltode.solvers.fused.tracing.trace import Trace
 
 # What is made at every call is packed as bytes, several times faster than a ctypes structure.

@@ -10,17 +10,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from haltode.core.functions import UserFunction
-from haltode.core.rows.call import Call
-from haltode.core.rows.spot_check import SpotCheck, choose_places
-from haltode.core.rows.verdict import Verdict, judge
-from haltode.core.rows.watch import ScalarReads, Watch
+from haltode.core.system import Flatten, States, System, Times
 from haltode.errors import UnsuitableLayerError
+from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.spot_check import SpotCheck, choose_places
+from haltode.solvers.batched.rows.verdict import Verdict, judge
+from haltode.solvers.batched.rows.watch import ScalarReads, Watch
 
 # Where a function singles out a row, as `y[0]` does, any one of the others may be the one that it
 # wrongs. A sum or a maximum wrongs nearly all of them at once.
@@ -65,19 +66,21 @@ class RowGuard:
         # For each function, the most rows on which it can be called without the guard.
         self.free_up_to: dict[UserFunction, float] = {}
 
-    def run(
-        self, call: Call, in_step: bool, whole: bool, observed: bool, data: Sequence[Tensor]
+    def call(
+        self,
+        system: System,
+        function: UserFunction,
+        flatten: Flatten,
+        t: Times,
+        y: States,
+        values: tuple[Any, ...],
     ) -> Tensor:
-        """The call's result, from as many calls of the function as it takes.
-
-        Args:
-            in_step: The rows are meant to keep in step, and so may depend on each other.
-            whole: The call has one of the user's batches, in order and in step.
-            observed: The observer is to see what the call uses, if that may be something new.
-            data: The tensors in `args`.
-        """
-        in_step, size = in_step or self._batch == 1, len(call.y)
-        free = self._one_system or whole
+        """The function's result, from as many calls of it as that takes."""
+        data, observed, size = system.data, system.observed, len(y)
+        select_args = partial(system.args.select, data)
+        call = Call(function, flatten, t, y, values, system.selected_args, system.rows, select_args)
+        in_step = system.in_step or self._batch == 1
+        free = self._one_system or (size == system.batch and system.is_whole_and_in_step)
         if (known := self._known.get(call.function)) is None:
             batches = self._batches(call) if in_step and not free else None
             example = call if batches is None else call.take(batches[0])

@@ -11,8 +11,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from haltode.core.dense import DenseSteps, Tape, TapeRecorder, TensorRecord
-from haltode.core.events import (
+from haltode.core.functions import FIELD_CHANGED
+from haltode.core.solution import Status
+from haltode.core.system import Rows, States, System, Times
+from haltode.options import Settings
+from haltode.solvers.batched.dense import DenseSteps, Tape, TapeRecorder, TensorRecord
+from haltode.solvers.batched.events import (
     Brackets,
     EventDetector,
     EventSides,
@@ -22,19 +26,16 @@ from haltode.core.events import (
     locate_threshold,
     nudged,
 )
-from haltode.core.solution import Status
-from haltode.core.stepper import Attempt, Stepper, failure_status, nan_unless_finite, shortest_step
-from haltode.core.system import Rows, States, System, Times
-from haltode.options import Settings
+from haltode.solvers.batched.stepper import (
+    Attempt,
+    Stepper,
+    failure_status,
+    nan_unless_finite,
+    shortest_step,
+)
 
 # The status of a row that stopped at a checkpoint. No user sees it.
 PAUSED = -1
-
-FIELD_CHANGED = (
-    "The field gives other values now than it did in the forward pass, so the result would be "
-    "wrong. It must be deterministic, and what it uses (weights, a loop variable, a mode) must "
-    "stay as it is until `backward` or `evaluate` has run."
-)
 
 # (settings, t, y, `System.x_size`) → a stepper for times and states like these
 StepperFactory = Callable[[Settings, Times, States, int | None], Stepper]

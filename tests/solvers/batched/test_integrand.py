@@ -7,7 +7,7 @@ from support.numerics import close, grads
 from torch import nn
 
 import haltode
-from haltode.sensitivity import integrand
+from haltode.solvers.batched.adjoints import integrand
 
 SIZE = 10  # of the state, and the number of points, so that rows could pass for columns
 ORDER = torch.arange(SIZE).roll(3)

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from haltode._torch import Gradients, run_eagerly, vjp
 from haltode.core import quadrature
-from haltode.core.dense import find_steps
-from haltode.core.integrate import SegmentResult
 from haltode.core.solution import Status, raise_for_failures
-from haltode.core.stepper import shortest_step
 from haltode.core.system import Rows, Times
-from haltode.sensitivity.adjoint_solve import INSIDE, AdjointSteps
-from haltode.sensitivity.integrand import Integrand
 from haltode.sensitivity.parameters import add_gradients
+from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE, AdjointSteps
+from haltode.solvers.batched.adjoints.integrand import Integrand
+from haltode.solvers.batched.dense import find_steps
+from haltode.solvers.batched.integrate import SegmentResult
+from haltode.solvers.batched.stepper import shortest_step
 
 # State entries in one product: enough to hide the cost of a call, few enough to stay in cache.
 _ENTRIES_AT_ONCE = 2**19

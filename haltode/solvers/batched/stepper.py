@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltode.core.dense import DenseSteps
 from haltode.core.solution import Status
 from haltode.core.system import Rhs, Rows, States, System, Times, VectorField
 from haltode.options import Settings
+from haltode.solvers.batched.dense import DenseSteps
 
 SAFETY, MOST_SHRINK, MOST_GROWTH = 0.9, 0.2, 10.0
 _LONGEST_BLOCK, _ENTRIES_IN_A_BLOCK = 32, 2**16
@@ -269,12 +269,6 @@ def rms(x: States, weights: Tensor | None = None) -> Float[Tensor, " rows"]:
 def nan_unless_finite(x: States) -> Float[Tensor, " rows"]:
     """Zero for each finite row. Several times cheaper than `isfinite().all()`."""
     return (x - x).sum(1)
-
-
-def rounding(t: Tensor, dtype: torch.dtype) -> Tensor:
-    """How far inside its segment the field is shown a time. Jumps twice as close are one to it."""
-    limits = torch.finfo(dtype)
-    return 2 * limits.eps * t.detach().abs() + limits.tiny
 
 
 def shortest_step(t: Times, dtype: torch.dtype) -> Times:

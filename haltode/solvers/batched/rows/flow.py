@@ -16,8 +16,8 @@ from torch import Tensor
 
 from haltode._dispatch import operation_name, view_key, writes_in_place
 from haltode.core.nested import tensors_in
-from haltode.core.rows.call import Call
-from haltode.core.rows.watch import REARRANGEMENTS, Watch
+from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.watch import REARRANGEMENTS, Watch
 
 
 class Content(Enum):

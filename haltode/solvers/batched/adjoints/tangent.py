@@ -14,36 +14,25 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from haltode import _torch
-from haltode.core.dense import DenseSteps, Tape, TapeRecorder
-from haltode.core.integrate import SavedStates, SegmentResult
-from haltode.core.radau import RadauIIA
-from haltode.core.runge_kutta import ExplicitRungeKutta
-from haltode.core.solution import Status, raise_for_failures
-from haltode.core.stepper import Stepper, failure_status, nan_unless_finite, shortest_step
+from haltode.core.solution import Status
 from haltode.core.system import Rows, Stage, States, System, Times
-from haltode.errors import SolveError
-from haltode.sensitivity.adjoint_solve import INSIDE
-from haltode.sensitivity.adjoints import no_slope, velocity_along, warn_of_lost_gradient, zero_rows
+from haltode.sensitivity.failures import report_failures, zero_rows
+from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE
+from haltode.solvers.batched.adjoints.continuous import velocity_along
+from haltode.solvers.batched.dense import DenseSteps, Tape, TapeRecorder
+from haltode.solvers.batched.integrate import SavedStates, SegmentResult
+from haltode.solvers.batched.radau import RadauIIA
+from haltode.solvers.batched.runge_kutta import ExplicitRungeKutta
+from haltode.solvers.batched.stepper import (
+    Stepper,
+    failure_status,
+    nan_unless_finite,
+    shortest_step,
+)
 
 # A step this much shorter than the stored one is accepted. A tangent that is zero until something
 # switches on has no scale there, and would shrink its step without end.
 _NEGLIGIBLE_STEP = 1e-6
-
-
-def lose_tangents(error: SolveError, throw: bool) -> None:
-    if throw:
-        raise error
-    warn_of_lost_gradient(error)
-
-
-def report_failures(status: Tensor, max_steps: int, throw: bool, names: Rows | None = None) -> None:
-    """Of a tangent solve, in which a stop without a slope has the status `GRAZING`."""
-    try:
-        if len(flat := (status == Status.GRAZING).nonzero()[:, 0]):
-            raise no_slope((flat if names is None else names[flat]).tolist())
-        raise_for_failures(status, None, max_steps, names, where="in forward mode")
-    except SolveError as error:
-        lose_tangents(error, throw)
 
 
 class SegmentTangents:

@@ -4,15 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Int64
 from torch import Tensor
 
 from haltode import _torch
-from haltode.core.functions import States, Times, UserFunction
-
-Rows = Int64[Tensor, " rows"]
-# (function, what it returned, the states that it got) → one tensor, with a row for each state
-Flatten = Callable[[UserFunction, Any, States], Tensor]
+from haltode.core.functions import UserFunction
+from haltode.core.system import Flatten, Rows, States, Times
 
 
 class Call(NamedTuple):

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from haltode import _torch
 from haltode._dispatch import OperationMode, named_arguments, operation_name
 from haltode.core.nested import tensors_in
-from haltode.core.rows.call import Call
+from haltode.solvers.batched.rows.call import Call
 
 # The calls that hand a tensor's values to Python, which may then branch on them.
 _SCALAR_READS = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "item"}

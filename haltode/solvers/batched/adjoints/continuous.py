@@ -4,8 +4,7 @@ All three solve only the adjoint a of the state backwards; the parameters never 
 differ in where y comes from, and in how they integrate aᵀ ∂f/∂θ.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,16 +13,25 @@ import torch
 from torch import Tensor
 
 from haltode._torch import Gradients, hooks_suspended, run_eagerly, vjp
-from haltode.core.dense import Tape, TensorRecord
-from haltode.core.integrate import FIELD_CHANGED, SavedStates, SegmentResult, with_tape
-from haltode.core.radau import path_velocity
-from haltode.core.solution import Status, name_rows
+from haltode.core.functions import FIELD_CHANGED
+from haltode.core.solution import Status
 from haltode.core.system import Rows, States, System, Times
-from haltode.errors import LostGradientWarning, SolveError
-from haltode.sensitivity.adjoint_solve import StopTimes, constant_adjoints, solve_adjoint
+from haltode.sensitivity.failures import no_slope, without_failed_rows
 from haltode.sensitivity.first_order import first_order
-from haltode.sensitivity.integral import Integrator, integrate_afterwards, integrate_each_step
 from haltode.sensitivity.parameters import ModuleWeights, add_gradients, used_by
+from haltode.solvers.batched.adjoints.adjoint_solve import (
+    StopTimes,
+    constant_adjoints,
+    solve_adjoint,
+)
+from haltode.solvers.batched.adjoints.integral import (
+    Integrator,
+    integrate_afterwards,
+    integrate_each_step,
+)
+from haltode.solvers.batched.dense import Tape, TensorRecord
+from haltode.solvers.batched.integrate import SavedStates, SegmentResult, with_tape
+from haltode.solvers.batched.radau import path_velocity
 
 _PLACEHOLDER = torch.empty(0, device="cpu")
 _SAVES_WORTH_GATHERING = 4  # for each step
@@ -257,14 +265,6 @@ def _event_correction(
     return -mu[:, None] * dg_dy, vjp([g], leaves, [-mu])
 
 
-def no_slope(rows: list[int]) -> SolveError:
-    return SolveError(
-        f"{name_rows(rows)} stopped where the event has no slope along the trajectory, so their "
-        "stop time has no derivative. Use an event that is smooth and crosses zero.",
-        rows=rows,
-    )
-
-
 def _check_field_is_unchanged(
     result: SegmentResult, params: Sequence[Tensor], used: set[int]
 ) -> None:
@@ -291,53 +291,3 @@ def check_same_values(now: States, then: States, y: States) -> None:
     # This is wide enough for reduced-precision products that round differently by batch size.
     if not (now - then).norm() <= 1e-2 * then.norm() + rounding:
         raise RuntimeError(FIELD_CHANGED)
-
-
-def without_failed_rows(
-    pull_back: Callable[..., Gradients],
-    upstream: Sequence[Tensor],
-    status: Tensor,
-    throw: bool,
-    names: Tensor | None = None,
-    owners: Sequence[Tensor | None] | None = None,
-) -> Gradients:
-    """Call `pull_back` on the upstream gradients, with zeros in the rows that have failed.
-
-    Without `throw`, a row that fails in `pull_back` itself joins those, and it is called again.
-
-    Args:
-        names: The rows' indices in the user's batch, which are what errors give.
-        owners: For each upstream gradient, the row of the batch that each of its rows belongs to,
-            or None if they are the same rows.
-    """
-
-    def without(rows: Tensor) -> list[Tensor]:
-        pairs = zip(upstream, owners or [None] * len(upstream), strict=True)
-        return [zero_rows(g, rows if owner is None else rows[owner]) for g, owner in pairs]
-
-    skipped = None if throw else status > Status.EVENT  # With `throw`, no failed row gets here.
-    while True:
-        given = upstream if skipped is None else without(skipped)
-        try:
-            return pull_back(*given)
-        except SolveError as error:
-            if not all(g.isfinite().all() for g in given):
-                # This is not the solver's failure. Pass it on as any operation would, because loss
-                # scaling relies on finding it in the gradients.
-                nothing = pull_back(*(torch.zeros_like(g) for g in given))
-                return [None if g is None else torch.full_like(g, torch.nan) for g in nothing]
-            names = torch.arange(len(status), device=status.device) if names is None else names
-            failed = torch.isin(names, names.new_tensor(error.rows))
-            if skipped is None or skipped[failed].all():
-                raise
-            warn_of_lost_gradient(error)
-            skipped |= failed
-
-
-def warn_of_lost_gradient(error: SolveError) -> None:
-    lost = LostGradientWarning(f"These rows get no gradient. {error}", error.rows)
-    warnings.warn(lost, stacklevel=2)
-
-
-def zero_rows(gradient: Tensor, rows: Tensor) -> Tensor:
-    return gradient.masked_fill(rows.view(-1, *[1] * (gradient.ndim - 1)), 0)

@@ -13,18 +13,12 @@ import torch
 from torch import Tensor
 
 from haltode._torch import is_tracked
-from haltode.core.dense import DenseSteps, Tape
-from haltode.core.integrate import SegmentResult, with_tape
 from haltode.core.solution import Status
 from haltode.core.system import Rhs, Rows, States, System, Times
-from haltode.sensitivity.adjoints import (
-    SolvedSegment,
-    check_same_values,
-    no_slope,
-    warn_of_lost_gradient,
-    zero_rows,
-)
-from haltode.sensitivity.tangent import lose_tangents
+from haltode.sensitivity.failures import lose_tangents, no_slope, warn_of_lost_gradient, zero_rows
+from haltode.solvers.batched.adjoints.continuous import SolvedSegment, check_same_values
+from haltode.solvers.batched.dense import DenseSteps, Tape
+from haltode.solvers.batched.integrate import SegmentResult, with_tape
 
 
 def backprop(

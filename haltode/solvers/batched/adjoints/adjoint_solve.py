@@ -15,12 +15,12 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from haltode._torch import vjp
-from haltode.core.dense import DenseSteps, Tape
-from haltode.core.integrate import SavedStates, SegmentResult
 from haltode.core.solution import Status, name_rows, raise_for_failures
-from haltode.core.stepper import Attempt, Stepper, failure_status, nan_unless_finite
 from haltode.core.system import Rhs, Rows, Stage, States, System, Times, VectorField
 from haltode.options import Settings
+from haltode.solvers.batched.dense import DenseSteps, Tape
+from haltode.solvers.batched.integrate import SavedStates, SegmentResult
+from haltode.solvers.batched.stepper import Attempt, Stepper, failure_status, nan_unless_finite
 
 # Beyond this fraction of its size, a state that was solved backwards has left its path.
 _MOST_RECONSTRUCTION_ERROR = 0.1

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from haltode.core.dense import DenseSteps, TensorRecord
 from haltode.core.solution import Status
 from haltode.core.system import EventValues, Rows, States, System, Threshold, Times
 from haltode.options import Settings
+from haltode.solvers.batched.dense import DenseSteps, TensorRecord
 
 # Each step is sampled at the ends of this many cells. Where an event dips towards zero between
 # samples, the two cells around the dip are sampled in the same way, and so on to this depth.

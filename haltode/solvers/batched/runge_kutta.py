@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from haltode.core.stepper import (
+from haltode.core.system import Stage, States, System, Times
+from haltode.options import Settings
+from haltode.solvers.batched.stepper import (
     Attempt,
     Method,
     StepBlock,
@@ -20,8 +22,6 @@ from haltode.core.stepper import (
     step_error,
     weighted_sum,
 )
-from haltode.core.system import Stage, States, System, Times
-from haltode.options import Settings
 
 
 class FieldOfX(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.quadrature import random_direction
-from haltode.core.rows.call import Call
+from haltode.solvers.batched.rows.call import Call
 
 # (call, places) → the result at those places, with the rows grouped in some way
 Grouping = Callable[[Call, list[int]], Tensor]

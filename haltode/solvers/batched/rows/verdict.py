@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from haltode import _torch
-from haltode.core.rows.call import Call
-from haltode.core.rows.flow import RowFlow, unmistakable_rows
-from haltode.core.rows.watch import Watch
+from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.flow import RowFlow, unmistakable_rows
+from haltode.solvers.batched.rows.watch import Watch
 
 
 @dataclass
