@@ -80,10 +80,10 @@ class Settings:
     engine: EngineName
     rtol: float
     atol: float | Tensor
-    dt: float | None
-    dt_max: float | None
     max_steps: int
-    throw: bool
+    dt: float | None = None
+    dt_max: float | None = None
+    throw: bool = True
     max_events: int = 1_000
     noisy: bool = False
     compile: bool = False
@@ -91,15 +91,13 @@ class Settings:
     three_eighths: bool = False  # Whether "rk4" means the 3/8 rule, as it does in torchdiffeq.
 
     @staticmethod
-    def check(
-        method: MethodName, adjoint: AdjointName | Adjoint, *others: Any, **named: Any
-    ) -> "Settings":
-        """Make settings from a user's arguments, which come in the order of the fields."""
-        if named.get("noisy"):
+    def check(method: MethodName, adjoint: AdjointName | Adjoint, **others: Any) -> "Settings":
+        """Make settings from a user's arguments, which are named as the fields are."""
+        if others.get("noisy"):
             method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
             adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
         adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
-        self = Settings(method, adjoint, *others, **named)
+        self = Settings(method, adjoint, **others)
         check_choice("method", self.method, MethodName)
         check_choice("engine", self.engine, EngineName)
         check_number("rtol", self.rtol)
@@ -110,7 +108,9 @@ class Settings:
         check_count("max_steps", self.max_steps)
         check_count("max_events", self.max_events, least=0)
         for name, text in conflicts(
-            *(method, adjoint.name, self.engine),
+            method,
+            adjoint.name,
+            self.engine,
             has_dt=self.dt is not None,
             noisy=self.noisy,
             checkpointed=adjoint.checkpoint_every is not None,

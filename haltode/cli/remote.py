@@ -32,7 +32,9 @@ def sweep(options: Namespace) -> bool:
     if len(ranges) < len(options.range):
         raise ConfigError([("", "--range has a key twice. Give each key one range.")])
     sweep_id = client.sweep(
-        *(read(options.config, options.set), grid, options.seeds),
+        read(options.config, options.set),
+        grid,
+        options.seeds,
         name=options.name,
         ranges=ranges or None,
         trials=options.trials,

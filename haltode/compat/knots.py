@@ -9,7 +9,7 @@ from torch import Tensor
 
 from haltode._torch import tree_leaves, tree_map
 from haltode.compat.one_system import OdeintCall
-from haltode.core.functions import Layout
+from haltode.core.functions import StateLayout
 from haltode.errors import HaltodeError
 from haltode.frontend.arguments import build_problem
 from haltode.frontend.jumps import moves
@@ -37,10 +37,10 @@ def landing_on_knots(call: OdeintCall, first_call: SignalCall) -> OdeintCall:
     problem = build_problem(
         functions,
         like.new_zeros(1, 1, dtype=dtype),
-        Layout(((1,),)),
+        StateLayout(((1,),)),
         t0,
         t1 if call.event_fn is None else math.copysign(math.inf, t1 - t0),
-        Settings.check("dopri5", "backprop", "batched", 1e-7, 1e-9, None, None, 1, True),
+        Settings.check("dopri5", "backprop", engine="batched", rtol=1e-7, atol=1e-9, max_steps=1),
         event=None if call.event_fn is None else lambda t, shift: t,
         one_system=True,
     )

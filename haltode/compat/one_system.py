@@ -171,13 +171,24 @@ class OdeintCall:
         jump_t, longest = options.get("jump_t"), float(options.get("max_step", math.inf))
         flat, layout = read_state(y0)
         settings = Settings.check(
-            *(method, adjoint, "batched", float(self.rtol), read_atol(self.atol, layout, flat), dt),
-            *(None if longest == math.inf else longest, max_steps, True),
+            method,
+            adjoint,
+            engine="batched",
+            rtol=float(self.rtol),
+            atol=read_atol(self.atol, layout, flat),
+            dt=dt,
+            dt_max=None if longest == math.inf else longest,
+            max_steps=max_steps,
             three_eighths=method == "rk4",
         )
         with solver_mode(flat.device):
             problem = build_problem(
-                *(_RowByRow(self.func), flat, layout, t[0], t1, settings),
+                _RowByRow(self.func),
+                flat,
+                layout,
+                t[0],
+                t1,
+                settings,
                 event=event,
                 jump_t=jump_t,
                 t_eval=saved,

@@ -1,1 +1,1 @@
-"""The mathematics of a solve, which no engine owns: problems, methods, step control and events."""
+"""What every engine shares: the problem, its functions, the solution, tableaus and rules."""

@@ -32,7 +32,7 @@ FIELD_CHANGED = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class StateLayout:
     """How a user's state, which may be a tuple or dict of tensors, maps to a flat one."""
 
     shapes: tuple[tuple[int, ...], ...]  # of each tensor, for one sample
@@ -135,7 +135,7 @@ class UserFunction:
     """
 
     def __init__(
-        self, name: str, function: Callable[..., Any], layout: Layout, one_system: bool = False
+        self, name: str, function: Callable[..., Any], layout: StateLayout, one_system: bool = False
     ) -> None:
         if not callable(function):
             raise TypeError(f"`{name}` must be a function or a module, not {function!r}.")

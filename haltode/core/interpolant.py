@@ -114,7 +114,11 @@ class Interpolant:
             return values[rows, i] * 0 if derivative else values[rows, i]
         shape = t.shape + (1,) * (values.ndim - 2)
         out = interpolate(
-            *(self.kind, derivative, t.view(shape), i, last),
+            self.kind,
+            derivative,
+            t.view(shape),
+            i,
+            last,
             lambda i: times[rows, i].view(shape),
             lambda i: values[rows, i],
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from haltode._torch import tree_flatten, unwrapped
-from haltode.core.functions import Layout, UserFunction
+from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.interpolant import Interpolant
 from haltode.core.problem import Problem
 from haltode.core.system import ArgsLayout, Rows, System
@@ -20,14 +20,14 @@ from haltode.options import Settings, check_count, check_number
 
 RowData = tuple[tuple[Tensor, ...], ArgsLayout]  # the tensors in `args`, and how they fit together
 # A threshold sees the whole state as it is, with the quadrature variables.
-_FLAT = Layout(((-1,),))
+_FLAT = StateLayout(((-1,),))
 _NO_ARGS: RowData = (), ArgsLayout()
 
 
 def build_problem(
     field: Callable[..., Any],
     y0: Tensor,
-    layout: Layout,
+    layout: StateLayout,
     t0: object,
     t1: object,
     settings: Settings,
@@ -64,17 +64,25 @@ def build_problem(
         jumps.append(read_times("jump_t", jump_t, span))
         flags["ties"] = find_ties(jumps[-1], span, y0.dtype)
     system = System(
-        UserFunction("field", field, layout, one_system),
-        *(_all_rows(y0.shape[0], y0.device), integrand, events),
-        None if diffusion is None else UserFunction("diffusion", diffusion, layout),
-        tuple(x.clone() if x.is_inference() else x for x in data),
-        *(args_layout, impulses, t_eval is not None),
+        field=UserFunction("field", field, layout, one_system),
+        rows=_all_rows(y0.shape[0], y0.device),
+        integrand=integrand,
+        events=events,
+        diffusion=None if diffusion is None else UserFunction("diffusion", diffusion, layout),
+        data=tuple(x.clone() if x.is_inference() else x for x in data),
+        args=args_layout,
+        impulses=impulses,
+        saves_states=t_eval is not None,
     )
     return Problem(
-        *(system, y0, span, settings, read_params(params)),
-        torch.cat(jumps, 1) if len(jumps) > 1 else jumps[0] if jumps else None,
-        None if t_eval is None else read_saved_times("t_eval", t_eval, span),
-        int(seed or 0),
+        system,
+        y0,
+        span,
+        settings,
+        params=read_params(params),
+        jump_t=torch.cat(jumps, 1) if len(jumps) > 1 else jumps[0] if jumps else None,
+        t_eval=None if t_eval is None else read_saved_times("t_eval", t_eval, span),
+        seed=int(seed or 0),
         **flags,
     )
 
@@ -104,11 +112,11 @@ def check_states(name: str, y: object) -> Tensor:
     return y
 
 
-def read_state(y0: object, name: str = "y0") -> tuple[Tensor, Layout]:
+def read_state(y0: object, name: str = "y0") -> tuple[Tensor, StateLayout]:
     if isinstance(y0, Tensor):
         y = check_states(name, y0)
         shape = tuple(y.shape[1:])
-        return y if len(shape) == 1 else y.reshape(len(y), math.prod(shape)), Layout((shape,))
+        return y if len(shape) == 1 else y.reshape(len(y), math.prod(shape)), StateLayout((shape,))
     leaves, tree = tree_flatten(y0)
     if not leaves:
         raise ValueError(f"`{name}` holds no tensors.")
@@ -118,11 +126,11 @@ def read_state(y0: object, name: str = "y0") -> tuple[Tensor, Layout]:
         raise ValueError(
             f"The tensors in `{name}` must agree in batch size, type and device: {found}."
         )
-    layout = Layout(tuple(tuple(part.shape[1:]) for part in parts), tree)
+    layout = StateLayout(tuple(tuple(part.shape[1:]) for part in parts), tree)
     return layout.flatten(name, y0, len(parts[0]), parts[0].dtype), layout
 
 
-def read_atol(atol: object, layout: Layout, like: Tensor) -> float | Tensor:
+def read_atol(atol: object, layout: StateLayout, like: Tensor) -> float | Tensor:
     """A number, or one entry for each of the flat state's."""
     if isinstance(atol, Tensor):
         parts = [atol] * len(layout.shapes)

@@ -39,11 +39,11 @@ def _looks_stiff(system: System, t: Times, y: States, h: Times) -> Tensor:
     The largest |λ| of ∂f/∂y comes from the power method, with differences for the products.
     """
     f = system(t, y)
-    nudge = torch.finfo(y.dtype).eps ** 0.5 * y.norm(dim=1, keepdim=True).clamp(min=1e-3)
+    delta = torch.finfo(y.dtype).eps ** 0.5 * y.norm(dim=1, keepdim=True).clamp(min=1e-3)
     v = torch.rand(y.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(y) + 0.5
     growth = []
     for _ in range(_POWER_ITERATIONS):
-        v = (system(t, y + nudge * v / v.norm(dim=1, keepdim=True)) - f) / nudge
+        v = (system(t, y + delta * v / v.norm(dim=1, keepdim=True)) - f) / delta
         growth.append(v.norm(dim=1))
     # Take two products together, because a complex pair of eigenvalues makes single ones swing.
     return h * (growth[-1] * growth[-2]).sqrt() > 1.7

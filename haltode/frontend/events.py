@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from haltode._torch import tree_flatten, tree_map
-from haltode.core.functions import Layout, UserFunction
+from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.problem import Span, TimeTable
 from haltode.core.system import Events, ImpulseTable
 from haltode.frontend.times import onto_ends, read_times
@@ -69,7 +69,7 @@ def as_list(event: object) -> Sequence[Any]:
     return [] if event is None else event if isinstance(event, list | tuple) else [event]
 
 
-def read_events(listed: Sequence[Any], layout: Layout) -> Events | None:
+def read_events(listed: Sequence[Any], layout: StateLayout) -> Events | None:
     places = [i for i, entry in enumerate(listed) if not isinstance(entry, Impulse)]
     if not places:
         return None
@@ -81,7 +81,7 @@ def read_events(listed: Sequence[Any], layout: Layout) -> Events | None:
 
 
 def read_impulses(
-    listed: Sequence[Any], layout: Layout, y0: Tensor, span: Span
+    listed: Sequence[Any], layout: StateLayout, y0: Tensor, span: Span
 ) -> tuple[list[TimeTable], tuple[ImpulseTable, ...]]:
     """The times and the values of each impulse that has any."""
     all_times, tables = [], []

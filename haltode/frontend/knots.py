@@ -40,7 +40,7 @@ def knots_of(call: SignalCall, problem: Problem) -> Knots:
     plain = not (is_discontinuous(call) or moves(call.times) or moves(call.values))
     if plain and times.shape[1] > _MANY_KNOTS:
         values = call.values.detach().reshape(*times.shape, -1)
-        needless |= ~_outline(times, values, problem.settings.rtol)
+        needless |= ~_needed_knots(times, values, problem.settings.rtol)
     return Knots(packed(times, needless), is_discontinuous(call))
 
 
@@ -52,7 +52,7 @@ def packed(times: TimeTable, needless: Tensor) -> TimeTable:
     return times.masked_fill(needless, math.inf).sort(stable=True).values[:, :count]
 
 
-def _outline(
+def _needed_knots(
     times: TimeTable, values: Float[Tensor, "rows knots channels"], rtol: float
 ) -> Bool[Tensor, "rows knots"]:
     """Enough knots that between each two of them the signal is a parabola, to `rtol`.

@@ -104,13 +104,27 @@ def solve(
     flat, layout = read_state(y0)
     row_data, atol = read_args(args, len(flat)), read_atol(atol, layout, flat)
     settings = Settings.check(
-        *(method, adjoint, engine, rtol, atol, dt, dt_max, max_steps, throw, max_events),
+        method,
+        adjoint,
+        engine=engine,
+        rtol=rtol,
+        atol=atol,
+        dt=dt,
+        dt_max=dt_max,
+        max_steps=max_steps,
+        throw=throw,
+        max_events=max_events,
         noisy=diffusion is not None,
         compile=compile,
     )
     with solver_mode(flat.device):
         problem = build_problem(
-            *(field, flat, layout, t0, t1, settings),
+            field,
+            flat,
+            layout,
+            t0,
+            t1,
+            settings,
             event=event,
             jump_t=jump_t,
             t_eval=t_eval,
@@ -200,8 +214,14 @@ def solve_problem(problem: Problem) -> Solution:
     unflatten = problem.system.field.layout.unflatten
     ys = None if result.ys is None else unflatten(result.ys)
     return Solution(
-        *(unflatten(result.y), result.t, result.event, result.status, result.stats),
-        *(ys, result.resets, partial(_evaluate, engine, problem)),
+        y=unflatten(result.y),
+        t=result.t,
+        event=result.event,
+        status=result.status,
+        stats=result.stats,
+        ys=ys,
+        resets=result.resets,
+        _evaluate=partial(_evaluate, engine, problem),
     )
 
 

@@ -47,8 +47,15 @@ class TransformedEngine:
         y, t, ys, reset_t, event, status, reset_event, resets, *others = results
         steps, rejected, evaluations, *quadratures = others
         return EngineResult(
-            *(y, quadratures, t, event, status, Stats(steps, rejected, evaluations, solve.engine)),
-            *(None if problem.t_eval is None else ys, Resets(reset_t, reset_event, resets), None),
+            y=y,
+            quadratures=quadratures,
+            t=t,
+            event=event,
+            status=status,
+            stats=Stats(steps, rejected, evaluations, solve.engine),
+            ys=None if problem.t_eval is None else ys,
+            resets=Resets(reset_t, reset_event, resets),
+            h_at_failure=None,
         )
 
 
@@ -98,14 +105,18 @@ class _PlainSolve(PlainFunction):
         self._most_resets = max(self._most_resets, resets.t.shape[1])
         padding = 0, self._most_resets - resets.t.shape[1]
         return (
-            *(
-                result.y,
-                result.t,
-                result.y.new_zeros(len(result.y), 0) if result.ys is None else result.ys,
-            ),
-            *(F.pad(resets.t, padding, value=torch.nan), result.event, result.status),
-            *(F.pad(resets.event, padding, value=-1), resets.count),
-            *(stats.steps, stats.rejected, stats.evaluations, *result.quadratures),
+            result.y,
+            result.t,
+            result.y.new_zeros(len(result.y), 0) if result.ys is None else result.ys,
+            F.pad(resets.t, padding, value=torch.nan),
+            result.event,
+            result.status,
+            F.pad(resets.event, padding, value=-1),
+            resets.count,
+            stats.steps,
+            stats.rejected,
+            stats.evaluations,
+            *result.quadratures,
         )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from haltode._torch import never_compiled, tree_map
 from haltode.choices import AdjointName, EngineName, MethodName, Readout, check_choice
-from haltode.core.functions import Layout, UserFunction
+from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.solution import Stats, Status
 from haltode.core.system import Threshold
 from haltode.frontend.arguments import build_problem, read_args, read_state
@@ -19,10 +19,10 @@ from haltode.frontend.solve import run_engine, solver_mode
 from haltode.options import DEFAULT_ADJOINT, DEFAULT_METHOD, Adjoint, Settings, check_number
 
 _EVENT = Status.EVENT.value
-_solver_options = attrgetter(
-    "method", "adjoint", "engine", "rtol", "atol", "dt", "dt_max", "max_steps", "throw"
+_SOLVER_OPTIONS = "engine", "rtol", "atol", "dt", "dt_max", "max_steps", "throw"
+_options_of = attrgetter(
+    "method", "adjoint", *_SOLVER_OPTIONS, "t_max", "eps", "h_min", "readout", "compile_steps"
 )
-_block_options = attrgetter("t_max", "eps", "h_min", "readout", "compile_steps")
 
 
 @dataclass(frozen=True)
@@ -123,22 +123,19 @@ class HaltingODE(nn.Module):
             t_eval: Times at which to save x in `states`, (N,) or (B, N).
         """
         flat, layout = read_state(x, "x")
-        field, halting, diffusion, timed = (
-            self.field,
-            self.halting,
-            self.diffusion,
-            self.time_dependent,
-        )
-        settings, row_data, size = (
-            self._settings(field, halting),
-            read_args(args, len(flat)),
-            flat.shape[1],
-        )
+        field, halting, diffusion = self.field, self.halting, self.diffusion
+        settings, row_data = self._settings(field, halting), read_args(args, len(flat))
+        timed, size = self.time_dependent, flat.shape[1]
         integrand = _HaltingIntegrand(halting, self.h_min, timed, layout)
         with solver_mode(flat.device):
             # A and x̄ are the quadrature variables, and the stop is a threshold of A.
             problem = build_problem(
-                *(field if timed else _Autonomous(field), flat, layout, 0.0, self.t_max, settings),
+                field if timed else _Autonomous(field),
+                flat,
+                layout,
+                0.0,
+                self.t_max,
+                settings,
                 event=Threshold(size, 1 - self.eps),
                 integrand=UserFunction("halting", integrand, layout),
                 quadrature_sizes=(1, size),
@@ -153,17 +150,16 @@ class HaltingODE(nn.Module):
         readout = (
             mean.addcmul(torch.rsub(mass, 1), state) if self.readout == "mean_field" else state
         )
-        time, halted = result.t.detach() if self.detach_time else result.t, status.eq(_EVENT)
         return HaltingOutput(
-            *(
-                layout.unflatten(readout),
-                layout.unflatten(state),
-                time,
-                halted,
-                status,
-                result.stats,
-            ),
-            None if result.ys is None else layout.unflatten(result.ys[..., :size].contiguous()),
+            readout=layout.unflatten(readout),
+            state=layout.unflatten(state),
+            time=result.t.detach() if self.detach_time else result.t,
+            halted=status.eq(_EVENT),
+            status=status,
+            stats=result.stats,
+            states=None
+            if result.ys is None
+            else layout.unflatten(result.ys[..., :size].contiguous()),
         )
 
     def _settings(self, field: object, halting: object) -> Settings:
@@ -173,7 +169,7 @@ class HaltingODE(nn.Module):
         for name, part in (("field", field), ("halting", halting), ("diffusion", diffusion)):
             if not callable(part) and (noisy or name != "diffusion"):
                 raise TypeError(f"`{name}` must be an nn.Module, not {part!r}.")
-        options = *_solver_options(self), *_block_options(self), noisy
+        options = *_options_of(self), noisy
         if self._checked is not None and all(map(is_, options, self._checked[0])):
             return self._checked[1]
         for name in ("t_max", "eps", "atol"):
@@ -182,7 +178,10 @@ class HaltingODE(nn.Module):
         check_choice("readout", self.readout, Readout)
         if self.eps >= 1:
             raise ValueError(f"`eps` must be below 1, since A stops at 1 − eps; it is {self.eps}.")
-        settings = Settings.check(*_solver_options(self), noisy=noisy, compile=self.compile_steps)
+        named = {name: getattr(self, name) for name in _SOLVER_OPTIONS}
+        settings = Settings.check(
+            self.method, self.adjoint, noisy=noisy, compile=self.compile_steps, **named
+        )
         self._checked = options, settings
         return settings
 
@@ -201,7 +200,7 @@ class _HaltingIntegrand:
     """[dA/dt, dx̄/dt] = [rate, rate · x], from a halting unit."""
 
     def __init__(
-        self, halting: Callable[..., Tensor], h_min: float, timed: bool, layout: Layout
+        self, halting: Callable[..., Tensor], h_min: float, timed: bool, layout: StateLayout
     ) -> None:
         self.__wrapped__, self.h_min, self.timed, self.layout = halting, h_min, timed, layout
 

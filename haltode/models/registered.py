@@ -41,6 +41,11 @@ class RegisteredNetwork(Network):
         time = keep(rows, out.time)
         found_penalties = {"ponder": time} if self.halts and "ponder" in penalties else {}
         return Result(
-            *(keep(rows, scores), rows, time, keep(rows, out.halted)),
-            *(out.status, out.stats, found_penalties),
+            keep(rows, scores),
+            rows,
+            time,
+            keep(rows, out.halted),
+            out.status,
+            out.stats,
+            found_penalties,
         )

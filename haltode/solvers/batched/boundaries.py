@@ -154,7 +154,7 @@ def _unresolved(t: Times, flight: Times, previous: Times, sides: EventSides) -> 
     Rounding adds or removes a little energy at each bounce, so on a floor that is not at zero, the
     bounces would go on for ever at a height of a few roundings, or more if they lose little.
     """
-    height = flight / (4 * sides.blur)  # of a parabola, in roundings of the state
+    height = flight / (4 * sides.root_tolerance)  # of a parabola, in roundings of the state
     rounding_sustains_it = (height <= 2) | ((height <= 128) & (flight >= previous))
     return (flight <= shortest_step(t, sides.last.dtype)) | (sides.rebounded & rounding_sustains_it)
 

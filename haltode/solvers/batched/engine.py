@@ -270,10 +270,15 @@ class BatchedEngine:
         sizes = [self.problem.y0.shape[1], *self.problem.quadrature_sizes]
         x, *quadratures = (part.clone() for part in self.y.split_with_sizes(sizes, 1))
         return EngineResult(
-            *(x, quadratures, t, event, status.clone()),
-            Stats(steps, rejected, evaluations, self.name),
-            None if save_at is None else self._saved_states(save_at),
-            *(resetter.record(t, status), h if (status > Status.EVENT).any() else None),
+            y=x,
+            quadratures=quadratures,
+            t=t,
+            event=event,
+            status=status.clone(),
+            stats=Stats(steps, rejected, evaluations, self.name),
+            ys=None if save_at is None else self._saved_states(save_at),
+            resets=resetter.record(t, status),
+            h_at_failure=h if (status > Status.EVENT).any() else None,
         )
 
     def _saved_states(self, save_at: SaveAt) -> Tensor:

@@ -13,13 +13,13 @@ from haltode.core.system import EventValues, Rows, States, System, Threshold, Ti
 from haltode.options import Settings
 from haltode.solvers.batched.dense import DenseSteps, TensorRecord
 
-# Each step is sampled at the ends of this many cells. Where an event dips towards zero between
-# samples, the two cells around the dip are sampled in the same way, and so on to this depth.
+# Each step is sampled at the ends of this many cells. Where the samples show a near miss, the two
+# cells around it are sampled in the same way, and so on to this depth.
 _CELLS, _DEEPEST = 8, 12
 _FAST_ITERATIONS, _MOST_ITERATIONS = 12, 200
 # The test for grazing compares ġ at a root with ġ this far to either side of it, in steps.
 _FAR, _NEAR = 1 / 4, 1 / 64
-_ROUNDINGS_IN_A_NUDGE = 4
+_ROUNDINGS_OFF_THE_SURFACE = 4
 
 
 @dataclass(frozen=True)
@@ -27,37 +27,39 @@ class EventSides(TensorRecord):
     """Which side of each event every row is on.
 
     A row that starts on an event's zero, as after a bounce, is there only to rounding. Until it
-    has moved clear, the event is read as g − offset, which takes out the rounding. A reading of
-    zero then counts as `heading`: the tiniest number with the sign of the side that it is going to.
+    has moved clear, the event is read as g − `g_offset`, which takes out the rounding. A reading of
+    zero then counts as `sign_before_root`: the tiniest number with the sign of the side that the
+    row is going to, where it stays until its next root.
     """
 
     last: EventValues  # the latest reading; zero while the side is not known
-    offset: EventValues
-    heading: EventValues
+    g_offset: EventValues
+    sign_before_root: EventValues
     rebounded: Bool[Tensor, " rows"]  # Its last reset sent it back to the side that it came from.
     displaced: Bool[Tensor, " rows"]  # An impulse has moved it since, so its sides are not known.
     # A field may switch on an event's surface, so on the surface it is evaluated a few roundings to
-    # the side that the path is on. These are the shifts of [t, y] at the segment's start and stop.
-    start_nudge: Float[Tensor, "rows 1+state"]
-    stop_nudge: Float[Tensor, "rows 1+state"]
+    # the side that the path is on. These offsets from the surface are added to [t, y] at the
+    # segment's start and stop.
+    start_offset: Float[Tensor, "rows 1+state"]
+    stop_offset: Float[Tensor, "rows 1+state"]
     # The rest describes a row that has stopped at a root, before any reset.
     fired: Bool[Tensor, "rows events"]
     at_stop: EventValues  # g just short of the root
     rounding: EventValues  # how far g moves from there to just past the root
-    blur: Times  # how long g takes there to change by the rounding error of the state
+    root_tolerance: Times  # how long g takes there to change by the state's rounding error
     past: States | None  # the state just past the root, if there are resets
 
     def on_zero(self) -> Bool[Tensor, "rows events"]:
         """Which rows have yet to move clear of the zero that they started on."""
-        return (self.offset != 0) | (self.heading != 0)
+        return (self.g_offset != 0) | (self.sign_before_root != 0)
 
     def read(self, rows: Rows | slice, g: EventValues) -> EventValues:
-        offset = self.offset[rows]
-        return torch.where(g == offset, self.heading[rows], g - offset)
+        g_offset = self.g_offset[rows]
+        return torch.where(g == g_offset, self.sign_before_root[rows], g - g_offset)
 
 
-def nudged(t: Times, y: States, nudge: Float[Tensor, "rows 1+state"]) -> tuple[Times, States]:
-    return t + nudge[:, 0], y + nudge[:, 1:]
+def off_surface(t: Times, y: States, offset: Float[Tensor, "rows 1+state"]) -> tuple[Times, States]:
+    return t + offset[:, 0], y + offset[:, 1:]
 
 
 def initial_sides(
@@ -71,20 +73,31 @@ def initial_sides(
 ) -> EventSides:
     """The sides at the start of a segment, given those at the end of the one `before`."""
     assert system.events is not None
-    zero, offset, heading, at_stop, rounding = g.new_zeros(5, *g.shape).unbind()
+    zero, g_offset, sign_before_root, at_stop, rounding = g.new_zeros(5, *g.shape).unbind()
     past = torch.zeros_like(y) if any(system.events.resets) else None
     rebounded = torch.zeros_like(t, dtype=torch.bool) if before is None else before.rebounded
-    start_nudge, stop_nudge = y.new_zeros(2, len(y), 1 + y.shape[1]).unbind()
-    at_root = zero != 0, at_stop, rounding, torch.zeros_like(t), past
-    at_start = g.clone(), offset, heading, rebounded, torch.zeros_like(rebounded), start_nudge
-    sides = EventSides(*at_start, stop_nudge, *at_root)
+    start_offset, stop_offset = y.new_zeros(2, len(y), 1 + y.shape[1]).unbind()
+    sides = EventSides(
+        last=g.clone(),
+        g_offset=g_offset,
+        sign_before_root=sign_before_root,
+        rebounded=rebounded,
+        displaced=torch.zeros_like(rebounded),
+        start_offset=start_offset,
+        stop_offset=stop_offset,
+        fired=zero != 0,
+        at_stop=at_stop,
+        rounding=rounding,
+        root_tolerance=torch.zeros_like(t),
+        past=past,
+    )
     if before is None and system.diffusion is not None:
         return sides  # The noise, and not the field, will say which way the row leaves a zero.
     doubtful, residual, moved, old_side = g == 0, zero, zero, zero
     if before is not None:
         same = ~before.fired & (~before.fired.any(1, keepdim=True) | (g == before.at_stop))
         same &= ~before.displaced[:, None]
-        for name in ("last", "offset", "heading"):
+        for name in ("last", "g_offset", "sign_before_root"):
             getattr(sides, name)[same] = getattr(before, name)[same]
         doubtful = before.fired | (doubtful & ~same)
         residual, moved = before.at_stop.abs(), before.rounding
@@ -101,14 +114,15 @@ def initial_sides(
         left, jumped = residual[rows, event], own * old_side[rows, event] < 0
         left = torch.where(jumped, left.minimum(64 * limits.eps * (of_state + of_time)), left)
         on_zero = own.abs() <= left + moved[rows, event] + 8 * limits.eps * of_state
-        offset[rows, event] = torch.where(on_zero & (own * sign <= 0), own, 0)
-        heading[rows, event] = on_zero * sign * limits.tiny
+        g_offset[rows, event] = torch.where(on_zero & (own * sign <= 0), own, 0)
+        sign_before_root[rows, event] = on_zero * sign * limits.tiny
         sides.last[rows, event] = sides.read(slice(None), g)[rows, event]
     if before is None or not len(rows):
         return sides
-    turn = (heading.sign() * old_side).sum(1).sign()  # 1 going back, −1 going through, 0 if off it
+    # This is 1 going back, −1 going through, and 0 off the surface.
+    turn = (sign_before_root.sign() * old_side).sum(1).sign()
     rebounded = torch.where(before.fired.any(1), turn > 0, rebounded)
-    return replace(sides, rebounded=rebounded, start_nudge=turn[:, None] * before.stop_nudge)
+    return replace(sides, rebounded=rebounded, start_offset=turn[:, None] * before.stop_offset)
 
 
 def _slope_sign(
@@ -170,7 +184,7 @@ class EventDetector:
         far_from_zero = ((least + most).abs() > 5 * (most - least)).all()
         found = None if far_from_zero else self._search(rows, steps, low, width, samples)
         if self._some_on_zero:
-            self._clear_offsets(rows, g, found)
+            self._clear_g_offsets(rows, g, found)
         return found
 
     def _sample(
@@ -197,7 +211,8 @@ class EventDetector:
         self, rows: Rows, steps: DenseSteps, low: Times, width: Times, samples: Tensor
     ) -> Brackets | None:
         found: list[Brackets] = []
-        most = _CELLS * len(rows) * samples.shape[2]  # Noise around zero could dip without end.
+        # Noise around zero could show near misses without end.
+        most = _CELLS * len(rows) * samples.shape[2]
         for depth in range(_DEEPEST + 1):
             cell = width / _CELLS
             before, after = samples[:, :-1].sign(), samples[:, 1:]
@@ -207,7 +222,7 @@ class EventDetector:
             if len(i := any_event.nonzero()[:, 0]):
                 start, j = low[i] + first[i] * cell[i], first[i]
                 found.append(Brackets(rows[i], steps.take(i), start, start + cell[i], signs[i, j]))
-            i, j = _dips(samples).nonzero()[:most].unbind(1)
+            i, j = _near_misses(samples).nonzero()[:most].unbind(1)
             if len(i) == 0 or depth == _DEEPEST:
                 break
             rows, steps, low, width = rows[i], steps.take(i), low[i] + j * cell[i], 2 * cell[i]
@@ -220,17 +235,17 @@ class EventDetector:
         order = order[every.rows[order].argsort(stable=True)]
         return every.take(order[every.rows[order].diff(prepend=rows.new_tensor([-1])) != 0])
 
-    def _clear_offsets(self, rows: Rows, g: EventValues, found: Brackets | None) -> None:
+    def _clear_g_offsets(self, rows: Rows, g: EventValues, found: Brackets | None) -> None:
         sides = self.sides
-        clear = (g != sides.offset[rows]) & (g.sign() == sides.last[rows].sign())
+        clear = (g != sides.g_offset[rows]) & (g.sign() == sides.last[rows].sign())
         if found is not None:  # Their roots are still to be located.
             clear &= ~torch.isin(rows, found.rows)[:, None]
-        sides.offset[rows] = sides.offset[rows].masked_fill(clear, 0)
-        sides.heading[rows] = sides.heading[rows].masked_fill(clear, 0)
+        sides.g_offset[rows] = sides.g_offset[rows].masked_fill(clear, 0)
+        sides.sign_before_root[rows] = sides.sign_before_root[rows].masked_fill(clear, 0)
         self._some_on_zero = bool(sides.on_zero().any())
 
 
-def _dips(samples: Tensor) -> Tensor:
+def _near_misses(samples: Tensor) -> Tensor:
     """For each pair of cells, whether some event may reach zero and turn back within it."""
     side = samples[:, 1:-1].sign()
     left, middle, right = side * samples[:, :-2], side * samples[:, 1:-1], side * samples[:, 2:]
@@ -290,17 +305,18 @@ def locate_roots(
 
     old_side = signs.gather(1, event[:, None])[:, 0]
     if not settings.noisy and (slopes := _slopes_near_root(system, steps, high, event)):
-        bouncing = sides.heading[rows, event] != 0  # However low a bounce is, it comes down.
+        # However low a bounce is, it comes down.
+        bouncing = sides.sign_before_root[rows, event] != 0
         status.masked_fill_(_grazes(settings, slopes, t, y) & ~bouncing, Status.GRAZING)
         # The root is known to the rounding of the step's polynomial, whose terms have these sizes.
         length = (steps.end - steps.start).abs()
         terms = (c.abs() * (1 + j) * high[:, None] ** j for j, c in enumerate(steps.coefficients))
         sizes = torch.cat([(t.abs() + high * length)[:, None], torch.stack([*terms]).sum(0)], 1)
         uphill = torch.cat([slopes.dg_dt[:, None], slopes.dg_dy], 1).nan_to_num_(0.0).sign_()
-        nudge = _ROUNDINGS_IN_A_NUDGE * limits.eps * sizes.to(y) + limits.tiny
-        sides.stop_nudge[rows] = old_side[:, None] * uphill * nudge
+        offset = _ROUNDINGS_OFF_THE_SURFACE * limits.eps * sizes.to(y) + limits.tiny
+        sides.stop_offset[rows] = old_side[:, None] * uphill * offset
         resolution = limits.eps * (slopes.dg_dy * y).abs().sum(1)
-        sides.blur[rows] = (length * resolution / slopes.at_root).nan_to_num_(0.0)
+        sides.root_tolerance[rows] = (length * resolution / slopes.at_root).nan_to_num_(0.0)
     # The event became NaN before it reached zero, or it crossed the way that does not count.
     wrong_way = old_side == events.direction[event]
     status.masked_fill_(own.isnan() | wrong_way, Status.NONFINITE)

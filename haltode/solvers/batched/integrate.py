@@ -24,7 +24,7 @@ from haltode.solvers.batched.events import (
     initial_sides,
     locate_roots,
     locate_threshold,
-    nudged,
+    off_surface,
 )
 from haltode.solvers.batched.stepper import (
     Attempt,
@@ -84,7 +84,9 @@ class SegmentResult(TensorRecord):
         """Where to evaluate the field at some rows' "start" or "stop". See `EventSides`."""
         if (sides := self.controller_state.sides) is None:
             return t, y
-        return nudged(t, y, (sides.start_nudge if end == "start" else sides.stop_nudge)[rows])
+        return off_surface(
+            t, y, (sides.start_offset if end == "start" else sides.stop_offset)[rows]
+        )
 
 
 @dataclass(frozen=True)
@@ -171,8 +173,8 @@ def _start(
         broken |= g.isnan().any(1)
         sides = initial_sides(system, t, y, f, segment.t1, g, before.sides if before else None)
         state = replace(state, sides=sides)
-        if before and len(i := sides.start_nudge.any(1).nonzero()[:, 0]):
-            f[i] = system.take(i)(*nudged(t[i], y[i], sides.start_nudge[i]))
+        if before and len(i := sides.start_offset.any(1).nonzero()[:, 0]):
+            f[i] = system.take(i)(*off_surface(t[i], y[i], sides.start_offset[i]))
             evaluations[i] += 1
     result = replace(result, controller_state=state, f0=f)
     status.masked_fill_(broken, Status.NONFINITE)

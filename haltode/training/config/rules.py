@@ -221,7 +221,9 @@ def _of_solver(solver: SolverConfig, model: ModelConfig, train: TrainConfig) -> 
     fused = solver.engine == "fused"
     checkpointed = solver.checkpoint_every is not None
     shared = conflicts(
-        *(solver.method, solver.adjoint, solver.engine),
+        solver.method,
+        solver.adjoint,
+        solver.engine,
         has_dt=solver.dt is not None,
         noisy=model.noise > 0,
         checkpointed=checkpointed,

@@ -153,9 +153,9 @@ def _pull_back(
         grad_t1[rows] = dloss_dt.masked_fill(fired, 0).to(t.dtype)
         if len(some := rows[fired]):
             at_event = t[fired], y[fired], result.event[some], velocity[fired], dloss_dt[fired]
-            jump, terms = _event_correction(segment.system.take(some), leaves, *at_event)
+            jump, cotangents = _event_correction(segment.system.take(some), leaves, *at_event)
             a[some] += jump
-            gradients = add_gradients(gradients, terms)
+            gradients = add_gradients(gradients, cotangents)
 
     # The adjoint jumps by ∂L/∂ys at each saved time.
     at_start = saved.t == segment.t0[saved.rows]
@@ -163,14 +163,14 @@ def _pull_back(
     a.index_add_(0, saved.rows[at_stop], grad_saved[at_stop])
     stops, jumps = saved, grad_saved
     if result.tape is not None and len(saved.t) > _SAVES_WORTH_GATHERING * len(result.tape.order):
-        stops, jumps, terms = _gather_saves(
+        stops, jumps, cotangents = _gather_saves(
             result, integrator, leaves, saved, grad_saved, ~(at_start | at_stop)
         )
-        gradients = add_gradients(gradients, terms)
+        gradients = add_gradients(gradients, cotangents)
         at_start = stops.t == segment.t0[stops.rows]
     tstops = StopTimes.plan(result, stops, ~(at_start | at_stop), jumps)
     steps = solve_adjoint(result, stops, tstops, a, dense=bool(leaves))
-    terms = integrator(result, leaves, steps, constant_adjoints(result, tstops, a))
+    cotangents = integrator(result, leaves, steps, constant_adjoints(result, tstops, a))
     a.index_add_(0, stops.rows[at_start], jumps[at_start])
 
     if needed[1] and len(rows := (a != 0).any(1).nonzero()[:, 0]):
@@ -181,7 +181,7 @@ def _pull_back(
         t = saved.t[which]
         velocity = velocity_along(result, saved.rows[which], t, (t, saved.y[which]))
         grad_times[which] = (grad_saved[which] * velocity).sum(1).to(grad_times.dtype)
-    return [a, grad_t0, grad_t1, grad_times, *add_gradients(gradients, terms)]
+    return [a, grad_t0, grad_t1, grad_times, *add_gradients(gradients, cotangents)]
 
 
 def _gather_saves(

@@ -221,9 +221,9 @@ class ParameterIntegral:
         """
         bits = 8 * torch.finfo(y.dtype).eps
         earliest, latest = t.aminmax(dim=0)
-        nudged = t + bits * t.abs() * ((earliest + latest) / 2 - t).sign()
+        perturbed = t + bits * t.abs() * ((earliest + latest) / 2 - t).sign()
         signs = y.new_tensor(quadrature.random_direction((len(t), 1, y.shape[1]), 0))
         y = (y.unflatten(0, t.shape) * (1 + bits * signs)).flatten(0, 1)
-        outputs = self._field_values(rows, nudged.clamp(earliest, latest), y)
+        outputs = self._field_values(rows, perturbed.clamp(earliest, latest), y)
         moved = self._integrand.evaluate(outputs, a, torch.zeros_like(s)).s.view_as(s)
         return (moved - s).abs().sort(0).values[len(s) // 2]

@@ -58,10 +58,10 @@ class Integrand:
         def weighted(weights: NodeWeights) -> list[Tensor]:
             return [part * weights.view(-1, 1) for part in a]
 
-        terms, changes = self._sum_and_changes(outputs, weighted(weights))
+        cotangents, changes = self._sum_and_changes(outputs, weighted(weights))
         s: Any = sum((part * change).sum(1) for part, change in zip(a, changes, strict=True))
         return IntegrandValues(
-            s, lambda w: terms if w is None else vjp(outputs, self._leaves, weighted(w))
+            s, lambda w: cotangents if w is None else vjp(outputs, self._leaves, weighted(w))
         )
 
     def _sum_and_changes(
@@ -79,16 +79,20 @@ class Integrand:
             try:
                 with torch.enable_grad():
                     u = [part.requires_grad_() for part in u]
-                    terms = vjp(outputs, self._leaves, u, create_graph=True)
-                    pairs = zip(terms, self._direction, strict=True)
-                    along = [(term * v).sum().real for term, v in pairs if term is not None]
+                    cotangents = vjp(outputs, self._leaves, u, create_graph=True)
+                    pairs = zip(cotangents, self._direction, strict=True)
+                    along = [
+                        (cotangent * v).sum().real
+                        for cotangent, v in pairs
+                        if cotangent is not None
+                    ]
                     if not along:
-                        return terms, [torch.zeros_like(part) for part in u]
+                        return cotangents, [torch.zeros_like(part) for part in u]
                     changes = torch.autograd.grad(along, u, None, True, allow_unused=True)
                     if all(change is None for change in changes):
                         raise RuntimeError("its gradient is not in the graph")
                     pairs = zip(changes, u, strict=True)
-                    return terms, [0 * part.detach() if c is None else c for c, part in pairs]
+                    return cotangents, [0 * part.detach() if c is None else c for c, part in pairs]
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -99,8 +103,8 @@ class Integrand:
                     "faster than they do, set `dt_max`.",
                     stacklevel=2,
                 )
-        terms = vjp(outputs, self._leaves, [part.detach() for part in u])
-        return terms, [out.detach() for out in outputs]
+        cotangents = vjp(outputs, self._leaves, [part.detach() for part in u])
+        return cotangents, [out.detach() for out in outputs]
 
     def _through_layers(
         self,
@@ -133,9 +137,9 @@ class Integrand:
             for layer, delta, x in zip(layers, deltas, inputs, strict=True):
                 assert delta is not None
                 weighted = delta[used] * w
-                terms = (layer.weight, weighted.T @ x[used]), (layer.bias, weighted.sum(0))
-                for leaf, term in terms:
-                    sums[id(leaf)] = sums[id(leaf)] + term if id(leaf) in sums else term
+                cotangents = (layer.weight, weighted.T @ x[used]), (layer.bias, weighted.sum(0))
+                for leaf, cotangent in cotangents:
+                    sums[id(leaf)] = sums[id(leaf)] + cotangent if id(leaf) in sums else cotangent
             return [sums.get(id(leaf)) for leaf in self._leaves]
 
         return IntegrandValues(s, total)

@@ -11,7 +11,7 @@ from haltode.core.functions import UserFunction
 from haltode.core.system import Flatten, Rows, States, Times
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     function: UserFunction
     flatten: Flatten
     t: Times
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         """For a result that must outlast the next call, which may write into the same buffer."""
         return self.run().clone()
 
-    def take(self, places: list[int]) -> "Call":
+    def take(self, places: list[int]) -> "FunctionCall":
         """The call on the rows at these places in it."""
         index = self.rows.new_tensor(places)
         rows = self.rows[index % len(self.rows)]
@@ -41,7 +41,7 @@ class Call(NamedTuple):
             rows=rows,
         )
 
-    def detached(self) -> "Call":
+    def detached(self) -> "FunctionCall":
         return self._replace(t=self.t.detach(), y=self.y.detach())
 
     def run_in_groups(self, groups: list[list[int]]) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from haltode._dispatch import operation_name, view_key, writes_in_place
 from haltode.core.nested import tensors_in
-from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.call import FunctionCall
 from haltode.solvers.batched.rows.watch import REARRANGEMENTS, Watch
 
 
@@ -77,7 +77,7 @@ def unmistakable_rows(sizes: set[int]) -> int:
 class RowFlow(Watch):
     """The call must have `unmistakable_rows`."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: FunctionCall) -> None:
         super().__init__(call)
         self.mixes = False  # whether mixed values reach the result
         self.reads_rows = False  # whether Python reads what one row alone might not give it
@@ -86,7 +86,7 @@ class RowFlow(Watch):
         self.tests_all_rows = False  # whether some of those are an `ANY` or an `ALL`
         self._states: dict[object, State] = {}
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: FunctionCall) -> Tensor:
         out = super().run(call)
         self.mixes |= self._state(out) != 1
         return out

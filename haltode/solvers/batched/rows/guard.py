@@ -18,7 +18,7 @@ from torch import Tensor
 from haltode.core.functions import UserFunction
 from haltode.core.system import Flatten, States, System, Times
 from haltode.errors import UnsuitableLayerError
-from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.call import FunctionCall
 from haltode.solvers.batched.rows.spot_check import SpotCheck, choose_places
 from haltode.solvers.batched.rows.verdict import Verdict, judge
 from haltode.solvers.batched.rows.watch import ScalarReads, Watch
@@ -43,9 +43,9 @@ class _Known:
     """What the guard knows of one function."""
 
     first: Watch
-    example: Call  # the first call
+    example: FunctionCall  # the first call
     verdict: Verdict | None = None  # It is reached when a call needs it.
-    unchecked: Call | None = None  # the latest call in step, which was free to mix rows
+    unchecked: FunctionCall | None = None  # the latest call in step, which was free to mix rows
     checks: int = 0
 
 
@@ -78,7 +78,9 @@ class RowGuard:
         """The function's result, from as many calls of it as that takes."""
         data, observed, size = system.data, system.observed, len(y)
         select_args = partial(system.args.select, data)
-        call = Call(function, flatten, t, y, values, system.selected_args, system.rows, select_args)
+        call = FunctionCall(
+            function, flatten, t, y, values, system.selected_args, system.rows, select_args
+        )
         in_step = system.in_step or self._batch == 1
         free = self._one_system or (size == system.batch and system.is_whole_and_in_step)
         if (known := self._known.get(call.function)) is None:
@@ -95,7 +97,7 @@ class RowGuard:
         run = partial(self._observed, observed and known.first.reads_values)
         if free:
             known.unchecked = call.detached()
-            return run(call, Call.run)
+            return run(call, FunctionCall.run)
 
         verdict = self._verdict(known)
         if verdict.row_wise and (proved := self._try_joined(call, verdict, run)) is not None:
@@ -105,9 +107,9 @@ class RowGuard:
         run = partial(self._observed, observed)
         if in_step and (batches := self._batches(call)) is not None:
             known.unchecked = call.take(batches[0]).detached() if self._batch > 1 else None
-            return run(call, partial(Call.run_in_groups, groups=batches))
+            return run(call, partial(FunctionCall.run_in_groups, groups=batches))
 
-        out = run(call, Call.run_and_copy)
+        out = run(call, FunctionCall.run_and_copy)
         if (earlier := known.unchecked) is not None:
             known.unchecked = None
             self._check(earlier, earlier.run_and_copy(), known, self.needs_gradients, data)
@@ -116,7 +118,7 @@ class RowGuard:
             self._check(call, out, known, out.requires_grad or due, data)
         return out
 
-    def _first_call(self, call: Call) -> Tensor:
+    def _first_call(self, call: FunctionCall) -> Tensor:
         watch = Watch(call)
         out = watch.run(call)
         self._known[call.function] = _Known(watch, call.detached())
@@ -131,19 +133,21 @@ class RowGuard:
             known.verdict = judge(known.example, known.first)
         return known.verdict
 
-    def _observed(self, wanted: bool, call: Call, how: Callable[[Call], Tensor]) -> Tensor:
+    def _observed(
+        self, wanted: bool, call: FunctionCall, how: Callable[[FunctionCall], Tensor]
+    ) -> Tensor:
         if not wanted or self.observer is None:
             return how(call)
         out = self.observer.inspect(partial(how, call.detached()))
         return how(call) if torch.is_grad_enabled() else out.detach()
 
     def _try_joined(
-        self, call: Call, verdict: Verdict, run: Callable[..., Tensor]
+        self, call: FunctionCall, verdict: Verdict, run: Callable[..., Tensor]
     ) -> Tensor | None:
         """The call's result, unless it turns out that the proof does not cover this call."""
         watch, reads = None, ScalarReads()
 
-        def how(call: Call) -> Tensor:
+        def how(call: FunctionCall) -> Tensor:
             nonlocal watch
             if verdict.scalars is None and len(call.y) <= verdict.most_rows:
                 return call.run()
@@ -166,7 +170,7 @@ class RowGuard:
             self.free_up_to.pop(call.function, None)
         return out if verdict.row_wise else None
 
-    def _batches(self, call: Call) -> list[list[int]] | None:
+    def _batches(self, call: FunctionCall) -> list[list[int]] | None:
         """The call's places as whole batches of the user's, each at one time, if they are that."""
         if self._batch == 1:
             return [[place] for place in range(len(call.y))]
@@ -181,7 +185,12 @@ class RowGuard:
         return groups if whole else None
 
     def _check(
-        self, call: Call, out: Tensor, known: _Known, gradients: bool, data: Sequence[Tensor]
+        self,
+        call: FunctionCall,
+        out: Tensor,
+        known: _Known,
+        gradients: bool,
+        data: Sequence[Tensor],
     ) -> None:
         verdict = self._verdict(known)
         count = _CHECKED_IF_IT_PICKS if verdict.picks_rows else _CHECKED_OTHERWISE

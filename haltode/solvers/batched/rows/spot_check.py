@@ -9,12 +9,12 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.quadrature import random_direction
-from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.call import FunctionCall
 
 # (call, places) → the result at those places, with the rows grouped in some way
-Grouping = Callable[[Call, list[int]], Tensor]
+Grouping = Callable[[FunctionCall, list[int]], Tensor]
 # (call, grouping) → matrices, in each row of which the entries have one scale
-Measure = Callable[[Call, Grouping], list[Tensor]]
+Measure = Callable[[FunctionCall, Grouping], list[Tensor]]
 
 _ROUNDINGS = 256
 _LOOSEST_RTOL = 1e-3
@@ -22,7 +22,7 @@ _LOOSEST_RTOL = 1e-3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def choose_places(call: Call, turn: int, count: int) -> list[int]:
+def choose_places(call: FunctionCall, turn: int, count: int) -> list[int]:
     """The extremes in time and in one entry of the state, and `count` more that take turns.
 
     A call that has each row at many times gets `count` for each of up to four of those.
@@ -39,18 +39,18 @@ def choose_places(call: Call, turn: int, count: int) -> list[int]:
     return sorted({*spread, *extremes})
 
 
-def _together(call: Call, places: list[int]) -> Tensor:
+def _together(call: FunctionCall, places: list[int]) -> Tensor:
     return call.run()[places]
 
 
-def _alone(call: Call, places: list[int]) -> Tensor:
+def _alone(call: FunctionCall, places: list[int]) -> Tensor:
     try:
         return torch.cat([call.take([place]).run_and_copy() for place in places])
     except (RuntimeError, IndexError, ValueError):  # A bare `squeeze()` needs two rows.
         return _among_copies(call, places, 2)
 
 
-def _among_copies(call: Call, places: list[int], size: int | None = None) -> Tensor:
+def _among_copies(call: FunctionCall, places: list[int], size: int | None = None) -> Tensor:
     """Each row among copies of itself. At the call's own size, that is rounded the same way."""
     size = size or len(call.y)
     return torch.stack([call.take([i] * size).run_and_copy()[i % size] for i in places])
@@ -65,7 +65,9 @@ class SpotCheck:
         uses_size: Whether the function is known to do other things for another number of rows.
     """
 
-    def __init__(self, call: Call, places: list[int], eps: float, rtol: float, uses_size: bool):
+    def __init__(
+        self, call: FunctionCall, places: list[int], eps: float, rtol: float, uses_size: bool
+    ):
         self._call, self._places, self._uses_size = call, places, uses_size
         self._rounding, self._rtol = _ROUNDINGS * eps, min(rtol, _LOOSEST_RTOL)
 
@@ -73,7 +75,7 @@ class SpotCheck:
         """`out` is the call's result. In forward mode, its tangents are compared too."""
         together = _with_tangents(out[self._places])
 
-        def measure(call: Call, how: Grouping) -> list[Tensor]:
+        def measure(call: FunctionCall, how: Grouping) -> list[Tensor]:
             return _with_tangents(how(call, self._places))
 
         return self._agree(together, measure, sums_rows=False)
@@ -95,7 +97,7 @@ class SpotCheck:
                 return True
 
     @torch.enable_grad()
-    def _gradients(self, sources: list[Tensor], call: Call, how: Grouping) -> list[Tensor]:
+    def _gradients(self, sources: list[Tensor], call: FunctionCall, how: Grouping) -> list[Tensor]:
         y = call.y.detach().requires_grad_()
         args = call.args and call.select_args(call.rows)
         out = how(call._replace(t=call.t.detach(), y=y, args=args), self._places)
@@ -114,8 +116,8 @@ class SpotCheck:
             return True
         # Products round differently by the number of rows, and a switch or a small difference of
         # large terms magnifies that. It magnifies a change in the last bits of t and y as much.
-        for nudged in self._nudged_calls():
-            moved = zip(slack, measure(nudged, _alone), alone, strict=True)
+        for perturbed in self._perturbed_calls():
+            moved = zip(slack, measure(perturbed, _alone), alone, strict=True)
             slack = [allowed.maximum(2 * (a - b).abs()) for allowed, a, b in moved]
             if _within(slack, together, alone):
                 return True
@@ -126,7 +128,7 @@ class SpotCheck:
         # Among copies a row is rounded as it is in the call, but a sum over the rows is not.
         return sums_rows or _within(slack, together, measure(call, _among_copies))
 
-    def _nudged_calls(self) -> Iterator[Call]:
+    def _perturbed_calls(self) -> Iterator[FunctionCall]:
         t, y = self._call.t, self._call.y
         signs = y.new_tensor(random_direction(y.shape[1:], 0)).sign()
         for size in (self._rounding / 8, -self._rounding / 8):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from haltode import _torch
-from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.call import FunctionCall
 from haltode.solvers.batched.rows.flow import RowFlow, unmistakable_rows
 from haltode.solvers.batched.rows.watch import Watch
 
@@ -25,7 +25,7 @@ class Verdict:
     watch: Watch | None = None  # of a call that is like all those with up to `most_rows`
     most_rows: int = 0
 
-    def extend_to(self, call: Call, watch: Watch) -> None:
+    def extend_to(self, call: FunctionCall, watch: Watch) -> None:
         """Take account of a call with more rows, of which `watch` may have seen the modes too."""
         assert self.watch is not None
         self.most_rows = max(self.most_rows, len(call.y))
@@ -33,7 +33,7 @@ class Verdict:
             self.row_wise, self.uses_size = False, True
 
 
-def judge(call: Call, first: Watch) -> Verdict:
+def judge(call: FunctionCall, first: Watch) -> Verdict:
     """`first` has watched the function's first `call`, which is known to suit it."""
     size, call = len(call.y), call.detached()
     with _unnoticed(call, first):
@@ -57,7 +57,7 @@ def judge(call: Call, first: Watch) -> Verdict:
     return verdict
 
 
-def _same_alone(call: Call, out: Tensor) -> bool:
+def _same_alone(call: FunctionCall, out: Tensor) -> bool:
     """A last resort for what no watch can see, such as a C extension."""
     with suppress(RuntimeError, IndexError, ValueError):  # A bare `squeeze()` needs two rows.
         alone = call.take([len(out) - 1]).run()[0]
@@ -68,7 +68,7 @@ def _same_alone(call: Call, out: Tensor) -> bool:
     return True
 
 
-def _is_like(call: Call, other: Watch) -> bool:
+def _is_like(call: FunctionCall, other: Watch) -> bool:
     """Judged without what is peculiar to a first call, or to a mode of autograd."""
     watch = Watch(call)
     with _unnoticed(call, other):
@@ -77,7 +77,7 @@ def _is_like(call: Call, other: Watch) -> bool:
 
 
 @contextmanager
-def _unnoticed(call: Call, seen: Watch) -> Iterator[None]:
+def _unnoticed(call: FunctionCall, seen: Watch) -> Iterator[None]:
     """A reset may draw random numbers, and a call of ours must not use them up."""
     forked = torch.random.fork_rng([call.y.device] if call.y.is_cuda else [], seen.is_random)
     with torch.no_grad(), _torch.set_forward_mode_enabled(False), forked:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from haltode import _torch
 from haltode._dispatch import OperationMode, named_arguments, operation_name
 from haltode.core.nested import tensors_in
-from haltode.solvers.batched.rows.call import Call
+from haltode.solvers.batched.rows.call import FunctionCall
 
 # The calls that hand a tensor's values to Python, which may then branch on them.
 _SCALAR_READS = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "item"}
@@ -40,7 +40,7 @@ def _reads_values(operation: Any) -> bool:
 class Watch:
     """Makes a call, and notes what would be the same in a call on any other number of rows."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: FunctionCall) -> None:
         self.rows = len(call.y)
         self.functions: list[str] = []
         self.numbers: list[tuple[str, str]] = []  # the operations' arguments, apart from sizes
@@ -51,7 +51,7 @@ class Watch:
         self.reads_values = False
         self._within_read = False
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: FunctionCall) -> Tensor:
         with _torch.run_eagerly(), OperationMode(self._operation), _Functions(self):
             return call.run()
 

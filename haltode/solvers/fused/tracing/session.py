@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from haltode import _dispatch, _torch
-from haltode.core.functions import Layout, UserFunction, as_event_values, innermost
+from haltode.core.functions import StateLayout, UserFunction, as_event_values, innermost
 from haltode.core.nested import tensors_in
 from haltode.core.problem import Problem
 from haltode.core.system import ImpulseTable
@@ -29,7 +29,7 @@ class Recorded(NamedTuple):
     row_data: list[Tensor]  # the tensors of `args` and of the impulses that have a row each
 
 
-class History:
+class RecordingHistory:
     """The earlier recordings of one kind of problem."""
 
     def __init__(self) -> None:
@@ -70,13 +70,13 @@ class _Histories(threading.local):
     """Threads cannot share the tensors of a recording."""
 
     def __init__(self) -> None:
-        self.of: dict[object, History] = {}
+        self.of: dict[object, RecordingHistory] = {}
 
 
 _histories = _Histories()
 
 
-def history_of(problem: Problem) -> History:
+def history_of(problem: Problem) -> RecordingHistory:
     system, y0, histories = problem.system, problem.y0, _histories.of
     # Only what is in the recording itself makes a program. The field's identity is here so that a
     # tensor which it keeps has values from its own past, and not another's.
@@ -87,7 +87,7 @@ def history_of(problem: Problem) -> History:
         *[(x.shape[1:], x.ndim, x.dtype, x.requires_grad) for x in system.data],
         *[(x.shape[1:], x.dtype, x.requires_grad) for i in system.impulses for x in i.values],
     )
-    histories[kind] = history = histories.pop(kind, None) or History()
+    histories[kind] = history = histories.pop(kind, None) or RecordingHistory()
     if len(histories) > _MOST_HISTORIES:
         del histories[next(iter(histories))]
     return history
@@ -157,7 +157,7 @@ class _Session:
     def _rows_of(self, x: Tensor) -> Tensor:
         return self._padded(x.detach())[_some_rows(len(x), x.device)]
 
-    def _state(self, layout: Layout) -> Any:
+    def _state(self, layout: StateLayout) -> Any:
         def part(first: int, size: int, shape: tuple[int, ...]) -> Tensor:
             return self._rows_of(self.problem.y0[:, first : first + size]).reshape(-1, *shape)
 

@@ -18,7 +18,7 @@ from haltode.solvers.fused.tracing.batch_size import BatchAxes, find_batch_axes
 from haltode.solvers.fused.tracing.budget import Budget
 from haltode.solvers.fused.tracing.counters import Counters
 from haltode.solvers.fused.tracing.replay import Recording, replay
-from haltode.solvers.fused.tracing.session import History, Recorded, history_of
+from haltode.solvers.fused.tracing.session import Recorded, RecordingHistory, history_of
 
 # A function's first call may fill a cache. The second is then another recording, to be checked too.
 _MOST_RECORDINGS = 3
@@ -90,7 +90,7 @@ def trace(problem: Problem) -> Trace:
 
 
 def _checked_recording(
-    problem: Problem, history: History, counters: Counters | None
+    problem: Problem, history: RecordingHistory, counters: Counters | None
 ) -> tuple[Recorded, Findings]:
     """One that is known to hold for this size of batch."""
     batch = problem.y0.shape[0]
