@@ -39,7 +39,6 @@ def halting(w: Workload) -> Contenders:
     return {
         "fused: gauss": with_haltode.build(w, "fused"),
         **{f"batched: {k}": with_haltode.build(w, "batched", v) for k, v in ADJOINTS.items()},
-        "batched: gauss, compiled": with_haltode.build(w, "batched", compile=True),
         "torchdiffeq engine: gauss": with_haltode.build(w, "torchdiffeq"),
         "diffrax: backprop": with_diffrax.build(w, max_steps=DIFFRAX_STEP_BOUND[w.tol]),
         "torchdiffeq loop: `odeint`": with_torchdiffeq.build(w, events=True),
