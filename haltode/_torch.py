@@ -46,14 +46,14 @@ def tensor_stores(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 def parameters_of(modules: Sequence[nn.Module]) -> list[Tensor]:
     """As `parameters()` of each, in a quarter of the time. A tied parameter may come twice."""
     parts, seen = list(modules), set(map(id, modules))
-    found: list[Tensor] = []
+    found: list[Tensor | None] = []
     for part in parts:
-        found += [p for p in part._parameters.values() if p is not None]
+        found += part._parameters.values()
         for child in part._modules.values():
             if id(child) not in seen and child is not None:
                 seen.add(id(child))
                 parts.append(child)
-    return found
+    return [p for p in found if p is not None]
 
 
 def is_replica(module: object) -> bool:
@@ -73,17 +73,17 @@ set_forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
-@contextmanager
-def autograd_on() -> Iterator[None]:
-    """Turn both modes on, as they are outside `no_grad` and any autograd Function."""
-    reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-    set_grad_enabled(True)
-    torch._C._set_fwd_grad_enabled(True)
-    try:
-        yield
-    finally:
-        set_grad_enabled(reverse)
-        torch._C._set_fwd_grad_enabled(forward)
+class autograd_on:
+    """Turns both modes on, as they are outside `no_grad` and any autograd Function."""
+
+    def __enter__(self) -> None:
+        self._reverse, self._forward = torch.is_grad_enabled(), is_forward_mode_enabled()
+        set_grad_enabled(True)
+        torch._C._set_fwd_grad_enabled(True)
+
+    def __exit__(self, *_: object) -> None:
+        set_grad_enabled(self._reverse)
+        torch._C._set_fwd_grad_enabled(self._forward)
 
 
 def dual_level() -> int:

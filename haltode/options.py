@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -35,7 +36,7 @@ def check_number(name: str, value: object, *, zero: bool = False) -> None:
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+    if not isinstance(value, (int, Integral)) or isinstance(value, bool) or int(value) < least:
         kind = "a positive integer" if least else "an integer, zero or more"
         raise ValueError(f"`{name}` must be {kind}, not {value!r}.")
 
@@ -93,30 +94,9 @@ class Settings:
     @staticmethod
     def check(method: MethodName, adjoint: AdjointName | Adjoint, **others: Any) -> "Settings":
         """Make settings from a user's arguments, which are named as the fields are."""
-        if others.get("noisy"):
-            method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
-            adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
-        adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
-        self = Settings(method, adjoint, **others)
-        check_choice("method", self.method, MethodName)
-        check_choice("engine", self.engine, EngineName)
-        check_number("rtol", self.rtol)
-        check_number("atol", self.least_atol)
-        for name in ("dt", "dt_max"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name))
-        check_count("max_steps", self.max_steps)
-        check_count("max_events", self.max_events, least=0)
-        for name, text in conflicts(
-            method,
-            adjoint.name,
-            self.engine,
-            has_dt=self.dt is not None,
-            noisy=self.noisy,
-            checkpointed=adjoint.checkpoint_every is not None,
-        ):
-            raise EngineError(text) if name == "engine" else ValueError(text)
-        return self
+        types = {type(method), type(adjoint), *map(type, others.values())}
+        check = _remembered_settings if types <= _IMMUTABLE else _checked_settings
+        return check(method, adjoint, **others)
 
     @property
     def tableau(self) -> Tableau:
@@ -164,3 +144,37 @@ class Settings:
     def integral_tolerance(self, resolution: float) -> float:
         """The error allowed in one panel of the parameter integral, relative to the row's whole."""
         return max(self.adjoint_rtol, 30 * resolution)
+
+
+def _checked_settings(
+    method: MethodName, adjoint: AdjointName | Adjoint, **others: Any
+) -> Settings:
+    if others.get("noisy"):
+        method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
+        adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
+    adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
+    settings = Settings(method, adjoint, **others)
+    check_choice("method", settings.method, MethodName)
+    check_choice("engine", settings.engine, EngineName)
+    check_number("rtol", settings.rtol)
+    check_number("atol", settings.least_atol)
+    for name in ("dt", "dt_max"):
+        if getattr(settings, name) is not None:
+            check_number(name, getattr(settings, name))
+    check_count("max_steps", settings.max_steps)
+    check_count("max_events", settings.max_events, least=0)
+    for name, text in conflicts(
+        method,
+        adjoint.name,
+        settings.engine,
+        has_dt=settings.dt is not None,
+        noisy=settings.noisy,
+        checkpointed=adjoint.checkpoint_every is not None,
+    ):
+        raise EngineError(text) if name == "engine" else ValueError(text)
+    return settings
+
+
+# By type too, since `True` equals 1 but is no count, and a `Default` equals the same name.
+_remembered_settings = lru_cache(maxsize=64, typed=True)(_checked_settings)
+_IMMUTABLE = {bool, int, float, str, type(None), Default, Adjoint}

@@ -1,6 +1,5 @@
 """Checking a user's arguments, and building a `Problem` from them."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
@@ -104,7 +103,7 @@ def check_states(name: str, y: object) -> Tensor:
     y = full_precision(y)
     if y.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"`{name}` must be float32 or float64, not {y.dtype}. Call `.float()`.")
-    if y.ndim == 0 or y.shape[1:].numel() == 0:
+    if y.ndim == 0 or 0 in y.shape[1:]:
         raise ValueError(
             f"`{name}` has shape {tuple(y.shape)}. It must be (batch, ...), with at least one "
             f"number for each sample; a single sample is `{name}[None]`."
@@ -115,8 +114,8 @@ def check_states(name: str, y: object) -> Tensor:
 def read_state(y0: object, name: str = "y0") -> tuple[Tensor, StateLayout]:
     if isinstance(y0, Tensor):
         y = check_states(name, y0)
-        shape = tuple(y.shape[1:])
-        return y if len(shape) == 1 else y.reshape(len(y), math.prod(shape)), StateLayout((shape,))
+        layout = _layout_of(y.shape)
+        return y if y.ndim == 2 else y.reshape(y.shape[0], layout.size), layout
     leaves, tree = tree_flatten(y0)
     if not leaves:
         raise ValueError(f"`{name}` holds no tensors.")
@@ -128,6 +127,11 @@ def read_state(y0: object, name: str = "y0") -> tuple[Tensor, StateLayout]:
         )
     layout = StateLayout(tuple(tuple(part.shape[1:]) for part in parts), tree)
     return layout.flatten(name, y0, len(parts[0]), parts[0].dtype), layout
+
+
+@lru_cache(maxsize=64)
+def _layout_of(shape: torch.Size) -> StateLayout:
+    return StateLayout((tuple(shape[1:]),))
 
 
 def read_atol(atol: object, layout: StateLayout, like: Tensor) -> float | Tensor:
@@ -160,7 +164,7 @@ def read_args(args: object, batch: int) -> RowData:
         return _NO_ARGS
     leaves: list[Any] = [args]
     tree = None
-    if not isinstance(args, Tensor | Interpolant):
+    if not isinstance(args, (Tensor, Interpolant)):
         leaves, tree = tree_flatten(tuple(args) if isinstance(args, list) else args)
     data: list[Tensor] = []
     for leaf in leaves:

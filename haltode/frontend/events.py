@@ -33,7 +33,7 @@ class Event:
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"`event` must be a function or a module, not {self.fn!r}.")
-        if not isinstance(self.direction, Real) or self.direction not in (-1, 0, 1):
+        if not isinstance(self.direction, (int, Real)) or self.direction not in (-1, 0, 1):
             raise ValueError(
                 f"`direction` must be +1 (rising), -1 (falling) or 0 (both), not "
                 f"{self.direction!r}. For several directions, pass a list of events."
@@ -66,18 +66,22 @@ class Impulse:
 
 
 def as_list(event: object) -> Sequence[Any]:
-    return [] if event is None else event if isinstance(event, list | tuple) else [event]
+    return [] if event is None else event if isinstance(event, (list, tuple)) else [event]
 
 
 def read_events(listed: Sequence[Any], layout: StateLayout) -> Events | None:
-    places = [i for i, entry in enumerate(listed) if not isinstance(entry, Impulse)]
-    if not places:
-        return None
-    events = [listed[i] if isinstance(listed[i], Event) else Event(listed[i]) for i in places]
-    functions = [UserFunction("event", event.fn, layout) for event in events]
-    resets = [None if e.reset is None else UserFunction("reset", e.reset, layout) for e in events]
-    impulses_before = [place - i for i, place in enumerate(places)]
-    return Events(functions, [event.direction for event in events], resets, impulses_before)
+    functions, resets, impulses_before = [], [], []
+    directions: list[int] = []
+    for place, entry in enumerate(listed):
+        if not isinstance(entry, Impulse):
+            event = entry if isinstance(entry, Event) else Event(entry)
+            impulses_before.append(place - len(directions))
+            functions.append(UserFunction("event", event.fn, layout))
+            directions.append(event.direction)
+            resets.append(
+                None if event.reset is None else UserFunction("reset", event.reset, layout)
+            )
+    return Events(functions, directions, resets, impulses_before) if functions else None
 
 
 def read_impulses(

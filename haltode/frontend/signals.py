@@ -61,7 +61,7 @@ def solve_on_knots(problem: Problem, solve: Callable[[Problem], T]) -> T:
     """`solve(problem)`, with the knots of its signals among its jumps."""
     system = problem.system
     # With a fixed step, the stand-ins for torchdiffeq's functions keep to its grid.
-    if not len(problem.y0) or (system.field.one_system and not problem.settings.adaptive):
+    if not problem.span.batch or (system.field.one_system and not problem.settings.adaptive):
         with listening(None):
             return solve(problem)
     code = innermost(system.field.function)

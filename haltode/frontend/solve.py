@@ -1,7 +1,7 @@
 """`solve`, and the one way from a `Problem` through an engine to a `Solution`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -102,7 +102,7 @@ def solve(
         SolveError: Some samples failed, and `throw` is true.
     """
     flat, layout = read_state(y0)
-    row_data, atol = read_args(args, len(flat)), read_atol(atol, layout, flat)
+    row_data, atol = read_args(args, flat.shape[0]), read_atol(atol, layout, flat)
     settings = Settings.check(
         method,
         adjoint,
@@ -136,19 +136,21 @@ def solve(
         return solve_problem(problem)
 
 
-@contextmanager
-def solver_mode(device: torch.device) -> Iterator[None]:
+def solver_mode(device: torch.device) -> AbstractContextManager[None]:
     """Turn off autocast, whose half precision would drown the error estimate.
 
     Inference mode becomes `no_grad`, so that a field or an event can still be differentiated.
     """
     if _torch.is_being_traced():
         raise HaltodeError(_torch.CANNOT_BE_TRACED)
-    inference = torch.is_inference_mode_enabled()
-    if not (inference or torch.is_autocast_enabled(device.type)):
-        yield
-        return
-    tracking = torch.is_grad_enabled() and not inference
+    if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device.type):
+        return _without_autocast_or_inference(device)
+    return nullcontext()
+
+
+@contextmanager
+def _without_autocast_or_inference(device: torch.device) -> Iterator[None]:
+    tracking = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     with (
         torch.autocast(device.type, enabled=False),
         torch.inference_mode(False),
@@ -159,7 +161,7 @@ def solver_mode(device: torch.device) -> Iterator[None]:
 
 def run_engine(problem: Problem, what: str = "solve") -> tuple[Engine, EngineResult]:
     """Call this within `solver_mode`. `what` is the word for the problem in a message."""
-    if len(problem.y0) and any(map(nn.parameter.is_lazy, problem.declared_parameters)):
+    if problem.span.batch and any(map(nn.parameter.is_lazy, problem.declared_parameters)):
         problem = with_fixed_layers(problem)  # Their first call gives lazy layers their weights.
     try:
         return _run_engine(problem, what)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from haltode._torch import is_wrapped, unwrapped
+from haltode._torch import is_tracked, is_wrapped, unwrapped
 from haltode.core.problem import HORIZON, Span, TimeTable, clock_type
 
 
@@ -24,7 +24,7 @@ def read_span(t0: object, t1: object, like: Tensor, has_event: bool) -> Span:
 
     def read(name: str, given: object) -> tuple[float | Tensor, bool]:
         endless = name == "t1" and has_event
-        if isinstance(given, float | int):
+        if isinstance(given, (float, int)):
             if math.isfinite(given):
                 return float(given), True
             if endless and math.isinf(given):
@@ -49,22 +49,31 @@ def read_span(t0: object, t1: object, like: Tensor, has_event: bool) -> Span:
 
 def read_times(name: str, given: object, span: Span, padding: str = "its last time") -> TimeTable:
     """Times of shape (N,) or (B, N), as (B, N)."""
+    t = _as_table(name, given, span)
+    if unwrapped(t).isnan().any():
+        raise ValueError(f"`{name}` has NaN in it. Pad a row with {padding} instead.")
+    return _for_each_row(t, span)
+
+
+def _as_table(name: str, given: object, span: Span) -> Tensor:
     t, batch = _as_times(name, given, span.device), span.batch
     if t.ndim > 2 or (t.ndim == 2 and len(t) not in (1, batch)):
         raise ValueError(
             f"`{name}` has shape {tuple(t.shape)}. It must be (N,) for times that the samples "
             f"share, or ({batch}, N) for each sample's own."
         )
-    if unwrapped(t).isnan().any():
-        raise ValueError(f"`{name}` has NaN in it. Pad a row with {padding} instead.")
-    return t.expand(batch, t.shape[-1] if t.ndim else 1)
+    return t
+
+
+def _for_each_row(t: Tensor, span: Span) -> TimeTable:
+    return t.expand(span.batch, t.shape[-1] if t.ndim else 1)
 
 
 def read_saved_times(name: str, given: object, span: Span) -> TimeTable:
     """As `read_times`, but they must be within the span."""
-    if _surely_within(t := read_times(name, given, span), span):
-        return t
-    t = onto_ends(t, span)
+    if _surely_within(t := _as_table(name, given, span), span):
+        return _for_each_row(t, span)
+    t = onto_ends(read_times(name, t, span), span)
     for end, shared, outwards in zip((span.t0, span.t1), span.shared, (-1, 1), strict=True):
         beyond = (t - end[:, None]) * span.direction[:, None] * outwards > 0
         # With a span for each sample, a grid that they share is bound to overhang some.
@@ -88,10 +97,10 @@ def onto_ends(t: TimeTable, span: Span) -> TimeTable:
     return t
 
 
-def _surely_within(t: TimeTable, span: Span) -> bool:
-    """The usual case is settled by the extremes, in a fraction of the time."""
+def _surely_within(t: Tensor, span: Span) -> bool:
+    """The usual case is settled by the extremes, in a fraction of the time. A NaN is in both."""
     t0, t1 = span.ends
     if not (isinstance(t0, float) and isinstance(t1, float) and t.numel()) or is_wrapped(t):
         return False
-    least, most = map(float, (t[0] if t.stride(0) == 0 else t).detach().aminmax())
-    return min(t0, t1) <= least and most <= max(t0, t1)
+    least, most = (t.detach() if is_tracked(t) else t).aminmax()
+    return min(t0, t1) <= least.item() and most.item() <= max(t0, t1)

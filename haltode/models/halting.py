@@ -124,7 +124,7 @@ class HaltingODE(nn.Module):
         """
         flat, layout = read_state(x, "x")
         field, halting, diffusion = self.field, self.halting, self.diffusion
-        settings, row_data = self._settings(field, halting), read_args(args, len(flat))
+        settings, row_data = self._settings(field, halting), read_args(args, flat.shape[0])
         timed, size = self.time_dependent, flat.shape[1]
         integrand = _HaltingIntegrand(halting, self.h_min, timed, layout)
         with solver_mode(flat.device):

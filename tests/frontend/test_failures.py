@@ -229,3 +229,17 @@ def test_a_row_that_starts_at_its_steady_state_can_stop_at_once(engine, tensor):
         lambda t, y: -y, y0, t1=torch.where(y0.abs() < 1e-3, 0, math.inf), **options
     )
     close(sol.t, [0, math.log(1e3)], rtol=1e-3)
+
+
+def test_settings_that_equal_earlier_ones_are_checked_by_their_own_type():
+    def solve(**options):
+        return haltode.solve(lambda t, y: -y, torch.ones(1), t1=0.1, dt=0.1, **options)
+
+    solve(max_steps=1)
+    with pytest.raises(ValueError, match="`max_steps` must be a positive integer"):
+        solve(max_steps=True)
+    with pytest.raises(TypeError, match="`rtol` must be a number, not list"):
+        solve(rtol=[1e-3])
+    solve(diffusion=lambda t, y: y)
+    with pytest.raises(ValueError, match="'tsit5' is for ODEs"):
+        solve(diffusion=lambda t, y: y, method="tsit5")

@@ -403,4 +403,4 @@ class _BacksolveField(NamedTuple):
         return torch.cat([velocity.detach(), product(-a)], 1)
 
     def at(self, times: Tensor) -> list[Stage]:
-        return [partial(self, t) for t in times.unbind()]
+        return [partial(self.__call__, t) for t in times.unbind()]

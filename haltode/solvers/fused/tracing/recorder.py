@@ -37,6 +37,9 @@ from haltode.solvers.fused.tracing.symbolic import ROWS
 from haltode.solvers.fused.tracing.traits import Traits, traits_of
 
 _PLAIN, _SEQUENCES = (Tensor, nn.Parameter), (list, tuple)
+_ITERABLES = (*_SEQUENCES, range)
+_LITERALS = str, torch.dtype, torch.device, torch.memory_format, torch.layout
+_PLAIN_ENDS, _WHOLE_SLICE = {int, type(None)}, Container(slice, (None, None, None))
 _TRUTHS = Container(bool, (False,)), Container(bool, (True,))
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor", "asarray", "new")
 
@@ -84,25 +87,31 @@ class Recorder(TorchFunctionMode):
     def has_sample(self, tensor: Tensor) -> bool:
         return id(tensor) in self._traced and id(tensor) not in self._without_sample
 
-    def add_input(self, source: tuple[object, ...], make: Callable[[], Tensor]) -> Tensor:
-        """`source` says what the tensor is, and must settle its shape and type."""
-        return self._remembered(("input", source, (), False), make)
+    def add_input(
+        self, source: tuple[object, ...], make: Callable[..., Tensor], *arguments: Any
+    ) -> Tensor:
+        """`source` says what `make(*arguments)` is, and must settle its shape and type."""
+        return self._remembered(("input", source, (), False), make, *arguments)
 
     def add_output(self, tensor: Tensor, name: str, number: int) -> None:
-        self._remembered(("output", (self._encode(tensor), name, number), (), False), tuple)
+        reference = self._traced.get(id(tensor)) or self._encode(tensor)
+        self._remembered(("output", (reference, name, number), (), False), tuple)
 
     def finish(self) -> None:
         """Raises `UntraceableError` if the functions have kept a tensor that has stale values."""
+        wrote_and_kept = bool(self._real) and self._release_real_tensors()
+        if wrote_and_kept or max(map(sys.getrefcount, self._tensors)) > _HELD_BY_TWO_LISTS:
+            self._show_lost_gradients()
+            raise UntraceableError("keep a tensor for later, such as in a list or an attribute")
+        self._tensors.clear()
+
+    def _release_real_tensors(self) -> bool:
+        """Returns whether one that a sample was written into lives on."""
         written = [weakref.ref(x) for x in self._real.values() if self.has_sample(x)]
         for identity in self._real:
             del self._traced[identity]
         self._real.clear()
-        if max(map(sys.getrefcount, self._tensors)) > _HELD_BY_TWO_LISTS or any(
-            tensor() is not None for tensor in written
-        ):
-            self._show_lost_gradients()
-            raise UntraceableError("keep a tensor for later, such as in a list or an attribute")
-        self._tensors.clear()
+        return any(tensor() is not None for tensor in written)
 
     def _show_lost_gradients(self) -> None:
         """A kept tensor has no graph. If it should have one, let it require grad all the same.
@@ -133,7 +142,7 @@ class Recorder(TorchFunctionMode):
                 self.asked_size = True
             return func(*args, **kwargs)
         try:
-            if kwargs or "dropout" in traits.name or traits.name == "rrelu":
+            if traits.may_vary or "out" in kwargs or "max_norm" in kwargs:
                 _check_options(func, args, kwargs)
             if func is Interpolant._sample:
                 if id(args[0]) in self.row_tables or self._any_traced(args):
@@ -184,7 +193,7 @@ class Recorder(TorchFunctionMode):
             raise UntraceableError("has a part with its own gradient, such as an autograd Function")
         if _torch.is_any_autocast_enabled():
             raise UntraceableError("turns on autocast")
-        if traits.is_refused or traits.is_random or traits.name == "requires_grad":
+        if traits.is_outside_the_graph:
             return self._outside_the_graph(func, traits, args, kwargs)
         writes = traits.writes or (kwargs and kwargs.get("inplace"))
         if writes and not (args and id(args[0]) in self._traced):
@@ -245,13 +254,17 @@ class Recorder(TorchFunctionMode):
 
     def _key(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A `Call` without its results."""
-        traced, encode, numbers = self._traced.get, self._encode, traits.input_numbers
+        traced, numbers = self._traced, traits.input_numbers
         # Integer tensors are indices or sizes, unless they are what the function works on.
         as_indices = int not in numbers
-        encoded = [
-            traced(id(x)) or encode(x, numbers, as_indices and i > 0) for i, x in enumerate(args)
-        ]
-        named = [(name, encode(x, numbers, as_indices)) for name, x in kwargs.items()]
+        encoded: list[Hashable] = []
+        for x in args:
+            encoded.append(
+                traced.get(id(x)) or self._encode(x, numbers, as_indices and bool(encoded))
+            )
+        named = []
+        for name, x in kwargs.items():
+            named.append((name, self._encode(x, numbers, as_indices)))
         return func, tuple(encoded), tuple(named), not torch.is_grad_enabled()
 
     def _remembered(self, key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -> Any:
@@ -292,38 +305,44 @@ class Recorder(TorchFunctionMode):
             numbers: The types of Python number that may become inputs.
             as_indices: Whether the values of a shared tensor of integers are part of the record.
         """
+        kind = type(value)
+        if value is None or value is ... or (kind is int and int not in numbers):
+            return value
+        if kind is slice:
+            ends = value.start, value.stop, value.step
+            if not _PLAIN_ENDS.issuperset(map(type, ends)):
+                return Container(slice, self._encode_each(ends, True))
+            return _WHOLE_SLICE if ends == _WHOLE_SLICE.items else Container(slice, ends)
+        if kind is bool:
+            return _TRUTHS[value]
         if isinstance(value, Tensor):
             if (reference := self._traced.get(id(value))) is not None:
                 return reference
-            if as_indices and not (value.is_floating_point() or value.is_complex()):
+            if as_indices and not (value.dtype.is_floating_point or value.dtype.is_complex):
                 return Indices(value.dtype, value.shape, value.cpu().clone().numpy().tobytes())
             return self._shared.get(id(value)) or self._share(value)
-        if value is None or value is ...:
-            return value
-        if type(value) is bool:
-            return _TRUTHS[value]
-        if type(value) is int and int not in numbers:
-            return value
-        if type(value) is slice:
-            ends = value.start, value.stop, value.step
-            return Container(
-                slice, tuple([x if x is None else self._encode(x, (), True) for x in ends])
-            )
-        if isinstance(value, (*_SEQUENCES, range)):
-            items = tuple([self._encode(x, (), as_indices) for x in value])
+        if isinstance(value, _ITERABLES):
+            items = self._encode_each(value, as_indices)
             return Container(tuple if isinstance(value, tuple) else list, items)
         if isinstance(value, (float, int, Real)):
             return self._encode_number(value, numbers)
-        if isinstance(value, str | torch.dtype | torch.device | torch.memory_format | torch.layout):
+        if isinstance(value, _LITERALS):
             return value
         raise UntraceableError(f"passes torch a {type(value).__name__}")
+
+    def _encode_each(self, values: Iterable[Any], as_indices: bool) -> tuple[Hashable, ...]:
+        items = []
+        for x in values:
+            items.append(self._traced.get(id(x)) or self._encode(x, (), as_indices))
+        return tuple(items)
 
     def _encode_number(self, value: Any, numbers: tuple[type, ...]) -> Hashable:
         """A round number, such as an exponent, is built into the program.
 
         Any other is an input if it can be, so that one that changes builds nothing anew.
         """
-        is_whole, number = isinstance(value, Integral), float(value)
+        is_whole = type(value) is not float and isinstance(value, (int, Integral))
+        number = float(value)
         is_round = (abs(number) <= 20 and number % 0.5 == 0) or not abs(number) < torch.inf
         if is_round or (int if is_whole else float) not in numbers:
             # As text, −0 is not 0, and NaN is itself.

@@ -122,7 +122,7 @@ class _Session:
             if signal is None:
                 self.row_data.append(whole := next(data))
                 try:
-                    leaves.append(recorder.add_input(("row", place), partial(self._rows_of, whole)))
+                    leaves.append(recorder.add_input(("row", place), self._rows_of, whole))
                 except UntraceableError:
                     raise EngineError(f"`args` has {whole.dtype}, unlike the state") from None
                 continue
@@ -130,7 +130,7 @@ class _Session:
             if times.ndim > 1:
                 self.row_data += times, values
                 times, values = self._padded(times), self._padded(values)
-            rows = _some_rows(len(problem.y0), problem.y0.device)
+            rows = _some_rows(problem.span.batch, problem.y0.device)
             leaves.append(signal._on_rows(times, values, rows))
             if times.ndim > 1:
                 recorder.row_tables[id(leaves[-1])] = place
@@ -157,22 +157,27 @@ class _Session:
     def _rows_of(self, x: Tensor) -> Tensor:
         return self._padded(x.detach())[_some_rows(len(x), x.device)]
 
-    def _state(self, layout: StateLayout) -> Any:
-        def part(first: int, size: int, shape: tuple[int, ...]) -> Tensor:
-            return self._rows_of(self.problem.y0[:, first : first + size]).reshape(-1, *shape)
+    def _times(self) -> Tensor:
+        return self._rows_of(self.problem.span.t0).to(self.problem.y0.dtype)
 
+    def _part(self, first: int, size: int, shape: tuple[int, ...]) -> Tensor:
+        return self._rows_of(self.problem.y0[:, first : first + size]).reshape(-1, *shape)
+
+    def _state(self, layout: StateLayout) -> Any:
+        if layout.tree is None:
+            return self.recorder.add_input(("y", 0), self._part, 0, layout.size, layout.shapes[0])
         parts, first = [], 0
         for size, shape in zip(layout.sizes, layout.shapes, strict=True):
-            parts.append(self.recorder.add_input(("y", first), partial(part, first, size, shape)))
+            parts.append(self.recorder.add_input(("y", first), self._part, first, size, shape))
             first += size
-        return parts[0] if layout.tree is None else _torch.tree_unflatten(parts, layout.tree)
+        return _torch.tree_unflatten(parts, layout.tree)
 
     def _value(self, table: ImpulseTable) -> Any:
         """One item of an impulse's values."""
         leaves = []
         for whole in table.values:
-            source, make = ("item", len(self.row_data)), partial(self._rows_of, whole[:, 0])
-            leaves.append(self.recorder.add_input(source, make))
+            source = "item", len(self.row_data)
+            leaves.append(self.recorder.add_input(source, lambda x: self._rows_of(x[:, 0]), whole))
             self.row_data.append(whole)
         return _torch.tree_unflatten(leaves, table.tree)
 
@@ -181,8 +186,8 @@ class _Session:
     ) -> None:
         problem, recorder = self.problem, self.recorder
         name, layout = function.name, function.layout
-        dtype, is_integrand = problem.y0.dtype, function is problem.system.integrand
-        t = recorder.add_input(("t", 0), lambda: self._rows_of(problem.span.t0).to(dtype))
+        is_integrand = function is problem.system.integrand
+        t = recorder.add_input(("t", 0), self._times)
         try:
             state, value = self._state(layout), () if table is None else (self._value(table),)
             if self.counters is None and not self.watch:

@@ -1,7 +1,8 @@
 """What the recorder has to know about one of torch's functions, which it tells by the name."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 
 def _names(text: str) -> frozenset[str]:
@@ -39,12 +40,14 @@ _ARITHMETIC = (_OPERATORS - {"matmul"}) | _names(
 _FILLING = _names("setitem full full_like new_full")
 
 
-class Traits(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Traits:
     name: str
     is_question: bool  # Its answer depends on no value.
     tells_size: bool
     is_random: bool
-    is_refused: bool  # on a traced tensor
+    is_outside_the_graph: bool  # On a traced tensor it is refused, or is about autograd.
+    may_vary: bool  # It is a layer that may draw a mask, or update its statistics.
     writes: bool  # into its first argument
     may_be_for_the_batch: bool  # It makes a tensor of a given size, with no sample in it yet.
     value_arguments: slice  # Of the others it takes only the type and the device.
@@ -63,6 +66,7 @@ def traits_of(function: Any) -> Traits:
         name, writes = name[1:], True
     package = getattr(function, "__module__", None) or "torch"
     is_foreign = package.partition(".")[0] != "torch" or package.startswith("torch._ops")
+    is_refused = name in _REFUSED or is_foreign or sets_attribute or full_name == "detach_"
     value_arguments = slice(1) if name in ("to", "type_as") else slice(None)
     if name in _NEW or name == "new_tensor":
         value_arguments = slice(1, None)
@@ -71,7 +75,8 @@ def traits_of(function: Any) -> Traits:
         is_question=name in _QUESTIONS,
         tells_size=name in _SIZES,
         is_random=name in _RANDOM,
-        is_refused=name in _REFUSED or is_foreign or sets_attribute or full_name == "detach_",
+        is_outside_the_graph=is_refused or name in _RANDOM or name == "requires_grad",
+        may_vary="dropout" in name or name in ("rrelu", "batch_norm", "instance_norm"),
         writes=writes or sets_attribute,
         may_be_for_the_batch=name in _FOR_THE_BATCH,
         value_arguments=value_arguments,
