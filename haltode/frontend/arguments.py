@@ -114,7 +114,7 @@ def check_states(name: str, y: object) -> Tensor:
 def read_state(y0: object, name: str = "y0") -> tuple[Tensor, StateLayout]:
     if isinstance(y0, Tensor):
         y = check_states(name, y0)
-        layout = _layout_of(y.shape)
+        layout = _layout_of(tuple(map(int, y.shape[1:])))  # A tracer's sizes cannot be hashed.
         return y if y.ndim == 2 else y.reshape(y.shape[0], layout.size), layout
     leaves, tree = tree_flatten(y0)
     if not leaves:
@@ -130,8 +130,8 @@ def read_state(y0: object, name: str = "y0") -> tuple[Tensor, StateLayout]:
 
 
 @lru_cache(maxsize=64)
-def _layout_of(shape: torch.Size) -> StateLayout:
-    return StateLayout((tuple(shape[1:]),))
+def _layout_of(shape: tuple[int, ...]) -> StateLayout:
+    return StateLayout((shape,))
 
 
 def read_atol(atol: object, layout: StateLayout, like: Tensor) -> float | Tensor:
