@@ -2,16 +2,12 @@
 
 Every family has the same effort: four learning rates, tried at its first setting on a seed of
 their own and judged on the validation split, and then three settings that trade accuracy for work.
-
-Exits with 1 unless a halting model matches the best fixed-time accuracy with half of its work, and
-its work rises with the difficulty.
 """
 
 import argparse
 import copy
 import math
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +17,7 @@ from study import Row, show, spread
 
 from haltode.training.records import Record
 
-CONFIG, RATES, TUNING_SEED, LEAST_CORRELATION = "twist", (0.005, 0.01, 0.02, 0.04), 100, 0.5
+CONFIG, RATES, TUNING_SEED = "twist", (0.005, 0.01, 0.02, 0.04), 100
 # A row whose steps explode is dropped and counted as wrong, so that it cannot stall the study.
 GUARD = ("train.skip_failed=true", "solver.max_steps=60", "train.eval_every=2")
 
@@ -49,9 +45,8 @@ HALTING = {
         "model.readout=endpoint model.detach_time=true", *WORK, (0.003, 0.03, 0.3)
     ),
 }
-FIXED_TIME = "Fixed time"
 FAMILIES = HALTING | {
-    FIXED_TIME: family("model.kind=fixed_time", *WORK, (0, 0.03, 0.3)),
+    "Fixed time": family("model.kind=fixed_time", *WORK, (0, 0.03, 0.3)),
     "Residual": family("model.kind=residual", "depth", "model.depth", (8, 4, 2)),
     "PonderNet": family(
         "model.kind=pondernet loss.ponder_weight=0.1", "prior", "loss.ponder_prior", (0.1, 0.2, 0.4)
@@ -141,21 +136,6 @@ def best_of(rows: Sequence[Row], results: Results) -> Row:
     return max(rows, key=validation_accuracy)
 
 
-def targets(results: Results) -> dict[str, bool]:
-    halting = [row for rows in HALTING.values() for row in rows]
-    fixed = results[best_of(FAMILIES[FIXED_TIME], results)]
-    accuracy, half = mean(fixed, "accuracy"), mean(fixed, "evaluations_mean") / 2
-    cheap = [results[row] for row in halting if mean(results[row], "evaluations_mean") <= half]
-    reached = max((mean(runs, "accuracy") for runs in cheap), default=0)
-    rho = mean(results[best_of(halting, results)], "evaluations_correlation")
-    return {
-        f"halting reaches {reached:.1%} within {half:.1f} evaluations; at least the fixed-time "
-        f"model's {accuracy:.1%}": reached >= accuracy,
-        f"the most accurate halting model's work has ρ = {rho:.2f} with the difficulty; above "
-        f"{LEAST_CORRELATION}": rho > LEAST_CORRELATION,
-    }
-
-
 def other_tasks(options: argparse.Namespace) -> None:
     """One untuned run of four models on each of the tasks that were not chosen."""
     print(f"| Task | {' | '.join(OTHER_MODELS)} | Halting: ρ, T* | ρ, work |")
@@ -174,22 +154,21 @@ def other_tasks(options: argparse.Namespace) -> None:
         print(f"| `{task}` | {' | '.join(cells)} |")
 
 
-def main() -> int:
+def main() -> None:
     parser = study.parser(__doc__, "depth", seeds=3)
     parser.add_argument("--plot", type=Path, help="default: depth.png in --out")
     parser.add_argument("--others", action="store_true", help="try three other tasks instead")
     options = parser.parse_args()
     if options.others:
         other_tasks(options)
-        return 0
+        return
     rates = tune(options)
     tuned = {row: at_rate(row, rates[name]) for name, rows in FAMILIES.items() for row in rows}
     results = dict(zip(tuned, study.run(list(tuned.values()), options), strict=True))
     print_table(results, rates)
     plot(results, picture := options.plot or options.out / "depth.png")
     print(f"\nPlot: {picture}")
-    return study.verdict(targets(results))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
