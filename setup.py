@@ -8,6 +8,7 @@ install still succeeds and the PyTorch engines are used.
 import copy
 import os
 import platform
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,13 +36,19 @@ class BuildKernel(build_ext):
     def build_extensions(self) -> None:
         self.parallel = os.cpu_count()
         # Only GCC's OpenMP runtime is the one that torch has loaded already. A second would clash.
-        command = getattr(self.compiler, "compiler_so_cxx", None) or ["clang"]
-        shares_openmp = sys.platform == "linux" and "clang" not in " ".join(command)
+        shares_openmp = sys.platform == "linux" and "clang" not in self.compiler_version()
         for extension in self.extensions:
             threads = "-fopenmp" if shares_openmp else "-pthread"
             extension.extra_compile_args.append(threads)
             extension.extra_link_args.append(threads)
         super().build_extensions()
+
+    def compiler_version(self) -> str:
+        """Its name says nothing: `c++` may be either GCC or clang."""
+        try:
+            return subprocess.check_output([*self.compiler.compiler_cxx, "--version"], text=True)
+        except (OSError, subprocess.CalledProcessError):
+            return ""  # The build then fails too, which leaves the kernel out.
 
     def build_extension(self, extension: Extension) -> None:
         """The builds share one source, so each needs a folder of its own for its object file."""

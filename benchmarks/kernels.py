@@ -1,52 +1,84 @@
-"""Compile each benchmark model for a GPU, which needs none, and print what its kernels use."""
+"""Compile each benchmark model for a GPU, which needs none, and print what its kernels use.
+
+The step is the routine that attempts one, with the field inside it, in the loop of the kernel. Its
+loads and stores are counted in the PTX, whose registers the assembler may then spill.
+"""
 
 import argparse
 import re
-import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import with_haltode
 from support import benchmark_models
+from workloads import WORKLOADS
 
+from haltode.solvers.fused import interface
 from haltode.solvers.fused.gpu import nvrtc
-from haltode.solvers.fused.gpu.workers import Worker
 
-MOST_SECONDS = 10
+MAIN_MODEL = "latent-rk4"
 
 
-def usage(log: str, kernel: str, worker: Worker) -> str:
-    """The assembler reports on the kernel, and on each function that it calls."""
-    patterns = (
-        r"Used (\d+) registers",
-        r"(\d+) bytes spill stores",
-        r"(\d+) bytes cumulative stack",
-        r"(\d+) bytes smem",
+def sources_of(name: str) -> dict[str, Any]:
+    if name == MAIN_MODEL:
+        return benchmark_models.cuda_sources(with_haltode.build(WORKLOADS[name], "fused"))
+    return benchmark_models.for_a_gpu(name)
+
+
+def usage(log: str, shared_bytes: int) -> list[int]:
+    """The assembler reports on each kernel, and on each function that it calls."""
+    registers, local = (
+        max(map(int, re.findall(rf"(\d+) {x}", log))) for x in ("registers", "bytes stack")
     )
-    counts = [sum(map(int, re.findall(pattern, log))) for pattern in patterns]
-    counts[-1] += worker.fast_bytes(kernel) if worker.helpers else 0  # This is asked for at launch.
-    return " / ".join(f"{count:,}" for count in counts)
+    return [
+        registers,
+        sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        local,
+        shared_bytes,
+    ]
 
 
-def build(text: str, architecture: str, worker: Worker) -> dict[str, str]:
-    """Build the kernels as a first solve does, and return their logs."""
-    options = *nvrtc.options_for(worker.helpers), "--ptxas-options=-v"
-    return nvrtc.for_each_kernel(lambda x: nvrtc.compile_kernel(text, x, architecture, *options)[1])
+def accesses(source: str, architecture: str) -> str:
+    """A thread's loads and stores in the whole kernel, outside the global memory; and in the step."""
+    call = f"case {interface.constant('attempt')}: return routine_{interface.constant('attempt')}(*this, 0, lanes);"
+    marked = (
+        call.replace("return ", 'asm volatile("// begin"); ') + 'asm volatile("// end"); return;'
+    )
+    assert call in source
+    ptx = nvrtc.compile_text(source.replace(call, marked), architecture.replace("sm", "compute"))[
+        0
+    ].decode()
+    step = ptx[ptx.index("// begin") : ptx.rindex("// end")]
+    moves, arithmetic = r"\b(?:ld|st)\.(?!param)", r"\b(?:fma|mul|add|sub|div)\.(?:\w+\.)*f\d\d"
+    return f"{len(re.findall(moves, step))} / {len(re.findall(arithmetic, step))}"
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architecture", nargs="?", default="sm_90")
-    architecture, slowest = parser.parse_args().architecture, 0.0
-    print("Registers / bytes of spills / bytes of local memory / bytes of shared memory.\n")
-    print("| model | worker | build, s | forward | backward |\n|---|---|--:|--:|--:|")
-    for name in benchmark_models.NAMES:
-        (text, worker), start = benchmark_models.for_a_gpu(name), time.perf_counter()
-        logs = build(text, architecture, worker)
-        slowest = max(slowest, seconds := time.perf_counter() - start)
-        kind = f"A block, {worker.tile} samples" if worker.helpers else "A thread"
-        cells = (usage(logs[kernel], kernel, worker) for kernel in ("forward", "backward"))
-        print(f"| {name} | {kind} | {seconds:.1f} | {' | '.join(cells)} |", flush=True)
-    return slowest > MOST_SECONDS
+    parser.add_argument("names", nargs="*", default=[*benchmark_models.NAMES, MAIN_MODEL])
+    parser.add_argument("--architecture", default="sm_90")
+    options = parser.parse_args()
+    print(
+        "| model | pass | worker | build, s | registers | spills, bytes | local | shared |", end=" "
+    )
+    print("in the step: loads and stores / operations |\n|---|---|---|" + "--:|" * 6)
+
+    def build(source: str) -> tuple[str, float]:
+        start = time.perf_counter()
+        _, log = nvrtc.compile_text(source, options.architecture, "--ptxas-options=-v")
+        return log, time.perf_counter() - start
+
+    for name in options.names:
+        sources = dict(sorted(sources_of(name).items(), reverse=True))
+        with ThreadPoolExecutor(len(sources)) as pool:
+            builds = list(pool.map(build, [source for source, _ in sources.values()]))
+        for (kind, (source, shared)), (log, seconds) in zip(sources.items(), builds, strict=True):
+            cells = [name, kind, "warp" if shared else "thread", f"{seconds:.1f}"]
+            cells += [f"{count:,}" for count in usage(log, shared)]
+            cells += ["" if shared else accesses(source, options.architecture)]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

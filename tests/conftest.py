@@ -137,12 +137,9 @@ def engine(request, device):
 
 @pytest.fixture(autouse=True)
 def cuda_platform(request, monkeypatch):
-    """Only tests with the mark `emitted` build code for their own model on that platform."""
     setup = getattr(request.node, "callspec", None) and request.node.callspec.params.get("setup")
     if getattr(setup, "on_host", False):
-        devices.on_host(monkeypatch)
-    if not request.node.get_closest_marker("emitted"):
-        devices.interpret(monkeypatch)
+        devices.interpret_on_host(monkeypatch)
 
 
 @dataclass(frozen=True)
@@ -191,7 +188,7 @@ def pytest_generate_tests(metafunc):
     adjoints = ("gauss", "checkpointed", "quadrature", "backsolve", "backprop")
     dtypes = (torch.float64, torch.float32)
     rows = list(product(("batched", "torchdiffeq"), adjoints, dtypes, ("cpu", "cuda")))
-    rows += product(["fused"], ("gauss", "quadrature"), dtypes, ("cpu", "cuda"))
+    rows += product(["fused"], ("gauss", "quadrature", "backprop"), dtypes, ("cpu", "cuda"))
     if sys.platform == "linux":
         rows += [
             ("fused", "gauss", torch.float64, "cpu", True),

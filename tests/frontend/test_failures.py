@@ -108,7 +108,7 @@ PAIR = (torch.ones(3), torch.ones(3, 2))
     [
         ({"method": "tsit"}, "Did you mean 'tsit5'"),
         ({"adjoint": "Gaus"}, "Did you mean 'gauss'"),
-        ({"engine": "fused", "adjoint": "backprop"}, "fused engine cannot run this solve"),
+        ({"engine": "fused", "adjoint": "backsolve"}, "fused engine cannot run this solve"),
         ({"method": "rk4"}, "Pass their size as `dt`"),
         ({"method": "radau5", "engine": "torchdiffeq"}, "explicit methods for ODEs only"),
         ({"method": "radau5", "adjoint": "backsolve"}, "takes the 'gauss'"),

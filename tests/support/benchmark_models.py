@@ -7,31 +7,40 @@ import sys
 import pytest
 import torch
 
-from haltode.solvers.fused import engine
-from haltode.solvers.fused.gpu import device
+from haltode.solvers.fused.gpu import nvrtc, text
 from support import ROOT, devices
 
 _module = runpy.run_path(str(ROOT / "benchmarks" / "models.py"))
 NAMES, make = list(_module["MODELS"]), _module["make"]
+_AS_SHIPPED = text._THREADS_IN_A_BLOCK
 
 
-class _Found(BaseException):
-    pass
+def cuda_sources(solve):
+    """What a GPU would be given for each pass of `solve()`: the text, and the bytes to share."""
+    found = {}
+
+    def note(source, device, threads, shared_bytes):
+        found["forward" if "TILE ForwardTile" in source else "backward"] = source, shared_bytes
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(_Built):  # noqa: PT012
+        devices.on_host(patch)
+        patch.setattr(text, "_THREADS_IN_A_BLOCK", _AS_SHIPPED)
+        patch.setattr(nvrtc, "CudaModule", note)
+        patch.setattr(nvrtc, "synchronize", _stop)
+        solve()
+    return found
 
 
 def for_a_gpu(name):
-    """The model's CUDA text and its worker, as they would be on a GPU."""
-    text_of = device.cuda_text
+    return cuda_sources(lambda: make(name, 3)(engine="fused"))
 
-    def stop(*outline):
-        raise _Found(text_of(*outline), outline[-1])
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(_Found) as found:  # noqa: PT012
-        patch.setattr(engine, "_is_native", lambda y0: False)
-        patch.setattr(device.nvrtc, "why_not", lambda device: None)
-        patch.setattr(device, "cuda_text", stop)
-        make(name, 3)(engine="fused")
-    return found.value.args
+class _Built(BaseException):
+    pass
+
+
+def _stop(device):
+    raise _Built
 
 
 def slope_by_differences(model):
@@ -53,7 +62,7 @@ def check_gradient(model, direction, slope, **options):
 
 
 def check_on_the_host(name, *flags):
-    model = make(name, 7)
+    model = make(name, 3)
     expected = slope_by_differences(model)
     with pytest.MonkeyPatch.context() as patch:
         devices.on_host(patch, ("-O0", *flags))

@@ -1,4 +1,4 @@
-"""Compiles the benchmark's models as a CUDA 12 build of torch would. test_nvrtc.py runs this.
+"""Compiles some of the benchmark's models as a CUDA 12 build of torch would. test_nvrtc.py runs this.
 
 The argument is a folder with that NVRTC and its `cuda-bindings`. It prints NVRTC's version.
 """
@@ -19,10 +19,8 @@ if __name__ == "__main__":
     from haltode.solvers.fused.gpu import nvrtc
     from support import benchmark_models
 
-    for name in benchmark_models.NAMES:
-        text, worker = benchmark_models.for_a_gpu(name)
-        # The smallest kernel is enough to have all of the text parsed and instantiated.
-        nvrtc.compile_kernel(text, "resets", "sm_80", *nvrtc.options_for(worker.helpers))
-        if name == "robertson":
-            nvrtc.compile_kernel(text, "backward", "sm_80", "--Ofast-compile=max")
+    # A thread and a warp, with events, a stiff solve, matrices and an interpolant among them.
+    for name in ("ball", "robertson", "controlled"):
+        for source, _ in benchmark_models.for_a_gpu(name).values():
+            nvrtc.compile_text(source, "sm_80", "--Ofast-compile=max")
     print(*version, sep=".")

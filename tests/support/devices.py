@@ -1,17 +1,18 @@
-"""The CUDA platform of the kernel: on the host, and with an interpreter that serves every model."""
+"""The CUDA platform of the kernel, run on the host."""
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from functools import cache, partial
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import torch
 
-from haltode.solvers.fused import building, engine
-from haltode.solvers.fused.gpu import device, emitted, nvrtc, workers
+from haltode.solvers.fused import building, engine, interface
+from haltode.solvers.fused.gpu import kernel, nvrtc, text
+from haltode.solvers.fused.tracing import session, trace
 
 HEADER = Path(__file__).with_name("cuda_on_host.h")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -24,9 +25,8 @@ def run_under_sanitizers(module, *arguments):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    # Python frees little at exit; test_adjoints.py looks for leaks. Local variables must be on the
-    # real stack, which cuda_on_host.h poisons.
-    options = "detect_leaks=0:detect_stack_use_after_return=0"
+    # Python frees little at exit; test_adjoints.py looks for leaks.
+    options = "detect_leaks=0"
     env = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
     command = [sys.executable, "-m", f"support.{module}", *arguments]
     done = subprocess.run(command, cwd=HEADER.parents[1], env=env, capture_output=True, text=True)
@@ -35,63 +35,77 @@ def run_under_sanitizers(module, *arguments):
 
 
 @cache
-def _host_library(text, flags):
-    ending = "".join(f"ON_HOST({name}, {name.title()}Launch)\n" for name in nvrtc.KERNELS)
-    text = f"{HEADER.read_text()}{text}#if HALTODE_HELPERS\nTAKE_TURNS\n#endif\n{ending}"
+def _host_library(source, flags):
+    macros, first_line, rest = source.partition("#define HALTODE_FRAME_SIZE")
+    source = f"{macros}{HEADER.read_text()}{first_line}{rest}ON_HOST(pass)\nON_HOST(resets)\n"
 
     def build(target):
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pthread", *flags]
-        command += [f"-I{building.SOURCES}", "-x", "c++", "-", "-o", target]
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-fvisibility-inlines-hidden"]
+        command += [*flags, "-Wl,-Bsymbolic", f"-I{interface.SOURCES}", "-x", "c++", "-"]
         # A process under the sanitizers would pass their runtime on, which slows the compiler.
         environment = os.environ | {"LD_PRELOAD": ""}
-        subprocess.run(command, input=text, text=True, check=True, env=environment)
+        subprocess.run(
+            [*command, "-o", target], input=source, text=True, check=True, env=environment
+        )
 
-    return ctypes.CDLL(building.cached([text, *flags], ".so", build))
+    return ctypes.CDLL(building.cached([source, *flags], ".so", build))
 
 
 class HostModule:
-    """Stands in for `CudaModule`, and counts the launches."""
+    """Stands in for `CudaModule`, and lists the passes that it launches."""
 
     processors, launches = 2, []
 
-    def __init__(self, text, device, helpers, flags):
-        self._library, self._helpers = _host_library(text, flags), helpers
-        self.most_shared_bytes = 100_000 if helpers else 0
+    def __init__(self, source, device, threads, shared_bytes, flags):
+        self._library, self._shared_bytes = _host_library(source, flags), shared_bytes
+        self.kind = re.search(r"HALTODE_TILE (\w+)", source)[1]
+        self.most_blocks = 2
 
-    def launch(self, name, workers, shared_bytes, argument):
-        self.launches.append(name)
-        aligned, size = ctypes.create_string_buffer(argument), ctypes.c_size_t
-        grid = (workers, 32 + self._helpers) if self._helpers else (-(-workers // 5), 5)
+    def launch(self, name, blocks, threads, argument):
+        self.launches.append(self.kind if name == "pass" else name)
+        sizes = map(
+            ctypes.c_size_t, (ctypes.sizeof(argument), self._shared_bytes * (name == "pass"))
+        )
         launch = getattr(self._library, f"launch_{name}")
-        launch(aligned, size(len(argument)), *grid, size(shared_bytes))
+        launch(ctypes.byref(argument), next(sizes), blocks, threads, next(sizes))
 
 
-def on_host(monkeypatch, flags=("-O1", "-DHELPERS_TAKE_TURNS")):
-    """Tensors on the CPU then take the path of those on a GPU, of six threads or two blocks."""
+def forget_models():
+    session._histories.of.clear()
+    trace._build.cache_clear()
+
+
+def on_host(monkeypatch, flags=("-O0",)):
+    """Tensors on the CPU then take the path of those on a GPU, of six threads or two warps."""
     monkeypatch.setattr(engine, "_is_native", lambda y0: False)
     monkeypatch.setattr(nvrtc, "why_not", lambda device: None)
+    monkeypatch.setattr(nvrtc, "most_shared_bytes", lambda device: 99 * 1024)
+    monkeypatch.setattr(nvrtc, "synchronize", lambda device: None)
     monkeypatch.setattr(nvrtc, "CudaModule", partial(HostModule, flags=flags))
-    monkeypatch.setattr(workers, "_THREADS_FOR_A_PROCESSOR", 3)
-    monkeypatch.setattr(workers, "_BLOCKS_FOR_A_PROCESSOR", 1)
-    monkeypatch.setattr(workers, "_HELPERS", 3)
-    monkeypatch.setattr(emitted, "_kernels", WeakKeyDictionary())
-    monkeypatch.setattr(emitted, "_verdicts", WeakKeyDictionary())
+    monkeypatch.setattr(text, "_THREADS_IN_A_BLOCK", 3)
+    forget_models()
     HostModule.launches.clear()
 
 
-def interpret(monkeypatch):
-    """One build for all models of a type. Emitted code would take seconds for each of hundreds.
+def interpret_on_host(monkeypatch, flags=("-O1",)):
+    """The same, with one build of a pass for all models. Their own would take seconds each.
 
-    In float64 a worker is a thread, and in float32 a block.
+    In float64 a worker is a thread, and in float32 a warp of two. Launches are short.
     """
 
-    def worker(model, encoded, dtype, method, adjoint):
-        helpers, tile = (workers._HELPERS, 3) if dtype == torch.float32 else (0, 1)
-        return workers.Worker(helpers, tile, 2048 * tile**2, 4096 * tile**2, True)
+    def source(program, kind, dtype, threads):
+        return (
+            f"{text.macros(program, kind, dtype, threads)}#define HALTODE_FRAME_SIZE 20000\n"
+            '#include "interpreter.h"\n'
+            "void Frame::run(int routine, Lanes lanes) const { interpret<1>(*this, routine, lanes); }\n"
+            '#include "cuda/kernels.h"\n'
+        )
 
-    def text(model, encoded, dtype, method, adjoint, worker):
-        real = "float" if dtype == torch.float32 else "double"
-        return f'{worker.macros()}#define HALTODE_REAL {real}\n#include "cuda/kernels.h"\n'
+    def threads(program, dtype):
+        return 1 if dtype == torch.float64 and program.header.frame_size <= 20000 else 2
 
-    monkeypatch.setattr(device, "worker_for", worker)
-    monkeypatch.setattr(device, "cuda_text", text)
+    on_host(monkeypatch, flags)
+    monkeypatch.setattr(text, "cuda_text", source)
+    monkeypatch.setattr(text, "worker_threads", threads)
+    monkeypatch.setattr(nvrtc, "most_shared_bytes", lambda device: 2**30)
+    monkeypatch.setattr(kernel, "_MOST_OPERATIONS", {torch.float32: 2**14, torch.float64: 2**15})

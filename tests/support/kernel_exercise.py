@@ -50,6 +50,7 @@ def differentiate(outputs, inputs, status):
 
 def exercise(number, shape, adjoint):
     (batch, dim, hidden), method = shape, METHODS[number % len(METHODS)]
+    method = "tsit5" if (method, adjoint) == ("radau5", "backprop") else method
     activation = list(ACTIVATIONS)[number // 2 % len(ACTIVATIONS)]
     options = {"method": method, "adjoint": adjoint, "throw": False, "engine": "fused"}
     options |= {"dt": 0.3} if method in FIXED_STEP_METHODS or number % 2 else {}
@@ -117,6 +118,8 @@ def with_events(net, x, number, options):
 
     outputs, status = run(*inputs)
     differentiate(outputs, inputs, status)
+    if options["adjoint"] == "backprop":
+        return
     with forward_ad.dual_level():
         duals, _ = run(*(forward_ad.make_dual(x, torch.ones_like(x)) for x in inputs))
         assert all(forward_ad.unpack_dual(y).tangent.isfinite().all() for y in duals)
@@ -125,17 +128,14 @@ def with_events(net, x, number, options):
 if __name__ == "__main__":
     if sys.argv[1] == "as_gpu":
         SHAPES = SHAPES[:6]  # Its vectors have one lane, so the wide shapes would only be slow.
-        devices.on_host(
-            patch := pytest.MonkeyPatch(), ("-O0", "-DHELPERS_TAKE_TURNS", *devices.SANITIZERS)
-        )
-        devices.interpret(patch)
+        devices.interpret_on_host(pytest.MonkeyPatch(), ("-O0", *devices.SANITIZERS))
     else:
         library = native.NativeLibrary(sys.argv[1])
         native.kernel = lambda dtype: library
     torch.set_default_dtype(getattr(torch, sys.argv[2]))
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    cases = list(itertools.product(("gauss", "quadrature"), SHAPES))
+    cases = list(itertools.product(("gauss", "quadrature", "backprop"), SHAPES))
     for number, (adjoint, shape) in enumerate(cases):
         exercise(number, shape, adjoint)
     print(f"{len(cases)} cases ran")

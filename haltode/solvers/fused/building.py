@@ -1,9 +1,8 @@
-"""Building the kernel with a model's emitted code, once, in a cache that many processes share."""
+"""Building a program's emitted code, once, in a cache that many processes share."""
 
 import hashlib
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,21 +13,13 @@ import torch
 from filelock import FileLock
 
 from haltode.errors import EngineError
-from haltode.solvers.fused.methods import method_constants
+from haltode.solvers.fused.interface import SOURCES
 from haltode.solvers.fused.program.emission import emit
-from haltode.solvers.fused.program.encoding import EncodedModel, TracedModel
+from haltode.solvers.fused.program.encoding import EncodedProgram
 
-SOURCES = Path(__file__).with_name("csrc")
-_C_TYPES = {torch.float32: "float", torch.float64: "double"}
-# These follow setup.py, which cannot be imported here. With -O3 a build takes a fifth longer.
-_FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-ftree-vectorize",
-    "-fpeel-loops",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-]
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
+# These follow setup.py, which cannot be imported here.
+_FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"]
 _FLAGS += ["-fno-trapping-math", "-fvisibility=hidden", "-fPIC", "-shared", "-w"]
 _INSTRUCTIONS = {
     "portable": ["-DHALTODE_VECTOR_BYTES=16"],
@@ -37,36 +28,20 @@ _INSTRUCTIONS = {
 }
 
 
-def emitted_text(
-    model: TracedModel,
-    encoded: EncodedModel,
-    dtype: torch.dtype,
-    method: str,
-    adjoint: str,
-    vectors: int,
-) -> str:
-    """The model as C++, for a tile of so many vectors."""
-    constants = {
-        "kEmitted": True,
-        "kForwardMode": model.forward_mode,
-        "kMatrices": bool(encoded.matrix_shapes),
-        "kSize": len(model.functions[0]),
-        "kXSize": encoded.x_size,
-        "kEventColumns": len(model.events),
-        "kVectors": vectors,
-        **method_constants(method, adjoint),
-    }
-    return f"#define HALTODE_REAL {_C_TYPES[dtype]}\n{emit(encoded, constants)}"
-
-
-def build_for_cpu(text: str, instructions: str) -> Path:
-    """The path of a library with the interface of `csrc/cpu/api.h`."""
+def build_for_cpu(
+    program: EncodedProgram, dtype: torch.dtype, vectors: int, instructions: str
+) -> Path:
+    """The path of a library whose `haltode_routines` are the program's, for so wide a tile."""
     compiler = os.environ.get("CXX", "c++")
     version = _run([compiler, "--version"])
-    # Only GCC's OpenMP runtime is the one that torch has loaded already. A second would clash.
-    threads = "-fopenmp" if sys.platform == "linux" and "clang" not in version else "-pthread"
-    command = [compiler, *_FLAGS, *_INSTRUCTIONS[instructions], threads]
-    text += '#include "cpu/api.cpp"\n'
+    command = [compiler, *_FLAGS, *_INSTRUCTIONS[instructions]]
+    names = ", ".join(f"routine_{number}" for number in range(len(program.routines)))
+    text = (
+        f"#define HALTODE_REAL {C_TYPES[dtype]}\n"
+        f"constexpr int kVectors = {vectors};\n"
+        f'#include "cpu/emitted.h"\n{emit(program)}'
+        f"const RunRoutine haltode_routines[] = {{{names}}};\n"
+    )
 
     def build(target: Path) -> None:
         _run([*command, f"-I{SOURCES}", "-x", "c++", "-", "-o", str(target)], text)

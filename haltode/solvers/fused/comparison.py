@@ -20,7 +20,6 @@ from haltode.core.system import Rows
 from haltode.errors import EngineError
 from haltode.solvers.engine import EngineResult
 from haltode.solvers.fused.native import NativeLibrary
-from haltode.solvers.fused.program.encoding import encode
 from haltode.solvers.fused.tracing.functions import each_function
 from haltode.solvers.fused.tracing.session import history_of
 from haltode.solvers.fused.tracing.symbolic import ROWS
@@ -95,7 +94,7 @@ def _compare(library: NativeLibrary, problem: Problem, trace: Trace, result: Eng
         rows, t, y = _points(problem, result)
         shared = [*recorder.shared, *trace.shared[len(recorder.shared) :]]
         row_data += trace.row_data[len(row_data) :]
-        numbers = y.new_tensor([*recorder.numbers, *encode(trace.model, library.opcodes).literals])
+        numbers = y.new_tensor([*recorder.numbers, *trace.model.literals])
         program = _Program(
             partial(library.apply, trace.model),
             shared=_joined([y.new_zeros(1), *shared, numbers], y, 0),

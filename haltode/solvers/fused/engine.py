@@ -17,7 +17,7 @@ from haltode.solvers.engine import Engine, EngineResult
 from haltode.solvers.fused import native
 from haltode.solvers.fused.comparison import check_when_due
 from haltode.solvers.fused.gpu import nvrtc
-from haltode.solvers.fused.gpu.emitted import device_problem
+from haltode.solvers.fused.gpu.first_use import device_problem
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
 from haltode.solvers.fused.threads import safe_threads
 from haltode.solvers.fused.tracing.trace import Trace, trace
@@ -55,8 +55,12 @@ def _kernel_for(problem: Problem) -> native.NativeLibrary:
 
 def _engine_for(problem: Problem) -> "KernelEngine":
     adjoint = problem.settings.adjoint
-    if adjoint.name not in ("gauss", "quadrature"):
-        raise EngineError(f"it has the gauss and quadrature adjoints, not {adjoint.name}")
+    if adjoint.name == "backsolve":
+        raise EngineError("it has the gauss, quadrature and backprop adjoints, not backsolve")
+    if adjoint.name == "backprop" and _torch.in_forward_mode():
+        raise EngineError(
+            "it has forward mode with the gauss and quadrature adjoints, not backprop"
+        )
     if adjoint.checkpoint_every is not None:
         raise EngineError("it has no checkpoints")
     if type(problem.y0) not in (Tensor, torch.nn.Parameter):
@@ -81,8 +85,6 @@ class KernelEngine:
         if not _is_native(problem.y0):
             self.copy = device_problem(library, problem, self.trace)
         else:
-            if settings.compile:
-                library = native.compiled_kernel(library, problem, self.trace.model)
             self.copy = native.NativeProblem(library, problem, self.trace)
         self.tracking = torch.is_grad_enabled()
         self.parameters = problem.declared_parameters if self.tracking else []
@@ -94,10 +96,9 @@ class KernelEngine:
             resets = Resets(*_no_resets(self.copy.batch, y.dtype, self.copy.device), count)
         else:
             resets = Resets(reset_times, run.reset_events, count)
-        return EngineResult(
-            *(y, quadratures, t, event, status, Stats(steps, rejected, evaluations, "fused")),
-            *(ys, resets, h.view(torch.float64) if run.failed else None),
-        )
+        stats = Stats(steps, rejected, evaluations, "fused")
+        h_at_failure = h.view(torch.float64) if run.failed else None
+        return EngineResult(y, quadratures, t, event, status, stats, ys, resets, h_at_failure)
 
     def evaluate(self, times: TimeTable) -> Tensor:
         """The kernel solves its copy of the problem again, and so need not keep the steps."""

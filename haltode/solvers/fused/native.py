@@ -1,13 +1,13 @@
-"""Loading the kernel that suits this CPU, and running a solve on it. See `csrc/cpu/api.h`."""
+"""Loading the kernel that suits this CPU, and running a solve on it. See `csrc/cpu/api.cpp`."""
 
 import ctypes
 import warnings
 import weakref
 from array import array
-from ctypes import c_char_p, c_int, c_int64, c_void_p
-from functools import cache, lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_int64, c_void_p
+from functools import cache
 from importlib.util import find_spec
-from struct import Struct
 from typing import Any
 
 import torch
@@ -16,30 +16,35 @@ from torch import Tensor
 from haltode._torch import Gradients
 from haltode.core.problem import Problem, TimeTable
 from haltode.errors import EngineError
-from haltode.solvers.fused.building import build_for_cpu, emitted_text
-from haltode.solvers.fused.methods import describe_method
+from haltode.solvers.fused import interface
+from haltode.solvers.fused.building import build_for_cpu
 from haltode.solvers.fused.passes import (
     KernelPasses,
     KernelProblem,
     Tensors,
     address,
+    as_inputs,
     compact,
     in_plain_memory,
-    pack_inputs,
 )
-from haltode.solvers.fused.program.encoding import TracedModel, encode
+from haltode.solvers.fused.program.functions import sizes_of
+from haltode.solvers.fused.program.model import TracedModel
+from haltode.solvers.fused.steps import program_for
+from haltode.solvers.fused.steps.frame import Recipe
 from haltode.solvers.fused.threads import thread_count
 from haltode.solvers.fused.tracing.trace import Trace
 
 # By what torch finds the CPU capable of, best first. ATEN_CPU_CAPABILITY lowers it.
 _BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
-_DONE_WITH_FAILURES, _UNFINISHED = 1, 2
-_PROBLEM_SPEC, _TIMES_SPEC = Struct("8P P2q 3d"), Struct("P2q")  # The first follows the settings.
-_POINTS = Struct("q8P")
+_BUILD_OF_SIZE = {16: "portable", 32: "avx2", 64: "avx512"}
+_FAILURES, _UNFINISHED, _OUT_OF_MEMORY = map(
+    interface.constant, ("done_with_failures", "unfinished", "out_of_memory")
+)
+_MOST_LANES, _CACHE_BYTES = 64, 32 * 1024
 
 
 class NativeLibrary:
-    """One build of the kernel, and the programs that it has loaded."""
+    """One build of the kernel."""
 
     def __init__(self, path: str) -> None:
         library = ctypes.CDLL(path)
@@ -49,29 +54,24 @@ class NativeLibrary:
             found.restype, found.argtypes = result, arguments
             return found
 
-        self.problem = function("problem", c_void_p, c_void_p, c_void_p)
-        self.forward = function("forward", c_void_p, *[c_void_p] * 5, c_int)
-        self.backward = function("backward", c_void_p, *[c_void_p] * 5, c_int)
-        self.tangent = function("tangent", c_void_p, *[c_void_p] * 4, c_int)
+        if (
+            not hasattr(library, "haltode_signature")
+            or function("signature", c_int64)() != interface.signature()
+        ):
+            raise OSError(f"{path} was built from other sources.")
+        self.vector_bytes = function("vector_bytes", c_int)()
+        self.load = function("load", c_void_p, c_void_p)
+        self.problem = function("problem", c_void_p, c_void_p)
+        self.forward = function("forward", c_void_p, *[c_void_p] * 4)
+        self.backward = function("backward", c_void_p, *[c_void_p] * 3)
+        self.tangent = function("tangent", c_void_p, c_void_p, c_void_p)
         self.most_resets = function("most_resets", c_int64, c_void_p)
-        self.resets = function("resets", None, *[c_void_p] * 3)
-        self.tile_vectors = function("tile_vectors", c_int, c_void_p, c_int, c_int64, c_int)
+        self.resets = function("resets", None, c_void_p, c_int64, c_void_p, c_void_p)
         self.free_pass = function("free_pass", None, c_void_p)
         self.free_problem = function("free_problem", None, c_void_p)
+        self.free_program = function("free_program", None, c_void_p)
+        self._points = function("points", c_void_p, c_void_p, c_void_p)
         self._advance = function("advance", c_int, c_void_p)
-        self._apply = function("apply", c_int, c_void_p, c_int, c_void_p)
-        self._load = function("load", c_void_p, c_void_p, c_void_p)
-        self._free_program = function("free_program", None, c_void_p)
-        names = function("operations", c_char_p)().decode().split()
-        self.opcodes = {name: code for code, name in enumerate(names)}
-        self._programs: weakref.WeakKeyDictionary[TracedModel, int] = weakref.WeakKeyDictionary()
-
-    def program(self, model: TracedModel) -> int:
-        if (handle := self._programs.get(model)) is None:
-            code, literals, *_ = encode(model, self.opcodes)
-            self._programs[model] = handle = _allocated(self._load(code.ctypes, literals.ctypes))
-            weakref.finalize(model, self._free_program, handle)
-        return handle
 
     def apply(
         self,
@@ -89,18 +89,20 @@ class NativeLibrary:
         given = [x.contiguous() for x in (shared, row_data, inputs, cotangents)]
         values, of_rows, of_inputs = (torch.zeros_like(given[i]) for i in (3, 1, 2))
         of_shared = torch.zeros_like(shared, dtype=torch.float64)
-        points = _POINTS.pack(
-            len(inputs), *map(address, (*given, values, of_shared, of_rows, of_inputs))
-        )
-        _allocated(self._apply(self.program(model), function, points) >= 0)
+        places = map(address, (*given, values, of_shared, of_rows, of_inputs))
+        points = interface.Points(function, *cotangents.shape, *places)
+        recipe = Recipe("euler", "gauss", shared.dtype, atol_count=1, threshold_column=-1)
+        program = model.build_once(_Program, self, recipe, "points")
+        spec = interface.PassSpec(program.handle, vectors=1, threads=1)
+        self.run_once(self._points(byref(spec), byref(points)))
         return [values, of_inputs, of_shared.to(shared.dtype), of_rows]
 
     def complete(self, handle: int) -> bool:
         """Run a pass to its end, heeding Ctrl-C between turns. Returns whether a row failed."""
         while (progress := self._advance(handle)) == _UNFINISHED:
             pass
-        _allocated(progress >= 0)
-        return progress == _DONE_WITH_FAILURES
+        _allocated(progress != _OUT_OF_MEMORY)
+        return progress == _FAILURES
 
     def run_once(self, handle: int | None) -> bool:
         """The same, for a pass that nothing reads afterwards."""
@@ -134,45 +136,53 @@ def kernel(dtype: torch.dtype = torch.float32) -> NativeLibrary | None:
     return None
 
 
-def compiled_kernel(
-    interpreter: NativeLibrary, problem: Problem, model: TracedModel
-) -> NativeLibrary:
-    """The kernel with this model's own code; or, after a warning, the interpreter."""
-    settings, y0 = problem.settings, problem.y0
-    vectors = interpreter.tile_vectors(
-        interpreter.program(model), settings.implicit, len(y0), thread_count()
-    )
-    return _compiled_kernel(
-        interpreter, model, y0.dtype, settings.method, settings.adjoint.name, vectors
-    )
+class _Program:
+    """A pass's program, loaded into one build of the kernel."""
 
+    def __init__(
+        self, model: TracedModel, library: NativeLibrary, recipe: Recipe, kind: str
+    ) -> None:
+        self._encoded = encoded = program_for(model, recipe, kind)
+        self._library, self._dtype = library, recipe.dtype
+        arrays = encoded.integers, encoded.constants, encoded.weights, encoded.targets
+        spec = interface.ProgramSpec(*(x.ctypes.data for x in arrays), *map(len, arrays))
+        self.handle = _allocated(library.load(byref(spec)))
+        weakref.finalize(self, library.free_program, self.handle)
+        self.compiled: dict[int, int | None] = {}  # its routines, by the vectors in a tile
+        self._width = library.vector_bytes // recipe.dtype.itemsize
+        fitting = _CACHE_BYTES // (encoded.header.frame_size * library.vector_bytes)
+        # With 16 registers, one vector leaves a matrix product waiting for its loads.
+        self._least_vectors = 2 if library.vector_bytes < 64 else 1
+        self._most_vectors = max(self._least_vectors, min(fitting, _MOST_LANES // self._width, 8))
 
-@lru_cache(maxsize=256)
-def _compiled_kernel(
-    interpreter: NativeLibrary,
-    model: TracedModel,
-    dtype: torch.dtype,
-    method: str,
-    adjoint: str,
-    vectors: int,
-) -> NativeLibrary:
-    text = emitted_text(model, encode(model, interpreter.opcodes), dtype, method, adjoint, vectors)
-    try:
-        path = build_for_cpu(text, next(iter(usable_builds(dtype))))
+    def vectors_for(self, batch: int, threads: int) -> int:
+        """A wide tile spreads the cost of control. But it should stay in the first-level cache, and
+        its lanes should each get several rows, since those that finish last leave the rest idle."""
+        of_rows = batch // (threads * self._width)  # for each thread
+        wanted = max(min(of_rows // 4, self._most_vectors), min(of_rows, self._least_vectors), 1)
+        return 1 << (wanted.bit_length() - 1)
+
+    def compile(self, vectors: int) -> None:
+        """Raises `EngineError` if it has to be interpreted after all."""
+        self.compiled[vectors] = None
+        build = _BUILD_OF_SIZE[self._library.vector_bytes]
+        path = build_for_cpu(self._encoded, self._dtype, vectors, build)
         try:
-            return NativeLibrary(str(path))
+            routines = c_void_p.in_dll(ctypes.CDLL(path), "haltode_routines")
         except OSError as error:
             raise EngineError(f"it cannot load what it built ({error}). Delete that file") from None
-    except EngineError as reason:
-        warnings.warn(f"The model is not compiled, and runs as it is: {reason}.", stacklevel=2)
-        return interpreter
+        self.compiled[vectors] = ctypes.addressof(routines)
 
 
-def _times_spec(times: TimeTable | None) -> tuple[int, int, int]:
+def _time_table(times: TimeTable | None) -> Any:
     if times is None:
-        return 0, 0, 0
+        return interface.TimeTable()
     rows, count = times.shape
-    return times.data_ptr(), count, count * (rows > 1)
+    return interface.TimeTable(times.data_ptr(), count, count * (rows > 1))
+
+
+def _tensor_sizes(model: TracedModel) -> "array[int]":
+    return array("q", sizes_of([*model.row_data, *model.shared]))
 
 
 class NativeProblem(KernelProblem):
@@ -186,71 +196,103 @@ class NativeProblem(KernelProblem):
         self,
         problem: Problem,
         trace: Trace,
-        settings: bytes,
+        settings: Any,
         tensors: list[Tensor],
         impulses: "array[int]",
     ) -> None:
-        y0, jumps, atol = in_plain_memory(problem.y0), compact(problem.jump_t), self.settings.atol
-        pointers, numbers = array("Q", [x.data_ptr() for x in tensors]), array("d", trace.numbers)
-        (each_t0, t0), (each_t1, t1) = (
-            (end.data_ptr(), 0) if isinstance(end, Tensor) else (0, end)
-            for end in problem.span.ends
+        y0, jumps, (t0, t1) = (
+            in_plain_memory(problem.y0),
+            compact(problem.jump_t),
+            problem.span.ends,
         )
-        method = describe_method(self.settings.method, self.settings.adjoint.name)
-        spec = _PROBLEM_SPEC.pack(
-            *(
-                y0.data_ptr(),
-                pointers.buffer_info()[0],
-                atol.data_ptr() if isinstance(atol, Tensor) else 0,
-            ),
-            *(
-                numbers.buffer_info()[0],
-                method.buffer_info()[0],
-                each_t0,
-                each_t1,
-                impulses.buffer_info()[0],
-            ),
-            *(*_times_spec(jumps), t0, t1, self.settings.least_atol),
+        pointers = array("Q", [x.data_ptr() for x in tensors])
+        numbers = array("d", trace.numbers + self.model.literals)
+        given = self.settings.atol
+        atol = array("d", given.flatten().tolist() if isinstance(given, Tensor) else [given])
+        spec = interface.ProblemSpec(
+            settings=settings,
+            y0=y0.data_ptr(),
+            y0_size=self.part_sizes[0],
+            tensors=pointers.buffer_info()[0],
+            sizes=self.model.build_once(_tensor_sizes).buffer_info()[0],
+            row_tensors=len(trace.row_data),
+            shared_tensors=len(trace.shared),
+            numbers=numbers.buffer_info()[0],
+            number_count=len(numbers),
+            atol=atol.buffer_info()[0],
+            atol_count=len(atol),
+            impulses=impulses.buffer_info()[0],
+            jumps=_time_table(jumps),
         )
-        self.handle = _allocated(
-            self.library.problem(self.library.program(trace.model), settings + spec)
-        )
+        spec.each_t0, spec.t0 = (t0.data_ptr(), 0) if isinstance(t0, Tensor) else (0, t0)
+        spec.each_t1, spec.t1 = (t1.data_ptr(), 0) if isinstance(t1, Tensor) else (0, t1)
+        self.handle = _allocated(self.library.problem(byref(spec)))
 
     def passes(self, t_eval: TimeTable | None, tangents: Tensors | None = None) -> KernelPasses:
         return _NativePasses(self, t_eval, tangents)
+
+    def program(self, kind: str) -> _Program:
+        return self.model.build_once(_Program, self.library, self.recipe, kind)
+
+    def spec_of(self, kind: str, results: Any, counts: Tensor) -> Any:
+        program, threads = self.program(kind), thread_count()
+        vectors = program.vectors_for(self.batch, threads)
+        compiled = program.compiled.get(vectors) if self.settings.compile else None
+        return interface.PassSpec(
+            program.handle, compiled, vectors, threads, results, counts=counts.data_ptr()
+        )
+
+    def compile(self, kinds: list[str]) -> None:
+        """Build these passes' routines side by side; or warn, once, and leave them interpreted."""
+        tiles = [(x, x.vectors_for(self.batch, thread_count())) for x in map(self.program, kinds)]
+        if new := [
+            (program, vectors) for program, vectors in tiles if vectors not in program.compiled
+        ]:
+            with ThreadPoolExecutor(len(new)) as pool:
+                builds = [pool.submit(program.compile, vectors) for program, vectors in new]
+            try:
+                for build in builds:
+                    build.result()
+            except EngineError as reason:
+                warnings.warn(
+                    f"The model is not compiled, and runs as it is: {reason}.", stacklevel=2
+                )
 
     def __del__(self) -> None:
         self.library.free_problem(self.handle)
 
 
 class _NativePasses(KernelPasses):
+    problem: NativeProblem
     _handle: int | None = None
 
-    def __init__(
-        self, problem: NativeProblem, t_eval: TimeTable | None, tangents: Tensors | None
-    ) -> None:
-        self._problem, self._library = problem, problem.library
-        super().__init__(problem, t_eval, tangents)
-
     def __del__(self) -> None:
-        self._library.free_pass(self._handle)
+        self.problem.library.free_pass(self._handle)
 
-    def _forward(self, request: bytes, results: bytes) -> tuple[bool, int]:
-        library, saved = self._library, _TIMES_SPEC.pack(*_times_spec(self._t_eval))
-        where = results, self.counts.data_ptr()
-        self._handle = handle = _allocated(
-            library.forward(self._problem.handle, request, saved, *where, thread_count())
-        )
-        return library.complete(handle), library.most_resets(handle)
+    def _forward(self, request: Any, results: Any) -> tuple[bool, int]:
+        problem, library = self.problem, self.problem.library
+        if problem.settings.compile:
+            later = ["tangent"] if self._tangents else ["backward"] if request.record else []
+            problem.compile(["forward", *later])
+        spec, saved = problem.spec_of("forward", results, self.counts), _time_table(self._t_eval)
+        handle = library.forward(problem.handle, byref(spec), byref(request), byref(saved))
+        self._handle = _allocated(handle)
+        return library.complete(handle), library.most_resets(handle) if problem.model.events else 0
 
     def _write_resets(self, times: Tensor, events: Tensor) -> None:
-        self._library.resets(self._handle, times.data_ptr(), events.data_ptr())
+        self.problem.library.resets(
+            self._handle, times.shape[1], times.data_ptr(), events.data_ptr()
+        )
 
-    def _backward(self, upstream: bytes, gradients: Gradients, status: Tensor) -> bool:
-        library, tensors = self._library, array("Q", map(address, gradients[5:]))
-        where = pack_inputs(gradients), tensors.buffer_info()[0], status.data_ptr()
-        return library.run_once(library.backward(self._handle, upstream, *where, thread_count()))
+    def _backward(self, upstream: Any, gradients: Gradients, status: Tensor) -> bool:
+        library, tensors = self.problem.library, array("Q", map(address, gradients[5:]))
+        spec = self.problem.spec_of("backward", upstream, status)
+        spec.inputs = as_inputs(gradients)
+        return library.run_once(
+            library.backward(self._handle, byref(spec), tensors.buffer_info()[0])
+        )
 
-    def _tangent(self, results: bytes, tangents: bytes, status: Tensor) -> bool:
-        given = self._handle, results, tangents, status.data_ptr()
-        return self._library.run_once(self._library.tangent(*given, thread_count()))
+    def _tangent(self, results: Any, tangents: Any, status: Tensor) -> bool:
+        library, spec = self.problem.library, self.problem.spec_of("tangent", results, status)
+        spec.inputs = tangents
+        return library.run_once(library.tangent(self._handle, byref(spec)))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from functools import cache
-from struct import Struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +14,12 @@ from haltode.core.problem import Problem, TimeTable
 from haltode.core.solution import Status, raise_for_failures
 from haltode.errors import EngineError
 from haltode.sensitivity.failures import no_slope, report_failures, zero_rows
+from haltode.solvers.fused import interface
+from haltode.solvers.fused.steps.frame import Recipe
 from haltode.solvers.fused.tracing.trace import Trace
 
-# What is made at every call is packed as bytes, several times faster than a ctypes structure.
-_SETTINGS, _REQUEST, _RESULTS, _INPUTS = map(Struct, ("6q 7d", "3q", "7P q", "5P"))
 _RESOLUTIONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
+_COUNTS = interface.constant("counts")
 Tensors = Sequence[Tensor | None]
 
 
@@ -26,12 +27,13 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def pack_results(tensors: Tensors, most_resets: int = 0) -> bytes:
-    return _RESULTS.pack(*map(address, tensors), *[0] * (7 - len(tensors)), most_resets)
+def as_results(tensors: Tensors, most_resets: int = 0) -> Any:
+    t, saved, reset_times, *parts = map(address, tensors)
+    return interface.Results(t, saved, reset_times, tuple(parts), most_resets)
 
 
-def pack_inputs(tensors: Tensors) -> bytes:
-    return _INPUTS.pack(*map(address, tensors[:5]))
+def as_inputs(tensors: Tensors) -> Any:
+    return interface.Inputs(*map(address, tensors[:5]))
 
 
 def in_plain_memory(x: Tensor) -> Tensor:
@@ -55,25 +57,30 @@ class KernelProblem(ABC):
     """The kernel's own copy of a problem's values."""
 
     def __init__(self, problem: Problem, trace: Trace) -> None:
-        self.settings, y0, model = problem.settings, problem.y0, trace.model
+        self.settings, self.model, y0 = problem.settings, trace.model, problem.y0
         self.dtype, self.device, self.examples = y0.dtype, y0.device, _examples(y0.device)
         self.batch, self.part_sizes = y0.shape[0], (y0.shape[1], *problem.quadrature_sizes)
         self.jumps = 0 if problem.jump_t is None else problem.jump_t.shape[1]
+        self.recipe = recipe_for(problem)
         tensors = list(map(self._as_kernel_reads, (*trace.row_data, *trace.shared)))
         self.shapes = [x.shape for x in tensors]
-        impulses = array("q")
-        for function, table in enumerate(
-            problem.system.impulses, len(model.functions) - model.impulses
-        ):
+        impulses, first = array("q"), len(self.model.functions) - self.model.impulses
+        for function, table in enumerate(problem.system.impulses, first):
             impulses.extend(x for item in range(table.length) for x in (function, item))
         settings, events, resolution = self.settings, problem.system.events, _RESOLUTIONS[y0.dtype]
-        threshold = events.threshold if events else None
-        packed = _SETTINGS.pack(
-            *(self.batch, min(settings.max_steps, 2**60), min(settings.max_events, 2**60)),
-            *(problem.detach_time, len(impulses) // 2),
-            *((-1, 0.0) if threshold is None else (threshold.column, threshold.value)),
-            *(settings.rtol, settings.adjoint_rtol, settings.adjoint_floor(resolution)),
-            *(settings.integral_tolerance(resolution), settings.dt or 0, settings.longest_step),
+        packed = interface.Settings(
+            batch=self.batch,
+            max_steps=min(settings.max_steps, 2**60),
+            max_events=min(settings.max_events, 2**60),
+            detach_time=problem.detach_time,
+            impulse_count=len(impulses) // 2,
+            threshold=events.threshold.value if events and events.threshold else 0,
+            rtol=settings.rtol,
+            adjoint_rtol=settings.adjoint_rtol,
+            adjoint_floor=settings.adjoint_floor(resolution),
+            integral_tolerance=settings.integral_tolerance(resolution),
+            dt=settings.dt or 0,
+            dt_max=settings.longest_step,
         )
         self._copy(problem, trace, packed, tensors, impulses)
 
@@ -97,7 +104,7 @@ class KernelProblem(ABC):
         self,
         problem: Problem,
         trace: Trace,
-        settings: bytes,
+        settings: Any,
         tensors: list[Tensor],
         impulses: "array[int]",
     ) -> None:
@@ -107,6 +114,17 @@ class KernelProblem(ABC):
     def passes(
         self, t_eval: TimeTable | None, tangents: Tensors | None = None
     ) -> "KernelPasses": ...
+
+
+def recipe_for(problem: Problem) -> Recipe:
+    settings, events = problem.settings, problem.system.events
+    return Recipe(
+        settings.method,
+        settings.adjoint.name,
+        problem.y0.dtype,
+        atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
+        threshold_column=events.threshold.column if events and events.threshold else -1,
+    )
 
 
 class KernelPasses(ABC):
@@ -122,40 +140,32 @@ class KernelPasses(ABC):
     def __init__(
         self, problem: KernelProblem, t_eval: TimeTable | None, tangents: Tensors | None
     ) -> None:
-        self._outline, self._t_eval, self._tangents = problem, compact(t_eval), tangents
+        self.problem, self._t_eval, self._tangents = problem, compact(t_eval), tangents
         self.throw = problem.settings.throw
 
     @abstractmethod
-    def _forward(self, request: bytes, results: bytes) -> tuple[bool, int]:
+    def _forward(self, request: Any, results: Any) -> tuple[bool, int]:
         """Fill in `counts` and the results. Returns whether a row failed, and the most resets."""
 
     @abstractmethod
     def _write_resets(self, times: Tensor, events: Tensor) -> None: ...
 
     @abstractmethod
-    def _backward(self, upstream: bytes, gradients: Gradients, status: Tensor) -> bool:
+    def _backward(self, upstream: Any, gradients: Gradients, status: Tensor) -> bool:
         """Fill in the gradients that are not None, and `status`. Returns whether a row failed."""
 
     @abstractmethod
-    def _tangent(self, results: bytes, tangents: bytes, status: Tensor) -> bool: ...
+    def _tangent(self, results: Any, tangents: Any, status: Tensor) -> bool: ...
 
     def forward(self, needed: Sequence[bool] | None) -> tuple[Tensor | None, ...]:
-        """Also sets `counts` as in `csrc/cpu/api.h`, `failed`, and `reset_events`."""
-        problem, t_eval = self._outline, self._t_eval
+        """Also sets `counts`, as the enum `Count` orders them; `failed`; and `reset_events`."""
+        problem, t_eval = self.problem, self._t_eval
         batch, empty = problem.batch, problem.examples[problem.dtype].new_empty
         t, parts = empty(batch), [empty(batch, size) for size in problem.part_sizes]
         saved = None if t_eval is None else empty(batch, t_eval.shape[1], sum(problem.part_sizes))
-        self.counts = problem.examples[torch.int64].new_empty(7, batch)
-        wanted = (
-            (False,) * 3
-            if needed is None
-            else (True, needed[1] or needed[2] or needed[4], needed[3])
-        )
-        if self._tangents is not None:
-            wanted = True, True, wanted[2] or self._tangents[3] is not None
-        self.failed, most = self._forward(
-            _REQUEST.pack(*wanted), pack_results([t, saved, None, *parts])
-        )
+        self.counts = problem.examples[torch.int64].new_empty(_COUNTS, batch)
+        results = as_results([t, saved, None, *parts])
+        self.failed, most = self._forward(self._request(needed, saved), results)
 
         self._most_resets, reset_times, self.reset_events = most, None, None
         if most:
@@ -165,28 +175,43 @@ class KernelPasses(ABC):
         self.status = self.counts[0].clone() if not self.throw else problem.examples[torch.int64]
         return t, saved, reset_times, *parts
 
+    def _request(self, needed: Sequence[bool] | None, saved: Tensor | None) -> Any:
+        problem, tangents = self.problem, self._tangents
+        record = needed is not None or tangents is not None
+        _, t0, t1, saved_times, jumps = (False,) * 5 if needed is None else needed[:5]
+        time_gradients = t0 or t1 or jumps or tangents is not None
+        wants_velocities = saved_times or (tangents is not None and tangents[3] is not None)
+        # The discrete adjoint's steps move with the start of their segment, past the saved times.
+        if record and problem.recipe.discrete:
+            wants_velocities |= time_gradients or bool(problem.model.events)
+        self._velocities = (
+            torch.empty_like(saved) if saved is not None and wants_velocities else None
+        )
+        return interface.Request(record, time_gradients, address(self._velocities))
+
     def backward(self, needed: Sequence[bool], *upstream: Tensor | None) -> Gradients:
-        problem = self._outline
-        batch, saves = problem.batch, 0 if self._t_eval is None else self._t_eval.shape[1]
+        problem, batch = self.problem, self.problem.batch
         given = [None if g is None else in_plain_memory(g) for g in upstream]
-        shapes = [
-            (batch, problem.part_sizes[0]),
-            (batch,),
-            (batch,),
-            (batch, saves),
-            (batch, problem.jumps),
-        ]
+        shapes = [(batch, problem.part_sizes[0]), batch, batch, 0, (batch, problem.jumps)]
         types = [problem.dtype, *[torch.float64] * 4, *[problem.dtype] * len(problem.shapes)]
         gradients = [
             problem.examples[dtype].new_empty(shape) if need else None
             for shape, dtype, need in zip(shapes + problem.shapes, types, needed, strict=False)
         ]
         status = problem.examples[torch.int64].new_empty(batch)
-        if self._backward(pack_results(given, self._most_resets), gradients, status):
+        if self._backward(as_results(given, self._most_resets), gradients, status):
             if flat := (status == Status.GRAZING).nonzero()[:, 0].tolist():
                 raise no_slope(flat)
             raise_for_failures(status, None, problem.settings.max_steps)
+        if needed[3]:
+            gradients[3] = self._gradient_of_saved_times(given[1])
         return gradients
+
+    def _gradient_of_saved_times(self, upstream: Tensor | None) -> Tensor:
+        """A saved state moves with its time at the path's velocity."""
+        assert self._velocities is not None
+        upstream = torch.zeros_like(self._velocities) if upstream is None else upstream
+        return (upstream * self._velocities).where(upstream != 0, 0).sum(2, dtype=torch.float64)
 
     def push_forward(self, results: Tensors) -> list[Tensor | None]:
         """The tangents of the results of `forward`."""
@@ -198,7 +223,7 @@ class KernelPasses(ABC):
         ]
         found = [x if x is None else torch.zeros_like(x) for x in results]
         status = torch.zeros_like(self.counts[0])
-        if not self._tangent(pack_results(found, self._most_resets), pack_inputs(given), status):
+        if not self._tangent(as_results(found, self._most_resets), as_inputs(given), status):
             return found
-        report_failures(status, self._outline.settings.max_steps, self.throw)
+        report_failures(status, self.problem.settings.max_steps, self.throw)
         return [x if x is None else zero_rows(x, status > 0) for x in found]

@@ -1,4 +1,4 @@
-"""`compile=True` on a CPU. A build takes seconds, so each test asks much of one."""
+"""`compile=True` on a CPU. A build takes a second or two, so each test asks much of one."""
 
 import math
 import time
@@ -8,18 +8,19 @@ from multiprocessing import get_context
 import pytest
 import torch
 import torch.nn.functional as F
+from support.devices import forget_models
 from support.kernel import in_kernel
 from support.numerics import close, grads, same_gradients
 from torch.autograd import forward_ad
 
 import haltode
-from haltode.solvers.fused import building, native
+from haltode.solvers.fused import building
 
 
 @pytest.fixture
 def kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("HALTODE_CACHE", str(tmp_path))
-    native._compiled_kernel.cache_clear()
+    forget_models()
     return tmp_path / "kernels"
 
 
@@ -44,7 +45,7 @@ def test_emitted_code_computes_what_torch_does(kernels):
     same_gradients(
         in_kernel(function, x, z, compile=True)[0], function(x, z), x, z, weight, table, rtol=1e-9
     )
-    assert len([*kernels.glob("*.so")]) == 1
+    assert len([*kernels.glob("*.so")]) == 2  # one for each pass
 
 
 def test_a_stiff_solve_with_a_dose_and_a_reset_in_both_modes_is_built_once(kernels):
@@ -73,7 +74,7 @@ def test_a_stiff_solve_with_a_dose_and_a_reset_in_both_modes_is_built_once(kerne
         close(stop, (doses[:, 0] / level).log() / k)
         close(tangent, -stop / k)
         close(grads(stop, k)[0], tangent.sum())
-    assert len([*kernels.glob("*.so")]) == 1
+    assert len([*kernels.glob("*.so")]) == 2  # one for each pass
 
 
 @pytest.mark.parametrize(

@@ -309,7 +309,6 @@ def test_lent_weights_get_the_gradient_and_frozen_ones_cost_none():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"adjoint": "backprop"}, "not backprop"),
         ({"adjoint": "backsolve"}, "not backsolve"),
         ({"adjoint": haltode.Adjoint(checkpoint_every=2)}, "no checkpoints"),
         ({"method": "radau5", "y0": torch.ones(1, 129)}, "states of up to 128 numbers"),

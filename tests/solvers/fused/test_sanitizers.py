@@ -25,4 +25,4 @@ def test_the_kernel_stays_within_its_memory_and_the_language(tmp_path, real, siz
     library = tmp_path / "kernel.so"
     kind = [f"-DHALTODE_REAL={real}", f"-DHALTODE_VECTOR_BYTES={size}"]
     subprocess.run(["g++", *FLAGS, *kind, SOURCE, "-o", library], check=True)
-    assert devices.run_under_sanitizers("kernel_exercise", library, real) == "18 cases ran"
+    assert devices.run_under_sanitizers("kernel_exercise", library, real) == "27 cases ran"

@@ -10,24 +10,32 @@ constexpr Real kRounder = Real(1.5) * (Unsigned{1} << kMantissaBits);
 constexpr Real kLn2High = kDouble ? 0.6931471803691238 : 0.693359375;
 constexpr Real kLn2Low = kDouble ? 1.9082149292705877e-10 : -2.1219444005469057e-4;
 
+constexpr Unsigned kSignBit = Unsigned{1} << (8 * sizeof(Real) - 1);
+
+HALTODE_INLINE Vec square_root(Vec v) {
+  return each_lane([](Real x) { return std::sqrt(x); }, v);
+}
+
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
 // The sum of x^j / (kFirst + j kStep)! up to kLast!.
 template <int kFirst, int kStep, int kLast>
 HALTODE_INLINE Vec taylor(Vec x) {
   constexpr Real coefficient = 1 / factorial(kFirst);
-  if constexpr (kFirst >= kLast) return splat(coefficient);
-  else return taylor<kFirst + kStep, kStep, kLast>(x) * x + coefficient;
+  if constexpr (kFirst < kLast) return taylor<kFirst + kStep, kStep, kLast>(x) * x + coefficient;
+  return splat(coefficient);
 }
 
 // The sum of 2 u^j / (kFirst + 2j) up to kLast. With kFirst = 1 it is 2 artanh(s) / s, for u = s^2.
 template <int kFirst, int kLast>
 HALTODE_INLINE Vec artanh_series(Vec u) {
-  if constexpr (kFirst >= kLast) return splat(Real(2) / kFirst);
-  else return artanh_series<kFirst + 2, kLast>(u) * u + Real(2) / kFirst;
+  if constexpr (kFirst < kLast) return artanh_series<kFirst + 2, kLast>(u) * u + Real(2) / kFirst;
+  return splat(Real(2) / kFirst);
 }
 
-HALTODE_INLINE Vec power_of_two(Vec n) { return from_bits(bits_of(n + (kRounder + kExponentBias)) << kMantissaBits); }
+HALTODE_INLINE Vec power_of_two(Vec n) {
+  return from_bits(bits_of(n + (kRounder + kExponentBias)) << kMantissaBits);
+}
 
 // e^x = 2^n (1 + rest), where rest = e^r - 1 for r = x - n ln 2. Keeping the two apart gives
 // e^x - 1 without cancellation. x is first brought within `bound` of zero.
@@ -42,7 +50,9 @@ struct Exponential {
     rest = taylor<2, 1, kDouble ? 13 : 7>(r) * (r * r) + r;
   }
   HALTODE_INLINE Vec value() const { return power_of_two(n) * rest + power_of_two(n); }
-  HALTODE_INLINE Vec minus_one() const { return power_of_two(n) * rest + (power_of_two(n) - Real(1)); }
+  HALTODE_INLINE Vec minus_one() const {
+    return power_of_two(n) * rest + (power_of_two(n) - Real(1));
+  }
 };
 
 HALTODE_INLINE Vec exponential(Vec x) {
@@ -60,12 +70,16 @@ HALTODE_INLINE Vec logarithm(Vec x) {
   const Mask subnormal = x < kTiny;
   const Vec normal = subnormal ? x * Real(Unsigned{1} << kMantissaBits) : x;
   // normal = 2^n m with m between 1/sqrt 2 and sqrt 2, and ln m = 2 artanh((m - 1) / (m + 1)).
-  const Bits one = bits_of(splat(1)), biased = (bits_of(normal) + one - bits_of(splat(0.7071067811865476))) >> kMantissaBits;
+  const Bits one = bits_of(splat(1)),
+             biased = (bits_of(normal) + one - bits_of(splat(0.7071067811865476))) >> kMantissaBits;
   const Vec m = from_bits(bits_of(normal) + one - (biased << kMantissaBits));
-  const Vec n = from_bits(biased + bits_of(splat(kRounder))) - (kRounder + kExponentBias) - (subnormal ? splat(kMantissaBits) : Vec{});
+  const Vec n = from_bits(biased + bits_of(splat(kRounder))) - (kRounder + kExponentBias) -
+                (subnormal ? splat(kMantissaBits) : Vec{});
   const Vec s = (m - Real(1)) / (m + Real(1));
   const Vec result = n * kLn2High + (s * artanh_series<1, kDouble ? 21 : 9>(s * s) + n * kLn2Low);
-  return x > Real(0) ? (x < kInfinity ? result : x) : x == Real(0) ? splat(-kInfinity) : splat(kNan);
+  return x > Real(0)    ? (x < kInfinity ? result : x)
+         : x == Real(0) ? splat(-kInfinity)
+                        : splat(kNan);
 }
 
 HALTODE_INLINE Vec logarithm_of_one_plus(Vec x) {
@@ -98,11 +112,14 @@ HALTODE_INLINE Vec sine(Vec x) {
   const Vec shifted = x * Real(0.6366197723675814) + kRounder, n = shifted - kRounder;
   const Vec r = ((x - n * first) - n * second) - n * third, u = -r * r;
   const Bits turns = bits_of(shifted) + Unsigned{kQuarterTurns};
-  const Vec odd = taylor<3, 2, kDouble ? 17 : 9>(u) * (u * r) + r, even = taylor<0, 2, kDouble ? 16 : 10>(u);
-  const Vec size = (turns & Unsigned{1}) != 0 ? even : odd, result = (turns & Unsigned{2}) != 0 ? -size : size;
+  const Vec odd = taylor<3, 2, kDouble ? 17 : 9>(u) * (u * r) + r,
+            even = taylor<0, 2, kDouble ? 16 : 10>(u);
+  const Vec size = (turns & Unsigned{1}) != 0 ? even : odd,
+            result = (turns & Unsigned{2}) != 0 ? -size : size;
   const Mask large = magnitude(x) > limit;
   if (!any(large)) return result;
-  return large ? each_lane([](Real x) { return kQuarterTurns ? std::cos(x) : std::sin(x); }, x) : result;
+  return large ? each_lane([](Real x) { return kQuarterTurns ? std::cos(x) : std::sin(x); }, x)
+               : result;
 }
 
 HALTODE_INLINE Vec hyperbolic_tangent(Vec x) {
@@ -114,8 +131,16 @@ HALTODE_INLINE Vec hyperbolic_tangent(Vec x) {
   // tanh rounds to 1. It takes half the operations of the other way.
   x = at_most(at_least(x, splat(-9)), splat(9));
   const Vec u = x * x;
-  const Vec p = (((u * Real(1.341982710e-08) + Real(2.066126634e-05)) * u + Real(3.498996307e-03)) * u + Real(1.338398047e-01)) * u + Real(1);
-  const Vec q = (((u * Real(7.804731504e-07) + Real(3.291038749e-04)) * u + Real(2.589020725e-02)) * u + Real(4.671730195e-01)) * u + Real(1);
+  const Vec p =
+      (((u * Real(1.341982710e-08) + Real(2.066126634e-05)) * u + Real(3.498996307e-03)) * u +
+       Real(1.338398047e-01)) *
+          u +
+      Real(1);
+  const Vec q =
+      (((u * Real(7.804731504e-07) + Real(3.291038749e-04)) * u + Real(2.589020725e-02)) * u +
+       Real(4.671730195e-01)) *
+          u +
+      Real(1);
   return at_most(at_least(x * p / q, splat(-1)), splat(1));
 }
 
@@ -124,7 +149,8 @@ HALTODE_INLINE Vec sigmoid(Vec x) {
   // e^-x = 2^n 2^f, and 2^f = (even + f odd) / (even - f odd) by Pade's approximant of degree 3,
   // whose division is then the only one. A factor of 2 is moved from 2^n to 2^f, so that only the
   // product overflows, as e^-x does, and the result is then 0.
-  constexpr Real ln2 = 0.6931471805599453, log2e = 1.4426950408889634, offset = kRounder + (kExponentBias - 1);
+  constexpr Real ln2 = 0.6931471805599453, log2e = 1.4426950408889634,
+                 offset = kRounder + (kExponentBias - 1);
   x = at_most(at_least(x, splat(-89)), splat(Exponential::kNormal));
   const Vec shifted = offset - x * log2e, f = (offset - shifted) - x * log2e, u = f * f;
   const Vec even = u * (ln2 * ln2 / 10) + Real(1), odd = u * (ln2 * ln2 * ln2 / 120) + ln2 / 2;
@@ -135,7 +161,9 @@ HALTODE_INLINE Vec sigmoid(Vec x) {
 HALTODE_INLINE Vec softplus(Vec x) {
   // max(x, 0) + ln(1 + u) for u = e^-|x|, and ln(1 + u) = 2 artanh(s) for s = u / (2 + u).
   const Vec u = exponential(-magnitude(x)), scale = Real(1) / (Real(2) + u), s = u * scale;
-  return x > Real(20) ? x : at_least(x, Vec{}) + u * (scale * artanh_series<1, kDouble ? 33 : 13>(s * s));
+  return x > Real(20)
+             ? x
+             : at_least(x, Vec{}) + u * (scale * artanh_series<1, kDouble ? 33 : 13>(s * s));
 }
 
 // The standard normal distribution and its density, which GELU is made of.
@@ -146,7 +174,8 @@ struct Normal {
     const Vec bell = exponential(Real(-0.5) * x * x);
     density = Real(0.3989422804014327) * bell;
     if constexpr (kDouble) {
-      below = Real(0.5) * each_lane([](Real z) { return std::erfc(z); }, x * Real(-0.7071067811865476));
+      below =
+          Real(0.5) * each_lane([](Real z) { return std::erfc(z); }, x * Real(-0.7071067811865476));
       return;
     }
     // Abramowitz and Stegun, 7.1.26.

@@ -1,10 +1,9 @@
-// Noticing that a tile's steps have crossed events, and locating the roots. The reference is
-// core/events.py, which gives the reasons. Each lane has its own logic, and the event function is
-// evaluated for all of them at once.
+// Noticing that a tile's steps have crossed events, and locating the roots. The `batched` engine's
+// events.py gives the reasons. Each lane has its own logic, and the event function is evaluated for
+// all of them at once.
 #pragma once
 
-#include "frame.h"
-#include "solve.h"
+#include "tile.h"
 
 // Where a lane's step meets an event.
 struct Root {
@@ -13,403 +12,453 @@ struct Root {
   Status status;
 };
 
-// A threshold is the root of one polynomial, found by Newton's method inside a bracket.
-HALTODE_NOINLINE inline Root locate_threshold(const DenseOutput& dense, int column, double threshold, int lane) {
-  double c[kMostDegree + 1] = {}, total = -threshold;
-  for (int j = 0; j < dense.terms; ++j) total += c[j] = dense.coefficients(column * dense.terms + j, lane);
-  c[0] -= threshold;
-  double low = 0, high = 1, theta = c[0] < total ? std::clamp(c[0] / (c[0] - total), 0.0, 1.0) : 1;
-  for (int iteration = 0; iteration < 200; ++iteration) {
-    double g = 0, slope = 0;
-    for (int j = dense.terms - 1; j >= 0; --j) slope = slope * theta + g, g = g * theta + c[j];
-    (g < 0 ? low : high) = theta;
-    const double newton = theta - g / slope, previous = theta;
-    theta = low <= newton && newton <= high ? newton : (low + high) / 2;
-    if (std::abs(theta - previous) <= 4 * kEpsilon * theta) break;
-  }
-  return {theta, theta, 0, kEvent};
-}
+class Events : public Tile {
+ protected:
+  int event_count() const { return program().events.count; }
+  EventColumn column(int k) const { return frame.items<EventColumn>(program().events)[k]; }
 
-class Events {
- public:
-  HALTODE_NOINLINE Events(const Solve& solve, const Clocks& clocks, const DenseOutput& dense)
-      : nudge(solve.size + 1, solve.vectors), gradient(solve.size + 1, solve.vectors), solve_(solve), clocks_(clocks),
-        dense_(dense), columns_(solve.program.events), count_(columns_.size()), size_(solve.size),
-        value_(solve.program.functions[Program::kEvents].value, solve.arguments, solve.vectors),
-        pullback_(solve.program.functions[Program::kEvents].pullback, solve.arguments, solve.vectors),
-        samples_((kCells + 1) * count_, solve.vectors), at_end_(count_, solve.vectors), velocity_(size_, solve.vectors),
-        sides_(solve.lanes() * count_), searches_(solve.lanes()) {}
-
-  void bind(int lane, int64_t row) {
-    value_.bind(lane, row), pullback_.bind(lane, row);
-    std::fill_n(sides(lane), count_, Side{});
-    rebounded[lane] = false;
+  // A threshold is the root of one polynomial, found by Newton's method inside a bracket.
+  HALTODE_NOINLINE void locate_threshold(int lane) {
+    const int terms = program().dense_terms;
+    const Entries c = frame[kDense].from(program().threshold_column * terms);
+    const double start = c(0, lane) - settings().threshold;
+    double end = start;
+    for (int j = 1; j < terms; ++j) end += c(j, lane);
+    double low = 0, high = 1, theta = start < end ? std::clamp(start / (start - end), 0.0, 1.0) : 1;
+    for (int iteration = 0; iteration < 200; ++iteration) {
+      double g = 0, slope = 0;
+      for (int j = terms - 1; j >= 0; --j) {
+        slope = slope * theta + g;
+        g = g * theta + (j > 0 ? c(j, lane) : start);
+      }
+      low = g < 0 ? theta : low;
+      high = g < 0 ? high : theta;
+      const double newton = theta - g / slope, previous = theta;
+      theta = low <= newton && newton <= high ? newton : (low + high) / 2;
+      if (std::abs(theta - previous) <= 4 * kEpsilon * theta) break;
+    }
+    roots_[lane] = {theta, theta, 0, kEvent};
   }
 
-  // Learns the sides of rows that are new or whose state has just been changed, at the state y with derivative
-  // f. Returns the lanes whose event is NaN. Those in `nudged` start on an event, and have a `nudge`.
-  HALTODE_NOINLINE Lanes begin(Lanes lanes, Entries y, Entries f, const LaneValues& onwards, Lanes& nudged) {
-    for (Frame* frame : {&value_, &pullback_}) {
-      frame->y.assign(y, size_);
-      for (int lane : each(lanes)) frame->t(0, lane) = clocks_.t[lane];
-    }
-    value_.run(kPrimal, lanes);
-    Lanes broken = 0, was_reset = 0;
-    Real turn[kMostLanes] = {};  // 1 going back, -1 going through, 0 if off the event
-    for (int lane : each(lanes)) {
-      if (std::any_of(sides(lane), sides(lane) + count_, [](const Side& s) { return s.fired; })) was_reset |= only(lane);
-    }
-    for (int k = 0; k < count_; ++k) {
+  void forget_sides(int lane) {
+    frame[kSides].set_each(lane, kSideFields * event_count(), [](int) { return 0; });
+    rebounded_ &= ~only(lane);
+    were_reset_ &= ~only(lane);
+  }
+
+  // Learns the sides of rows that are new or whose state has just been changed. Returns the lanes
+  // whose event is NaN. Those put in `on_surface` start on an event, and have a kSurfaceOffset.
+  HALTODE_NOINLINE Lanes learn_sides(Lanes lanes, Lanes& on_surface) {
+    frame[kPoint].assign(frame[kState], size(), lanes);
+    for (int lane : each(lanes)) frame[kPointTime].set(0, lane, clocks_.t[lane]);
+    frame.run(kEventsAtPoint, lanes);
+    const Entries values = frame[kEventsAtEnd];
+    values.assign(frame[kResult], event_count(), lanes);
+    const Lanes were_reset = lanes & were_reset_;
+    were_reset_ &= ~lanes;
+    Lanes broken = 0;
+    LaneValues turn;  // 1 going back, -1 going through, 0 if off the event
+    HALTODE_UNROLL
+    for (int k = 0; k < event_count(); ++k) {
       Lanes doubtful = 0;
       for (int lane : each(lanes)) {
-        Side& side = sides(lane)[k];
-        const Real g = value_.result(k, lane);
+        const Real g = values(k, lane);
+        const bool fired = side(kFired)(k, lane) != 0;
         if (std::isnan(g)) broken |= only(lane);
-        if (side.fired) doubtful |= only(lane);
-        if (side.fired || ((was_reset & only(lane)) && g == side.at_stop)) continue;
-        side.last = g, side.offset = side.heading = 0;
+        if (fired) doubtful |= only(lane);
+        if (fired || ((were_reset & only(lane)) && g == side(kValueAtStop)(k, lane))) continue;
+        side(kLastReading).set(k, lane, g);
+        set_zero(k, lane, 0, 0);
         if (g == 0) doubtful |= only(lane);
       }
       if (!doubtful) continue;
-      pullback_.cotangent.clear(count_);
-      for (int lane : each(doubtful)) pullback_.cotangent(k, lane) = 1;
-      differentiate(doubtful);
-      for (int lane : each(doubtful)) turn[lane] += settle(sides(lane)[k], value_.result(k, lane), lane, f, onwards[lane]);
+      frame[kCotangent].set_all(event_count(), [k](int i, int) { return splat(i == k); });
+      frame.run(kEventDerivative, doubtful);
+      for (int lane : each(doubtful)) turn[lane] += settle(k, lane, values(k, lane));
+      started_on_zero_ |= doubtful;
     }
-    for (int lane : each(was_reset)) {
-      rebounded[lane] = turn[lane] > 0;
-      if (turn[lane] != 0) nudged |= only(lane);
-      for (int i = 0; i <= size_; ++i) nudge(i, lane) *= sign_of(turn[lane]);
+    const Entries offset = frame[kSurfaceOffset];
+    for (int lane : each(were_reset)) {
+      rebounded_ = turn[lane] > 0 ? rebounded_ | only(lane) : rebounded_ & ~only(lane);
+      if (turn[lane] != 0) on_surface |= only(lane);
+      offset.set_each(lane, size() + 1,
+                      [&](int i) { return offset(i, lane) * sign_of(turn[lane]); });
     }
     return broken;
   }
 
-  // Those of these accepted steps, which end at `y1`, that have an event. Each gets its `roots`.
-  HALTODE_NOINLINE Lanes find(Lanes lanes, Entries y1, Root* roots) {
-    sample_steps(lanes, y1);
-    Lanes crossed = 0, searching = lanes & may_reach_zero();
-    for (int lane : each(searching)) {
-      Search& search = searches_[lane];
-      search.current = {0, 1, 0}, search.next = 0, search.dips.clear(), search.first_readings.clear();
-      roots[lane].high = kEndless;
+  // Those of these accepted steps that have an event. Each gets its root.
+  HALTODE_NOINLINE Lanes find_events(Lanes lanes) {
+    frame.run_masked(kSampleEvents, lanes);
+    const Lanes doubtful = lanes & frame[kMayReachZero].nonzero();
+    const Lanes crossed = doubtful ? search(doubtful) : 0;
+    for (int lane : each(lanes & started_on_zero_ & ~crossed)) leave_zero(lane);
+    if (crossed) {
+      narrow(crossed);
+      choose(crossed);
+      measure(crossed);
     }
-    while (searching) {
-      for (int lane : each(searching)) {
-        if (inspect(lane, roots[lane])) crossed |= only(lane);
-        if (!take_next_dip(lane, roots[lane])) searching &= ~only(lane);
-      }
-      if (searching) sample_dips(searching);
-    }
-    for (int lane : each(lanes & ~crossed)) {
-      for (int k = 0; k < count_; ++k) {
-        Side& side = sides(lane)[k];
-        const Real g = at_end_(k, lane);
-        if (g != side.offset && sign_of(g) == sign_of(side.last)) side.offset = side.heading = 0;
-      }
-    }
-    if (crossed) narrow(crossed, roots), choose(crossed, roots), measure(crossed, roots);
     return crossed;
   }
 
-  // For lanes at a root: the shift of [y, t] to the side that they came from, and dg/dy and dg/dt.
-  const Array nudge, gradient;
-  double blur[kMostLanes] = {};     // how long g takes there to change by the rounding error of the state
-  bool rebounded[kMostLanes] = {};  // The last reset sent the row back to the side that it came from.
+  Root roots_[kMostLanes] = {};
+  // For lanes at a root: how long g takes there to change by the rounding error of the state.
+  LaneTimes root_tolerance_;
+  Lanes rebounded_ = 0;  // The last reset sent the row back to the side that it came from.
 
  private:
-  static constexpr int kCells = 8, kDeepest = 12;
+  static constexpr int kDeepest = 12;
 
-  // As in `EventSides`, for one event of one row.
-  struct Side {
-    Real last = 0, offset = 0, heading = 0, at_stop = 0, rounding = 0;
-    Real crossing = 0;  // its sign before the bracket, if it crosses in that; or else 0
-    bool fired = false;
-
-    Real read(Real g) const { return g == offset ? heading : g - offset; }
-    // Positive before a crossing event's root, and infinite for the other events.
-    Real distance(Real g) const { return crossing == 0 ? kInfinity : read(g) * crossing; }
-  };
-
-  struct Interval {
-    double low, width;
-    int depth;
-  };
-
-  // The parts of a lane's step that are to be sampled more finely, and each one's first readings.
+  // A depth-first search of a step. Each level is two cells of the one before, around a near miss.
   struct Search {
-    Interval current;
-    std::vector<Interval> dips;
-    std::vector<Real> first_readings;
-    size_t next;
+    int depth = 0;
+    int levels_left = 0;  // Noise around zero could look like near misses without end.
+    double low[kDeepest + 1];
+    unsigned near_misses[kDeepest + 1];  // a bit for each one that is still to be looked at
+
+    double cell() const { return 1.0 / (kCells * (int64_t{1} << 2 * depth)); }
   };
 
-  Side* sides(int lane) { return &sides_[lane * count_]; }
+  Entries side(Side field) const { return frame[kSides].from(field * event_count()); }
   static Real finite_or_zero(Real x) { return std::isfinite(x) ? x : 0; }
 
-  void differentiate(Lanes lanes) { pullback_.run({kPrimal, kCommon, kState}, lanes); }
+  void set_zero(int k, int lane, Real zero, Real sign) const {
+    side(kZero).set(k, lane, zero);
+    side(kSignAtZero).set(k, lane, sign * kTiny);
+  }
 
-  // Puts each of these lanes of a frame at its own fraction of its step.
+  Real reading(int k, int lane, Real g) const {
+    const Real zero = side(kZero)(k, lane);
+    return g == zero ? side(kSignAtZero)(k, lane) : g - zero;
+  }
+
+  // Positive before a crossing event's root, and infinite for the other events.
+  Real distance(int k, int lane, Real g) const {
+    const Real sign = side(kSignBeforeRoot)(k, lane);
+    return sign == 0 ? kInfinity : reading(k, lane, g) * sign;
+  }
+
+  // Runs a routine with each of these lanes at its own fraction of its step.
   template <class Fraction>
-  void place(Frame& frame, Lanes lanes, Fraction fraction) {
+  HALTODE_INLINE void run_at(Routine routine, Lanes lanes, Fraction fraction) const {
+    const Entries theta = frame[kTheta], time = frame[kPointTime];
     for (int lane : each(lanes)) {
-      const double theta = fraction(lane);
-      theta_[lane] = theta, frame.t(0, lane) = clocks_.at(lane, theta);
+      const double own = fraction(lane);
+      theta.set(0, lane, own);
+      time.set(0, lane, clocks_.at(lane, own));
     }
-    dense_.evaluate(theta_, value_.routine.first_read, value_.routine.end_of_read, frame.y);
+    frame.run(routine, lanes);
   }
 
-  template <class Fraction>
-  void evaluate(Lanes lanes, Fraction fraction) {
-    place(value_, lanes, fraction), value_.run(kPrimal, lanes);
-  }
-
-  // Decides whether a row starts on an event's zero. Returns 1 if it goes back from there, or -1 if through.
-  Real settle(Side& side, Real g, int lane, Entries f, Real onwards) {
-    const Entries dg = pullback_.result;
-    Real slope = dg(size_, lane), of_state = 0;
-    for (int i = value_.routine.first_read; i < value_.routine.end_of_read; ++i) {
-      slope += dg(i, lane) * f(i, lane), of_state += std::abs(dg(i, lane) * pullback_.y(i, lane));
+  // Decides whether a row starts on an event's zero. Returns 1 if it goes back from there, or -1 if
+  // it goes through.
+  HALTODE_NOINLINE Real settle(int k, int lane, Real g) const {
+    const Entries dg = frame[kResult], f = frame[kSlope], y = frame[kPoint];
+    Real slope = dg(size(), lane), of_state = 0;
+    HALTODE_UNROLL
+    for (int i = program().first_read; i < program().end_of_read; ++i) {
+      slope += dg(i, lane) * f(i, lane);
+      of_state += std::abs(dg(i, lane) * y(i, lane));
     }
     of_state = finite_or_zero(of_state);
-    const Real of_time = finite_or_zero(std::abs(dg(size_, lane)) * (std::abs(clocks_.t[lane]) + 1));
-    const Real old_side = side.fired ? sign_of(side.last) : 0;
-    Real sign = onwards * sign_of(slope), residual = std::abs(side.at_stop);
+    const Real of_time =
+        finite_or_zero(std::abs(dg(size(), lane)) * (std::abs(clocks_.t[lane]) + 1));
+    const Real old_side = side(kFired)(k, lane) * sign_of(side(kLastReading)(k, lane));
+    Real sign = sign_of(clocks_.limit[lane] - clocks_.t[lane]) * sign_of(slope);
     if (sign == 0) sign = old_side;
+    Real residual = std::abs(side(kValueAtStop)(k, lane));
     if (g * old_side < 0) residual = std::min(residual, 64 * kEpsilon * (of_state + of_time));
-    const bool on_zero = std::abs(g) <= residual + side.rounding + 8 * kEpsilon * of_state;
-    side.offset = on_zero && g * sign <= 0 ? g : 0, side.heading = on_zero * sign * kTiny;
-    side.last = side.read(g), side.fired = false;
+    const bool on_zero =
+        std::abs(g) <= residual + side(kRounding)(k, lane) + 8 * kEpsilon * of_state;
+    set_zero(k, lane, on_zero && g * sign <= 0 ? g : 0, on_zero * sign);
+    side(kLastReading).set(k, lane, reading(k, lane, g));
+    side(kFired).set(k, lane, 0);
     return on_zero * sign * old_side;
   }
 
-  // Reads the events at the ends of the cells of each lane's step.
-  HALTODE_NOINLINE void sample_steps(Lanes lanes, Entries y1) {
-    for (int cell = 1; cell <= kCells; ++cell) {
-      std::fill_n(theta_.vectors, solve_.vectors, splat(Real(cell) / kCells));
-      if (cell == kCells) value_.y.assign(y1, value_.routine.end_of_read);  // exactly where the next step starts
-      else dense_.evaluate(theta_, value_.routine.first_read, value_.routine.end_of_read, value_.y);
-      if (value_.routine.reads_time) clocks_.times(double(cell) / kCells, value_.t);
-      value_.run(kPrimal, lanes), samples_.from(cell * count_).assign(value_.result, count_);
+  // Once a row is clear of the zero that it started on, its events are read as they are.
+  HALTODE_INLINE void leave_zero(int lane) {
+    bool remains = false;
+    HALTODE_UNROLL
+    for (int k = 0; k < event_count(); ++k) {
+      const Real g = frame[kEventsAtEnd](k, lane);
+      const bool clear =
+          g != side(kZero)(k, lane) && sign_of(g) == sign_of(side(kLastReading)(k, lane));
+      if (clear) set_zero(k, lane, 0, 0);
+      remains |= !clear;
     }
-    at_end_.assign(value_.result, count_), read_samples(lanes);
+    if (!remains) started_on_zero_ &= ~only(lane);
+  }
+
+  // Looks for each lane's first crossing, and returns those that have one.
+  HALTODE_NOINLINE Lanes search(Lanes lanes) {
+    Search searches[kMostLanes];
     for (int lane : each(lanes)) {
-      for (int k = 0; k < count_; ++k) samples_(k, lane) = std::exchange(sides(lane)[k].last, samples_(kCells * count_ + k, lane));
+      searches[lane].low[0] = 0;
+      roots_[lane].high = kEndless;
+    }
+    Lanes crossed = 0;
+    while (true) {
+      for (int lane : each(lanes)) {
+        if (inspect(lane, searches[lane])) crossed |= only(lane);
+        if (!go_to_next_near_miss(searches[lane], roots_[lane])) lanes &= ~only(lane);
+      }
+      if (!lanes) return crossed;
+      sample_near_misses(lanes, searches);
     }
   }
 
-  // The same for each lane's current interval.
-  HALTODE_NOINLINE void sample_dips(Lanes lanes) {
-    for (int cell = 1; cell <= kCells; ++cell) {
-      evaluate(lanes, [&](int lane) { return searches_[lane].current.low + searches_[lane].current.width * cell / kCells; });
-      samples_.from(cell * count_).assign(value_.result, count_);
-    }
-    read_samples(lanes);
-  }
-
-  void read_samples(Lanes lanes) {
-    for (int lane : each(lanes)) {
-      for (int k = 0; k < count_; ++k) {
-        const Side& side = sides(lane)[k];
-        for (int cell = 1; (side.offset != 0 || side.heading != 0) && cell <= kCells; ++cell) {
-          samples_(cell * count_ + k, lane) = side.read(samples_(cell * count_ + k, lane));
-        }
+  HALTODE_NOINLINE void sample_near_misses(Lanes lanes, const Search* searches) const {
+    const int count = event_count();
+    HALTODE_UNROLL
+    for (int cell = 0; cell <= kCells; ++cell) {
+      auto fraction = [&](int lane) {
+        const Search& search = searches[lane];
+        return search.low[search.depth] + cell * search.cell();
+      };
+      run_at(kEventsInStep, lanes, fraction);
+      for (int lane : each(lanes)) {
+        // The search goes from left to right, so the step's first reading is still in its place.
+        if (fraction(lane) == 0) continue;
+        frame[kSamples].from(cell * count).set_each(lane, count, [&](int k) {
+          return reading(k, lane, frame[kResult](k, lane));
+        });
       }
     }
   }
 
-  // The lanes whose samples are worth a closer look: they change sign, or bend by more than their size.
-  HALTODE_NOINLINE Lanes may_reach_zero() const {
-    LaneValues doubt;
-    for (int v = 0; v < solve_.vectors; ++v) {
-      Mask clear = Vec{} == Vec{};
-      for (int k = 0; k < count_; ++k) {
-        const Vec side = samples_[k][v] < Real(0) ? splat(-1) : splat(1);
-        auto height = [&](int j) { return samples_[j * count_ + k][v] * side; };
-        for (int j = 0; j + 1 < kCells; ++j) {
-          const Vec bend = at_least(height(j) - Real(2) * height(j + 1) + height(j + 2), Vec{});
-          clear &= (height(j) > bend) & (height(j + 1) > bend) & (height(j + 2) > bend);
-        }
-      }
-      doubt.vectors[v] = clear ? Vec{} : splat(1);
-    }
-    return lanes_where(solve_.lanes(), [&](size_t lane) { return doubt[lane] != 0; });
-  }
-
-  // Looks through a lane's samples for a crossing before the best so far, and for dips towards zero.
-  HALTODE_NOINLINE bool inspect(int lane, Root& root) {
-    Search& search = searches_[lane];
-    const double low = search.current.low, cell = search.current.width / kCells;
-    auto reading = [&](int j, int k) { return samples_(j * count_ + k, lane); };
-    auto crossing = [&](int j, int k) {
-      const Real before = sign_of(reading(j, k)), after = reading(j + 1, k);
-      return !(before * after > 0) && (before != columns_[k].direction || std::isnan(after)) ? before : 0;
+  // Looks through a lane's samples for a crossing before the best so far, and for near misses.
+  HALTODE_NOINLINE bool inspect(int lane, Search& search) {
+    const Entries samples = frame[kSamples];
+    const int count = event_count();
+    auto sign_before = [&](int j, int k) {
+      const Real before = sign_of(samples(j * count + k, lane)),
+                 after = samples((j + 1) * count + k, lane);
+      return !(before * after > 0) && (before != column(k).direction || std::isnan(after)) ? before
+                                                                                           : 0;
     };
     int first = kCells;
-    unsigned dips = 0;
-    for (int k = 0; k < count_; ++k) {
-      for (int j = 0; j < first; ++j) {
-        if (crossing(j, k) != 0) first = j;
+    unsigned near_misses = 0;
+    HALTODE_UNROLL
+    for (int k = 0; k < count; ++k) {
+      HALTODE_UNROLL
+      for (int j = 0; j < kCells; ++j) {
+        if (j < first && sign_before(j, k) != 0) first = j;
+        if (j + 1 == kCells) break;
+        const Entries three = samples.from(j * count + k);
+        near_misses |= is_near_miss(three(0, lane), three(count, lane), three(2 * count, lane), j)
+                       << j;
       }
-      for (int j = 0; j + 1 < kCells; ++j) dips |= is_dip(reading(j, k), reading(j + 1, k), reading(j + 2, k), j) << j;
     }
-    // Noise around zero could dip without end.
-    for (int j = 0; dips >> j && search.current.depth < kDeepest; ++j) {
-      if (!(dips >> j & 1) || search.dips.size() >= size_t(kDeepest * kCells) * count_) continue;
-      search.dips.push_back({low + j * cell, 2 * cell, search.current.depth + 1});
-      for (int k = 0; k < count_; ++k) search.first_readings.push_back(reading(j, k));
-    }
-    if (first == kCells || low + (first + 1) * cell > root.high) return false;
-    root.low = low + first * cell, root.high = root.low + cell;
-    for (int k = 0; k < count_; ++k) sides(lane)[k].crossing = crossing(first, k);
+    const bool may_go_on = search.depth == 0 || (search.depth < kDeepest && search.levels_left > 0);
+    search.near_misses[search.depth] = may_go_on ? near_misses : 0;
+
+    Root& root = roots_[lane];
+    const double low = search.low[search.depth] + first * search.cell();
+    if (first == kCells || low + search.cell() > root.high) return false;
+    root.low = low;
+    root.high = low + search.cell();
+    side(kSignBeforeRoot).set_each(lane, count, [&](int k) {
+      Real sign = 0;
+      HALTODE_UNROLL
+      for (int j = 0; j < kCells; ++j) sign = j == first ? sign_before(j, k) : sign;
+      return sign;
+    });
     return true;
   }
 
   // Whether an event may reach zero and turn back within the cells j and j + 1.
-  static bool is_dip(Real left, Real middle, Real right, int j) {
-    const Real side = sign_of(middle);
-    left *= side, middle *= side, right *= side;
+  static bool is_near_miss(Real left, Real middle, Real right, int j) {
+    const Real sign = sign_of(middle);
+    left *= sign;
+    middle *= sign;
+    right *= sign;
     const Real bend = left - 2 * middle + right, nearest = std::min(std::min(left, middle), right);
     if (!(nearest < bend && nearest > kTiny)) return false;
     const bool turns = std::abs(right - left) < 3 * bend;
-    return (middle < left && middle <= right) || (turns && (j == 0 ? left <= middle : j == kCells - 2 && right < middle));
+    const bool at_an_end = j == 0 ? left <= middle : j == kCells - 2 && right < middle;
+    return (middle < left && middle <= right) || (turns && at_an_end);
   }
 
-  bool take_next_dip(int lane, const Root& root) {
-    Search& search = searches_[lane];
-    while (search.next < search.dips.size() && search.dips[search.next].low >= root.high) ++search.next;
-    if (search.next == search.dips.size()) return false;
-    samples_.set_lane(lane, &search.first_readings[search.next * count_], count_);
-    search.current = search.dips[search.next++];
-    return true;
+  HALTODE_INLINE bool go_to_next_near_miss(Search& search, const Root& root) const {
+    for (; search.depth >= 0; --search.depth) {
+      unsigned& left = search.near_misses[search.depth];
+      for (int j = 0; left >> j; ++j) {
+        const double low = search.low[search.depth] + j * search.cell();
+        if (!(left >> j & 1) || low >= root.high) continue;
+        left &= ~(1u << j);
+        search.levels_left =
+            search.depth == 0 ? kDeepest * kCells * event_count() : search.levels_left - 1;
+        search.low[++search.depth] = low;
+        return true;
+      }
+    }
+    return false;
   }
 
-  // The least distance of a lane's crossing events, or NaN, after the value has run.
-  double nearest(int lane) {
+  // The least distance of a lane's crossing events, or NaN, after they have been evaluated.
+  HALTODE_INLINE double nearest(int lane) const {
     Real least = kInfinity;
-    for (int k = 0; k < count_; ++k) {
-      const Real distance = sides(lane)[k].distance(value_.result(k, lane));
-      if (distance < least || std::isnan(distance)) least = distance;
+    HALTODE_UNROLL
+    for (int k = 0; k < event_count(); ++k) {
+      const Real own = distance(k, lane, frame[kResult](k, lane));
+      if (own < least || std::isnan(own)) least = own;
     }
     return least;
   }
 
   // Closes each bracket to the rounding of its fraction, by the Illinois method.
-  HALTODE_NOINLINE void narrow(Lanes going, Root* roots) {
+  HALTODE_NOINLINE void narrow(Lanes going) {
     double f_low[kMostLanes], f_high[kMostLanes], theta[kMostLanes];
-    int moved[kMostLanes] = {};  // which end moved last: -1 for the low one, and 1 for the high
-    evaluate(going, [&](int lane) { return roots[lane].low; });
+    int moved[kMostLanes];  // which end moved last: -1 for the low one, and 1 for the high
+    run_at(kEventsInStep, going, [&](int lane) { return roots_[lane].low; });
     for (int lane : each(going)) f_low[lane] = nearest(lane);
-    evaluate(going, [&](int lane) { return roots[lane].high; });
+    run_at(kEventsInStep, going, [&](int lane) { return roots_[lane].high; });
     for (int lane : each(going)) {
       f_high[lane] = nearest(lane);
-      if (f_low[lane] <= 0) roots[lane].high = roots[lane].low;
+      moved[lane] = 0;
+      if (f_low[lane] <= 0) roots_[lane].high = roots_[lane].low;
     }
     for (int iteration = 0; iteration < 200; ++iteration) {
       for (int lane : each(going)) {
-        const double low = roots[lane].low, high = roots[lane].high, margin = kEpsilon * high;
-        if (!(high - low > 2 * margin) || f_high[lane] == 0) {
-          going &= ~only(lane);
-          continue;
-        }
+        const double low = roots_[lane].low, high = roots_[lane].high, margin = kEpsilon * high;
+        const bool closed = !(high - low > 2 * margin) | (f_high[lane] == 0);
+        going &= ~(Lanes{closed} << lane);
         const double fraction = f_low[lane] / (f_low[lane] - f_high[lane]);
-        const bool usable = fraction > (low == 0 ? 1e-6 : 1e-30) && (iteration < 12 || iteration % 2 == 0);
-        theta[lane] = std::min(std::max(low + (usable ? fraction : 0.5) * (high - low), low + margin), high - margin);
+        const bool usable =
+            fraction > (low == 0 ? 1e-6 : 1e-30) && (iteration < 12 || iteration % 2 == 0);
+        const double guess = low + (usable ? fraction : 0.5) * (high - low);
+        theta[lane] = std::min(std::max(guess, low + margin), high - margin);
       }
       if (!going) return;
-      evaluate(going, [&](int lane) { return theta[lane]; });
+      run_at(kEventsInStep, going, [&](int lane) { return theta[lane]; });
       for (int lane : each(going)) {
         const double value = nearest(lane);
         const int end = value > 0 ? -1 : 1;
-        if (end == moved[lane]) (end < 0 ? f_high : f_low)[lane] /= 2;
-        (end < 0 ? f_low : f_high)[lane] = value, (end < 0 ? roots[lane].low : roots[lane].high) = theta[lane];
-        moved[lane] = end;
+        const double shrink = std::exchange(moved[lane], end) == end ? 0.5 : 1;
+        if (end < 0) {
+          roots_[lane].low = theta[lane];
+          f_low[lane] = value;
+          f_high[lane] *= shrink;
+        } else {
+          roots_[lane].high = theta[lane];
+          f_high[lane] = value;
+          f_low[lane] *= shrink;
+        }
       }
     }
   }
 
   // Decides which event fired. `low` becomes the fraction at which the row's state stops.
-  HALTODE_NOINLINE void choose(Lanes lanes, Root* roots) {
-    evaluate(lanes, [&](int lane) { return roots[lane].high; });
-    at_end_.assign(value_.result, count_);
+  HALTODE_NOINLINE void choose(Lanes lanes) {
+    run_at(kEventsInStep, lanes, [&](int lane) { return roots_[lane].high; });
+    const Entries past = frame[kEventsAtEnd];
+    past.assign(frame[kResult], event_count(), lanes);
     for (int lane : each(lanes)) {
-      Root& root = roots[lane];
-      Side* all = sides(lane);
-      auto distance = [&](int k) { return std::max(all[k].distance(at_end_(k, lane)), Real(0)); };
+      Root& root = roots_[lane];
+      auto remaining = [&](int k) { return std::max(distance(k, lane, past(k, lane)), Real(0)); };
+      Real least = remaining(0), own = distance(0, lane, past(0, lane));
       root.event = 0;
-      for (int k = 1; k < count_ && !std::isnan(distance(root.event)); ++k) {
-        if (!(distance(k) >= distance(root.event))) root.event = k;
+      HALTODE_UNROLL
+      for (int k = 1; k < event_count(); ++k) {
+        if (std::isnan(least) || remaining(k) >= least) continue;
+        root.event = k;
+        least = remaining(k);
+        own = distance(k, lane, past(k, lane));
       }
-      const EventColumn& column = columns_[root.event];
-      const Real own = all[root.event].distance(at_end_(root.event, lane));
+      const EventColumn fired = column(root.event);
       // A row that carries on stops just short of the root, so no ball is under the floor.
-      if (!(column.reset >= 0 && own < 0)) root.low = root.high;
-      root.status = std::isnan(own) || all[root.event].crossing == column.direction ? kNonfinite : kEvent;
-      for (int k = 0; k < count_; ++k) all[k].fired = columns_[k].owner == column.owner && distance(k) <= distance(root.event);
+      if (!(fired.reset >= 0 && own < 0)) root.low = root.high;
+      const bool wrong_way =
+          side(kSignBeforeRoot).pick(root.event, event_count(), lane) == fired.direction;
+      root.status = std::isnan(own) || wrong_way ? kNonfinite : kEvent;
+      side(kFired).set_each(lane, event_count(), [&](int k) {
+        return column(k).owner == fired.owner && remaining(k) <= least;
+      });
+      // The row stops with the state at `low`, but at the time at `high`, which the frame still
+      // has.
+      frame[kTheta].set(0, lane, root.low);
     }
-    // The row stops with the state at `low`, but at the time at `high`, which the frame still has.
-    for (int lane : each(lanes)) theta_[lane] = roots[lane].low;
-    dense_.evaluate(theta_, value_.routine.first_read, value_.routine.end_of_read, value_.y), value_.run(kPrimal, lanes);
+    were_reset_ |= lanes;
+    frame.run(kEventsInStep, lanes);
     for (int lane : each(lanes)) {
-      for (int k = 0; k < count_; ++k) {
-        Side& side = sides(lane)[k];
-        side.at_stop = value_.result(k, lane), side.rounding = std::abs(at_end_(k, lane) - side.at_stop);
-        side.last = side.distance(side.at_stop) <= 0 ? side.crossing * kTiny : side.read(side.at_stop);
-      }
+      for_entries(event_count(), [&](int k) {
+        const Real g = frame[kResult](k, lane), sign = side(kSignBeforeRoot)(k, lane);
+        side(kValueAtStop).lanes(k)[lane] = g;
+        side(kRounding).lanes(k)[lane] = std::abs(past(k, lane) - g);
+        side(kLastReading).lanes(k)[lane] =
+            distance(k, lane, g) <= 0 ? sign * kTiny : reading(k, lane, g);
+      });
     }
   }
 
-  // Takes the slope of g around each root, to see if it only grazes, and sets the public members.
-  HALTODE_NOINLINE void measure(Lanes lanes, Root* roots) {
-    constexpr double kFar = 1.0 / 4, kNear = 1.0 / 64, offsets[] = {-kFar, kFar, -kNear, kNear, 0};
-    const int first = value_.routine.first_read, end = value_.routine.end_of_read, vectors = solve_.vectors;
-    const Entries dg = pullback_.result;
-    LaneValues length, slopes[5];
-    pullback_.cotangent.clear(count_);
-    for (int lane : each(lanes)) pullback_.cotangent(roots[lane].event, lane) = 1, length[lane] = clocks_.end[lane] - clocks_.t[lane];
-    for (int probe = 0; probe < 5; ++probe) {
-      place(pullback_, lanes, [&](int lane) { return std::clamp(roots[lane].high + offsets[probe], 0.0, 1.0); });
-      differentiate(lanes);
-      dense_.derivative(theta_, first, end, velocity_);
-      for (int v = 0; v < vectors; ++v) {
-        Vec slope = dg[size_][v] * length.vectors[v];
-        for (int i = first; i < end; ++i) slope += dg[i][v] * velocity_[i][v];
-        slopes[probe].vectors[v] = slope == slope ? magnitude(slope) : Vec{};
-      }
-    }
-    gradient.assign(dg, size_ + 1);
+  // Takes the slope of g around each root, to see if it only grazes. Leaves kEventGradient there.
+  HALTODE_NOINLINE void measure(Lanes lanes) {
+    constexpr double kFar = 1.0 / 4, kNear = 1.0 / 64;
     for (int lane : each(lanes)) {
-      Root& root = roots[lane];
-      const Side& side = sides(lane)[root.event];
-      const Real t = pullback_.t(0, lane), rtol = std::max<Real>(solve_.problem.rtol, kEpsilon);
-      auto nudge_by = [&](int i, Real size) { nudge(i, lane) = side.crossing * sign_of(dg(i, lane)) * (4 * kEpsilon * size + kTiny); };
-      nudge_by(size_, std::abs(t) + root.high * std::abs(length[lane]));
-      double uncertainty = kEpsilon * std::abs(dg(size_, lane) * t), resolution = 0;
-      for (int i = first; i < end; ++i) {
-        const Real y = std::abs(pullback_.y(i, lane)), slope = std::abs(dg(i, lane));
-        uncertainty += slope * (solve_.problem.atol[i] + rtol * y), resolution += kEpsilon * slope * y;
-        Real size = 0;
-        for (int j = dense_.terms - 1; j >= 0; --j) size = size * root.high + (1 + j) * std::abs(dense_.coefficients(i * dense_.terms + j, lane));
-        nudge_by(i, size);
+      frame[kCotangent].set_each(lane, event_count(),
+                                 [&](int k) { return k == roots_[lane].event; });
+    }
+    // The larger slope of the two at this distance from each root.
+    auto slopes_at = [&](double offset, LaneValues& slopes) __attribute__((always_inline)) {
+      for (int sign = offset > 0 ? -1 : 1; sign <= 1; sign += 2) {
+        run_at(kEventSlopeInStep, lanes,
+               [&](int lane) { return std::clamp(roots_[lane].high + sign * offset, 0.0, 1.0); });
+        for (int lane : each(lanes))
+          slopes[lane] = std::max(slopes[lane], frame[kEventSlope](0, lane));
       }
-      const double slope = slopes[4][lane], far = std::max(slopes[0][lane], slopes[1][lane]);
-      blur[lane] = resolution > 0 ? std::abs(length[lane]) * resolution / slope : 0;
-      const bool flat = slope == 0 ? 8 * std::max(slopes[2][lane], slopes[3][lane]) < far
-                                   : 8 * slope < far && slope * slope * kFar < 2 * uncertainty * far;
-      const bool grazes = flat && far > 8 * uncertainty;
+    };
+    LaneValues far, near, here;
+    slopes_at(kFar, far);
+    slopes_at(0, here);
+    if (lanes & ~frame[kEventSlope].where([](Vec slope) { return slope > Real(0); })) {
+      slopes_at(kNear, near);
+      slopes_at(0, here);
+    }
+    for (int lane : each(lanes)) {
+      Root& root = roots_[lane];
+      const double uncertainty = measure_rounding(lane, here[lane]), slope = here[lane];
+      const bool flat =
+          slope == 0 ? 8 * near[lane] < far[lane]
+                     : 8 * slope < far[lane] && slope * slope * kFar < 2 * uncertainty * far[lane];
+      const bool grazes = flat && far[lane] > 8 * uncertainty;
       // However low a bounce is, it comes down.
-      if (grazes && side.heading == 0 && root.status == kEvent) root.status = kGrazing;
+      const bool bounced = side(kSignAtZero).pick(root.event, event_count(), lane) != 0;
+      if (grazes && !bounced && root.status == kEvent) root.status = kGrazing;
     }
   }
 
-  const Solve& solve_;
-  const Clocks& clocks_;
-  const DenseOutput& dense_;
-  const std::vector<EventColumn>& columns_;
-  const Known<Model::kEventColumns> count_;
-  const StateSize size_;
-  Frame value_, pullback_;
-  const Array samples_, at_end_, velocity_;
-  LaneValues theta_;
-  std::vector<Side> sides_;
-  std::vector<Search> searches_;
+  // Sets a root's tolerance, and its offset to the side that the row came from. Returns the error
+  // that g may have there.
+  HALTODE_INLINE double measure_rounding(int lane, double slope) {
+    const Root& root = roots_[lane];
+    const Entries dg = frame[kEventGradient];
+    const int first = program().first_read, end = program().end_of_read,
+              terms = program().dense_terms;
+    const Real t = frame[kPointTime](0, lane),
+               length = std::abs(clocks_.end[lane] - clocks_.t[lane]);
+    const Real sign = side(kSignBeforeRoot).pick(root.event, event_count(), lane);
+    frame[kSurfaceOffset].set_each(lane, size() + 1, [&](int i) {
+      Real size_here = i == size() ? std::abs(t) + root.high * length : 0;
+      if (i < size() && (i < first || i >= end)) return Real(0);
+      HALTODE_UNROLL
+      for (int j = terms - 1; i < size() && j >= 0; --j) {
+        size_here = size_here * root.high + (1 + j) * std::abs(frame[kDense](i * terms + j, lane));
+      }
+      return sign * sign_of(dg(i, lane)) * (4 * kEpsilon * size_here + kTiny);
+    });
+    const Real rtol = std::max<Real>(settings().rtol, kEpsilon);
+    double uncertainty = kEpsilon * std::abs(dg(size(), lane) * t), resolution = 0;
+    HALTODE_UNROLL
+    for (int i = first; i < end; ++i) {
+      const Real y = std::abs(frame[kPoint](i, lane)), steepness = std::abs(dg(i, lane));
+      uncertainty += steepness * (solve().atol[program().atol_count > 1 ? i : 0] + rtol * y);
+      resolution += kEpsilon * steepness * y;
+    }
+    root_tolerance_[lane] = resolution > 0 ? length * resolution / slope : 0;
+    return uncertainty;
+  }
+
+  Lanes started_on_zero_ = 0;  // Some event may have a kZero.
+  Lanes were_reset_ = 0;       // Some event has fired, and the row has not started again.
 };

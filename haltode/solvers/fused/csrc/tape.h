@@ -1,4 +1,4 @@
-// The record of the forward pass that the backward pass reads.
+// The record of the forward pass that the later passes read.
 #pragma once
 
 #include "lanes.h"
@@ -9,60 +9,90 @@
 #include "cpu/resources.h"
 #endif
 
-// An accepted step, followed in memory by the dense output of x.
+// An accepted step, followed in memory by the numbers of kRecorded. It ends where the next starts.
 struct Step {
-  const Step* previous;  // within its segment
-  double start, end;
-
-  Real* coefficients() { return reinterpret_cast<Real*>(this + 1); }
-  const Real* coefficients() const { return reinterpret_cast<const Real*>(this + 1); }
+  const Step* previous;      // within its segment
+  mutable const Step* next;  // which only a tangent pass fills in
+  double start;
 };
 
 // A stretch of one row's path between resets, impulses or jumps.
 struct Segment {
   const Segment* previous;
-  double start;
+  mutable const Segment* next;  // which only a tangent pass fills in
+  const Step* last_step;
+  double start, stop;
+  double last_end;        // of its last step, which may be past an event
   int64_t first_save;     // the first of the row's saved times that belongs to it
+  int64_t jump;           // the place of the jump that is its limit, or -1 if that is t1
   Real earliest, latest;  // that the field may see
-  const Step* last_step = nullptr;
-  double stop = 0;
-  int64_t jump = -1;  // the place of the jump or the impulse that ended it, if one did
-  int32_t event = -1;
-  Real event_slope = 0;  // dg/dt along the path, at the stop
+  Real event_slope;       // dg/dt along the path, at the stop
+  int32_t event;          // that stopped it short of its limit, or -1
+  bool reaches_limit;     // with its last step
 
-  // If the solve has events or impulses, or wants gradients in times, these follow it in memory, each
-  // as long as the state. The last is what its reset or its impulse was applied to.
-  enum Detail { kStartVelocity, kStopVelocity, kStopState, kStateBeforeChange, kDetails };
-  Real* detail(Detail which, int size) { return reinterpret_cast<Real*>(this + 1) + which * size; }
-  const Real* detail(Detail which, int size) const { return reinterpret_cast<const Real*>(this + 1) + which * size; }
-};
-
-struct Path {
-  const Segment* last_segment;
-  int64_t steps, resets;
-  double direction;  // of time, 1 or -1
-  Status status;
+  // If the solve has events or impulses, or wants gradients in times, these follow it in memory.
+  // Each has room for the state and the time.
+  enum Detail {
+    kStartVelocity,
+    kStartOffset,
+    kStopVelocity,
+    kStopState,
+    kStateBeforeChange,
+    kDetails
+  };
 };
 
 struct Reset {
   const Reset* previous;
-  int64_t number, event;
+  int64_t event;
   double t;
 };
 
-// Room in an arena for some records, each a T and then so many numbers.
+// The numbers that follow a record.
+template <class Record>
+HALTODE_INLINE Real* numbers_of(const Record* record) {
+  return reinterpret_cast<Real*>(const_cast<Record*>(record) + 1);
+}
+
+// Where records go in an arena, each a T and then so many numbers, padded to whole vectors.
 template <class T>
-class Room {
- public:
-  Room(Arena& arena, size_t numbers, size_t records = 1) {
-    const size_t unit = std::max(numbers >= 8 * kWidth ? kVectorBytes : 0, 8);  // Many are worth aligning as vectors.
-    stride_ = (sizeof(T) + numbers * sizeof(Real) + unit - 1) & -unit;
-    first_ = arena.take(records * stride_, sizeof(T), unit);
+struct RecordSize {
+  size_t alignment, bytes;
+
+  explicit RecordSize(int numbers)
+      : alignment(
+            std::max(numbers >= 8 * kWidth ? kVectorBytes : 0, 8)),  // Many are worth aligning.
+        bytes((sizeof(T) + padded(numbers) * sizeof(Real) + alignment - 1) & -alignment) {}
+
+  // The first of so many. There is room for one more, which will be overwritten.
+  HALTODE_INLINE T* take(Arena& arena, int count = 1) const {
+    return reinterpret_cast<T*>(arena.take(count * bytes, bytes, sizeof(T), alignment));
   }
 
-  void* next() { return std::exchange(first_, first_ + stride_); }
-
- private:
-  char* first_;
-  size_t stride_;
+  // Writes a record for each of these lanes: `header(lane)`, and then its numbers.
+  template <class Header>
+  HALTODE_INLINE void write(Arena& arena, Entries source, int count, Lanes lanes,
+                            Header header) const {
+    char* next = reinterpret_cast<char*>(take(arena, how_many(lanes)));
+    Real* numbers[kMostLanes];
+    Real* const spare = numbers_of(reinterpret_cast<T*>(next + how_many(lanes) * bytes));
+    for (int lane = 0; lane < source.vectors() * kWidth; ++lane) numbers[lane] = spare;
+    for (int lane : each(lanes)) {
+      T* const record = reinterpret_cast<T*>(std::exchange(next, next + bytes));
+      header(lane, record);
+      numbers[lane] = numbers_of(record);
+    }
+    scatter(source, count, lanes, [&](int lane) { return numbers[lane]; });
+  }
 };
+
+// A row's resets, padded to `most`.
+HALTODE_INLINE void write_resets(const Path& path, int64_t most, Real* times, int64_t* events) {
+  const Reset* reset = path.last_reset;
+  for (int64_t i = most - 1; i >= 0; --i) {
+    const bool exists = i < path.resets;
+    times[i] = exists ? Real(reset->t) : kNan;
+    events[i] = exists ? reset->event : -1;
+    if (exists) reset = reset->previous;
+  }
+}

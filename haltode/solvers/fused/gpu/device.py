@@ -1,11 +1,9 @@
-"""Running emitted code on a GPU. See `csrc/cuda/kernels.h`.
+"""A problem and its passes on a GPU. The host waits for the device after each launch."""
 
-The host waits for the device once in each pass, to learn if the heap sufficed and a row failed.
-"""
-
+import ctypes
 from array import array
-from collections.abc import Sequence
-from struct import pack
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,207 +11,153 @@ from torch import Tensor
 from haltode._torch import Gradients
 from haltode.core.problem import Problem, TimeTable
 from haltode.core.solution import Status
-from haltode.solvers.fused.building import emitted_text
+from haltode.errors import EngineError
+from haltode.solvers.fused import interface
 from haltode.solvers.fused.gpu import nvrtc
-from haltode.solvers.fused.gpu.heap import HeapPlanner, capacity
-from haltode.solvers.fused.gpu.workers import Worker, worker_for
-from haltode.solvers.fused.methods import describe_method
+from haltode.solvers.fused.gpu.kernel import DeviceKernel, upload
 from haltode.solvers.fused.passes import (
     KernelPasses,
     KernelProblem,
     Tensors,
     address,
+    as_inputs,
     compact,
     in_plain_memory,
-    pack_inputs,
 )
-from haltode.solvers.fused.program.encoding import EncodedModel, TracedModel
+from haltode.solvers.fused.program.model import TracedModel
+from haltode.solvers.fused.steps import program_for
+from haltode.solvers.fused.steps.frame import Recipe
 from haltode.solvers.fused.tracing.trace import Trace
 
-_MOST_GRADIENT_NUMBERS = 2**25  # in the workers' own gradients together
-_FIRST_STEPS = 32
+_STATUS, _STEPS, _RESETS = map(interface.constant, ("status", "steps", "resets"))
 
 
-def cuda_text(
-    model: TracedModel,
-    encoded: EncodedModel,
-    dtype: torch.dtype,
-    method: str,
-    adjoint: str,
-    worker: Worker,
-) -> str:
-    code = emitted_text(model, encoded, dtype, method, adjoint, worker.tile)
-    return f'{worker.macros()}{code}#include "cuda/kernels.h"\n'
-
-
-class DeviceKernel:
-    """One model's kernels on one device, with its program in the device's memory."""
-
-    def __init__(
-        self, model: TracedModel, encoded: EncodedModel, like: Tensor, method: str, adjoint: str
-    ) -> None:
-        outline = model, encoded, like.dtype, method, adjoint
-        self.device, self.worker = like.device, worker_for(*outline)
-        text = cuda_text(*outline, self.worker)
-        self.module = nvrtc.CudaModule(text, like.device, self.worker.helpers)
-        self.method = self.upload(describe_method(method, adjoint), torch.float64)
-        self.literals = self.upload(encoded.literals.tolist(), like.dtype)
-        tape = _FIRST_STEPS * (24 + 5 * encoded.x_size * like.dtype.itemsize)
-        self.heaps = {
-            "forward": HeapPlanner(
-                self.device, for_a_worker=self.worker.forward_bytes, for_a_row=tape
-            ),
-            "backward": HeapPlanner(self.device, for_a_worker=self.worker.backward_bytes),
-            "tangent": HeapPlanner(self.device, for_a_worker=self.worker.backward_bytes),
-        }
-        code, literals = (
-            self.upload(encoded.code.tolist(), torch.int32),
-            self.upload(encoded.literals.tolist(), torch.float64),
+def kernels_for(
+    model: TracedModel, recipe: Recipe, device: torch.device
+) -> dict[str, DeviceKernel]:
+    """Those of all the passes, built side by side. Raises `EngineError` if a sample is too large."""
+    kinds = ["forward", "backward", *(["tangent"] if model.forward_mode else [])]
+    programs = [program_for(model, recipe, kind) for kind in kinds]
+    needed = max(program.header.frame_size for program in programs) * recipe.dtype.itemsize
+    if needed > (room := nvrtc.most_shared_bytes(device)):
+        raise TooLargeError(
+            f"a sample needs {needed:,} bytes of shared memory, and {device} has {room:,}"
         )
 
-        def load(heap: Tensor) -> list[Tensor]:
-            self.launch("load", heap, 1, pack("2P", code.data_ptr(), literals.data_ptr()))
-            return []
+    def build(program: Any, kind: str) -> DeviceKernel:
+        return DeviceKernel(program, kind, recipe.dtype, device)
 
-        self.program, _ = HeapPlanner(self.device, fixed=16 * len(encoded.code)).run(load, 1)
+    with ThreadPoolExecutor(len(kinds)) as pool:
+        kernels = dict(zip(kinds, pool.map(build, programs, kinds), strict=True))
+    nvrtc.synchronize(device)  # Their tensors were copied on those threads' streams.
+    return kernels
 
-    def upload(self, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(numbers, dtype=dtype, device="cpu").to(self.device, non_blocking=True)
 
-    def launch(self, name: str, heap: Tensor, workers: int, fields: bytes) -> None:
-        shared = min(self.worker.fast_bytes(name), self.module.most_shared_bytes)
-        head = pack("P3q", heap.data_ptr(), capacity(heap), workers, shared)
-        self.module.launch(name, workers, shared, head + fields)
-
-    def workers_for(self, batch: int) -> int:
-        return min(batch, self.worker.for_a_processor * self.module.processors)
+class TooLargeError(EngineError):
+    """No worker has room for one of the model's samples."""
 
 
 class DeviceProblem(KernelProblem):
-    def __init__(self, kernel: DeviceKernel, problem: Problem, trace: Trace) -> None:
-        self.kernel = kernel
-        super().__init__(problem, trace)
-
     @torch.no_grad()
     def _copy(
         self,
         problem: Problem,
         trace: Trace,
-        settings: bytes,
+        settings: Any,
         tensors: list[Tensor],
         impulses: "array[int]",
     ) -> None:
-        upload, span, count = self.kernel.upload, problem.span, len(trace.row_data)
+        device, span, count = self.device, problem.span, len(trace.row_data)
+        self.kernels = self.model.build_once(kernels_for, self.recipe, device)
         y0 = in_plain_memory(problem.y0).detach().clone()
         rows = [x.detach().reshape(self.batch, x.shape[1:].numel()) for x in tensors[:count]]
-        shared = [
-            x.detach().to(self.device, non_blocking=True).reshape(-1) for x in tensors[count:]
-        ]
+        shared = [x.detach().to(device, non_blocking=True).reshape(-1) for x in tensors[count:]]
+        numbers = upload(trace.numbers + self.model.literals, self.dtype, device)
         self.row_data = torch.cat([y0[:, :0], *rows], 1)
-        self.shared = torch.cat(
-            [y0.new_zeros(1), *shared, upload(trace.numbers, self.dtype), self.kernel.literals]
-        )
+        self.shared = torch.cat([y0.new_zeros(1), *shared, numbers])
         self.devices, self.row_tensors = [x.device for x in tensors], count
-        atol = (y0.new_zeros(sum(self.part_sizes)) + self.settings.atol).clamp(
-            min=torch.finfo(self.dtype).tiny
-        )
+        atol = y0.new_zeros(self.recipe.atol_count) + self.settings.atol
         self.direction = span.direction.detach()[:, None]
-        ends = [
-            end.detach().clone(memory_format=torch.contiguous_format) for end in (span.t0, span.t1)
-        ]
-        arrays = [y0, atol, self.shared, self.row_data, *ends, upload(impulses, torch.int64)]
-        jumps, in_order = self.schedule(compact(problem.jump_t))
-        self.packed, self._kept = (
-            settings + pack("7P", *map(address, arrays)) + jumps,
-            (arrays, in_order),
-        )
+        jumps, in_order = self.sort(compact(problem.jump_t))
+        arrays = {
+            "y0": y0,
+            "atol": atol.clamp(min=torch.finfo(self.dtype).tiny),
+            "shared": self.shared,
+            "row_data": self.row_data,
+            "t0": span.t0.detach().clone(memory_format=torch.contiguous_format),
+            "t1": span.t1.detach().clone(memory_format=torch.contiguous_format),
+            "impulses": upload(impulses, torch.int64, device),
+        }
+        self._kept = arrays, in_order
+        self.fields = {name: address(x) for name, x in arrays.items()}
+        self.fields |= {"settings": settings, "jumps": jumps}
 
-    def schedule(self, times: TimeTable | None) -> tuple[bytes, object]:
-        """A `Schedule`, and the tensors that it points to."""
+    def sort(self, times: TimeTable | None) -> tuple[Any, object]:
+        """Their `SortedTimes`, and the tensors that it points to."""
         if times is None:
-            return bytes(32), None
+            return interface.SortedTimes(), None
         keys, columns = (x.contiguous() for x in (times * self.direction).sort(stable=True))
-        return pack("2P2q", keys.data_ptr(), columns.data_ptr(), *[times.shape[1]] * 2), (
-            keys,
-            columns,
-        )
+        count = times.shape[1]
+        return interface.SortedTimes(address(keys), address(columns), count, count), (keys, columns)
 
     def passes(self, t_eval: TimeTable | None, tangents: Tensors | None = None) -> KernelPasses:
         return _DevicePasses(self, t_eval, tangents)
 
 
 class _DevicePasses(KernelPasses):
-    def __init__(
-        self, problem: DeviceProblem, t_eval: TimeTable | None, tangents: Tensors | None
-    ) -> None:
-        super().__init__(problem, t_eval, tangents)
-        self._problem, self._kernel = problem, problem.kernel
-        self._saved, self._kept = problem.schedule(self._t_eval)
+    problem: DeviceProblem
 
-    def _forward(self, request: bytes, results: bytes) -> tuple[bool, int]:
-        kernel, problem, counts = self._kernel, self._problem, self.counts
+    def _forward(self, request: Any, results: Any) -> tuple[bool, int]:
+        problem, counts = self.problem, self.counts
         if problem.batch == 0:
             return False, 0
-        workers = kernel.workers_for(problem.batch)
-
-        def run(heap: Tensor) -> list[Tensor]:
-            model = pack("2P", kernel.program.data_ptr(), kernel.method.data_ptr())
-            kernel.launch("prepare", heap, 1, model + problem.packed + request + self._saved)
-            kernel.launch("forward", heap, workers, results + pack("P", counts.data_ptr()))
-            return [counts[0].max(), counts[5].max()]
-
-        self._tape, (worst, most_resets) = kernel.heaps["forward"].run(run, workers, problem.batch)
-        return worst > Status.EVENT, most_resets
+        saved, self._in_order = problem.sort(self._t_eval)
+        self._paths = counts.new_empty(problem.batch, ctypes.sizeof(interface.Path) // 8)
+        self._solve = interface.Solve(
+            request=request, saved=saved, paths=address(self._paths), **problem.fields
+        )
+        struct = interface.Pass(self._solve, results=results, counts=address(counts))
+        self._tape, _ = problem.kernels["forward"].run(struct, problem.shared)
+        # Rows of like length then share a warp, and the longest are not left to the end.
+        self._order = (
+            counts[_STEPS].argsort(descending=True, stable=True) if request.record else None
+        )
+        most = counts.amax(1).tolist()
+        return most[_STATUS] > Status.EVENT, most[_RESETS]
 
     def _write_resets(self, times: Tensor, events: Tensor) -> None:
-        fields = pack("q2P", times.shape[1], times.data_ptr(), events.data_ptr())
-        self._kernel.launch("resets", self._tape, len(times), fields)
+        self.problem.kernels["forward"].write_resets(self._paths, times, events)
 
-    def _backward(self, upstream: bytes, gradients: Gradients, status: Tensor) -> bool:
-        kernel, problem, numbers = self._kernel, self._problem, len(self._problem.shared)
-        workers = min(kernel.workers_for(problem.batch), max(1, _MOST_GRADIENT_NUMBERS // numbers))
-        of_rows, of_workers = (
-            torch.empty_like(problem.row_data),
-            status.new_zeros(workers, numbers, dtype=torch.float64),
+    def _backward(self, upstream: Any, gradients: Gradients, status: Tensor) -> bool:
+        problem = self.problem
+        for x in (status, *gradients):
+            if x is not None:
+                x.zero_()
+        if problem.batch == 0:
+            return False
+        of_rows = torch.zeros_like(problem.row_data)
+        integrals = status.new_zeros(problem.batch, ctypes.sizeof(interface.RowIntegral) // 8)
+        struct = interface.Pass(
+            self._solve,
+            results=upstream,
+            inputs=as_inputs(gradients),
+            counts=address(status),
+            integrals=address(integrals),
+            row_gradients=address(of_rows),
         )
-        integrals = status.new_empty(
-            problem.batch, 4
-        )  # A `RowIntegral` takes at most so many words.
-
-        def run(heap: Tensor) -> list[Tensor]:
-            outputs = status, integrals, of_rows, of_workers
-            for x in (*outputs, *gradients[:5]):
-                if x is not None:
-                    x.zero_()
-            fields = pack("P", self._tape.data_ptr()) + upstream + pack_inputs(gradients)
-            kernel.launch(
-                "backward", heap, workers, fields + pack("4Pq", *map(address, outputs), numbers)
-            )
-            return [status.max()]
-
-        (worst,) = kernel.heaps["backward"].run(run, workers)[1] if problem.batch else [0]
-        row_shapes, shared_shapes = (
-            problem.shapes[: problem.row_tensors],
-            problem.shapes[problem.row_tensors :],
-        )
-        sizes = [shape.numel() for shape in shared_shapes]
-        parts = [
-            *of_rows.split([shape[1:].numel() for shape in row_shapes], 1),
-            *of_workers.sum(0)[1 : 1 + sum(sizes)].split(sizes),
-        ]
+        _, of_shared = problem.kernels["backward"].run(struct, problem.shared, self._order)
+        row_sizes = [shape[1:].numel() for shape in problem.shapes[: problem.row_tensors]]
+        sizes = [shape.numel() for shape in problem.shapes[problem.row_tensors :]]
+        parts = [*of_rows.split(row_sizes, 1), *of_shared[1 : 1 + sum(sizes)].split(sizes)]
         for i, (part, device) in enumerate(zip(parts, problem.devices, strict=True), 5):
             if (gradient := gradients[i]) is not None:
                 gradients[i] = gradient.copy_(part.reshape(gradient.shape)).to(device)
-        return worst > 0
+        return bool(status.any())
 
-    def _tangent(self, results: bytes, tangents: bytes, status: Tensor) -> bool:
-        kernel, workers = self._kernel, self._kernel.workers_for(self._problem.batch)
-
-        def run(heap: Tensor) -> list[Tensor]:
-            fields = (
-                pack("P", self._tape.data_ptr()) + results + tangents + pack("P", status.data_ptr())
+    def _tangent(self, results: Any, tangents: Any, status: Tensor) -> bool:
+        if self.problem.batch:
+            struct = interface.Pass(
+                self._solve, results=results, inputs=tangents, counts=address(status)
             )
-            kernel.launch("tangent", heap, workers, fields)
-            return [status.max()]
-
-        return workers > 0 and kernel.heaps["tangent"].run(run, workers)[1][0] > 0
+            self.problem.kernels["tangent"].run(struct, self.problem.shared)
+        return bool(status.any())

@@ -1,57 +1,38 @@
-"""The memory that a launch is given, and how large to make it. See `csrc/cuda/resources.h`."""
+"""The memory in which a pass keeps its records. See `csrc/cuda/resources.h`."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-HEADER_WORDS = 5  # of a `HeapHeader`, whose first three count the bytes that were taken
-_SPARE_BYTES, _MARGIN, _GROWTH = 2**16, 1.25, 3
+_SPARE_BYTES, _MARGIN = 2**16, 1.25
 
 
 @dataclass
 class HeapPlanner:
-    """Expects one kind of launch to take as many bytes for each purpose as it last did."""
+    """Expects a kind of pass to take as many bytes for a row, and for a worker, as it last did."""
 
     device: torch.device
-    fixed: float = 0
-    for_a_worker: float = 0
-    for_a_row: float = 0
+    for_a_row: float
+    for_a_worker: int = 0  # which is a chunk
 
-    def run(
-        self, launch: Callable[[Tensor], list[Tensor]], workers: int, rows: int = 1
-    ) -> tuple[Tensor, list[int]]:
-        """Call `launch(heap)` until a heap suffices. Returns that, and the launch's numbers."""
-        expected = self.fixed + self.for_a_worker * workers + self.for_a_row * rows
-        size, least = _SPARE_BYTES + math.ceil(_MARGIN * expected), _SPARE_BYTES
-        while True:
-            heap = self._allocate(size, least)
-            numbers = launch(heap)
-            used, working, fixed, *found = torch.stack([*heap[:3], *numbers]).tolist()
-            if used <= capacity(heap):
-                self.fixed = fixed
-                self.for_a_worker = (working - fixed) / workers
-                self.for_a_row = (used - working) / rows
-                return heap, found
-            size, least = max(_GROWTH * capacity(heap), used), used
-            del heap
+    def first_heap(self, rows: int, workers: int) -> Tensor:
+        expected = _MARGIN * self.for_a_row * rows + self.for_a_worker * workers
+        return self._allocate(_SPARE_BYTES + math.ceil(expected))
 
-    def _allocate(self, size: int, least: int) -> Tensor:
-        """A heap of `size` bytes. That is a guess, so without room a smaller one is tried."""
+    def next_heap(self, so_far: int, workers: int) -> Tensor:
+        """After heaps of so many bytes in all have run out."""
+        return self._allocate(max(so_far, self.for_a_worker * workers))
+
+    def remember(self, used: int, rows: int, workers: int) -> None:
+        self.for_a_row = max(used - self.for_a_worker * workers // 2, 0) / rows
+
+    def _allocate(self, size: int) -> Tensor:
+        """The size is a guess, so without room a smaller heap is tried."""
         while True:
-            words = HEADER_WORDS + math.ceil(size / 8)
             try:
-                heap = torch.empty(words, dtype=torch.int64, device=self.device)
+                return torch.empty(size, dtype=torch.uint8, device=self.device)
             except torch.OutOfMemoryError:
-                if size <= least * 1.05:
+                if (size := size // 2) < max(self.for_a_worker, _SPARE_BYTES):
                     raise
-                size = (size + least) // 2
-            else:
-                heap[:HEADER_WORDS].zero_()
-                return heap
-
-
-def capacity(heap: Tensor) -> int:
-    return 8 * (len(heap) - HEADER_WORDS)

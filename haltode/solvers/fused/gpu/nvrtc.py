@@ -4,31 +4,26 @@ NVRTC and `cuda.bindings` both come with torch's CUDA builds for Linux.
 """
 
 import ctypes
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+import weakref
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from haltode.errors import EngineError
-from haltode.solvers.fused.building import SOURCES, cached
+from haltode.solvers.fused.building import cached
+from haltode.solvers.fused.interface import SOURCES
 
-T = TypeVar("T")
-
-KERNELS = ("backward", "forward", "tangent", "load", "prepare", "resets")
-_BLOCK_THREADS, _FIRST_HELPER = 64, 32  # as in csrc/cuda/resources.h and block.h
-_STATIC_SHARED_BYTES = 1024  # more than a block with helpers has
+_FLAGS = ["--std=c++17", "--device-as-default-execution-space"]
+_FLAGS += ["--diag-suppress=111,128,161,177,550"]  # dead code, unknown pragmas and unused names
 
 
 @cache
 def why_not(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"emitted code needs an NVIDIA GPU, and {device} is not one"
-    if (
-        torch.cuda.get_device_capability(device)[0] < 7
-    ):  # Before that, a warp meets a barrier as one.
+    if torch.cuda.get_device_capability(device)[0] < 7:  # Before that, there is no `__syncwarp`.
         return "emitted code needs a GPU of compute capability 7.0 or more"
     try:
         from cuda.bindings import nvrtc
@@ -42,94 +37,107 @@ def why_not(device: torch.device) -> str | None:
 def _checked(result: tuple[Any, ...]) -> Any:
     """The bindings return an error code, and then any values."""
     code, *values = result
-    if int(code) != 0:
-        raise RuntimeError(f"CUDA reported {code.name}.")
-    return values[0] if len(values) == 1 else values
+    if int(code) == 0:
+        return values[0] if len(values) == 1 else values
+    if "OUT_OF_MEMORY" in code.name:
+        raise torch.OutOfMemoryError(f"CUDA reported {code.name}. Free some of the GPU's memory.")
+    raise RuntimeError(f"CUDA reported {code.name}.")
 
 
-def for_each_kernel(build: Callable[[str], T]) -> dict[str, T]:
-    """Call it with each kernel's name, all at once."""
-    with ThreadPoolExecutor(len(KERNELS)) as pool:
-        return dict(zip(KERNELS, pool.map(build, KERNELS), strict=True))
-
-
-def options_for(helpers: int) -> list[str]:
-    """At its full effort, the assembler takes five times as long over the many loops of a block."""
+def compile_text(text: str, architecture: str, *options: str) -> tuple[bytes, str]:
+    """The machine code for an architecture such as "sm_80", or the PTX for "compute_80"; and the
+    compiler's log."""
     from cuda.bindings import nvrtc
 
-    return ["--Ofast-compile=min"] if helpers and _checked(nvrtc.nvrtcVersion()) >= [12, 9] else []
-
-
-def compile_kernel(text: str, name: str, architecture: str, *options: str) -> tuple[bytes, str]:
-    """The machine code for an architecture such as "sm_80", and the compiler's log."""
-    from cuda.bindings import nvrtc
-
-    text += f"HALTODE_KERNEL({name}, {name.title()}Launch)\n"
-    flags = [f"--gpu-architecture={architecture}", f"--include-path={SOURCES}", *options]
-    flags += ["--std=c++17", "--device-as-default-execution-space"]
-    flags += ["--diag-suppress=128,161,177,550"]  # dead code, unknown pragmas and unused names
+    flags = [f"--gpu-architecture={architecture}", f"--include-path={SOURCES}", *_FLAGS, *options]
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"model.cu", 0, [], []))
+
+    def fetch(what: str) -> bytes:
+        # The bindings would write into `bytes` too, but Python shares those between variables.
+        buffer = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
+        return bytes(buffer)
+
     try:
         (code,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-        # The bindings would write into `bytes` too, but Python shares those between variables.
-        buffer = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, buffer))
-        log = buffer.rstrip(b"\0").decode()
+        log = fetch("ProgramLog").rstrip(b"\0").decode()
         if int(code) != 0:
             raise EngineError(f"NVRTC failed: {log.strip()[:500]}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin), log
+        return fetch("CUBIN" if architecture.startswith("sm") else "PTX"), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _cached_cubin(text: str, architecture: str, options: list[str], name: str) -> bytes:
-    from cuda.bindings import nvrtc
+@cache
+def _compiler_version() -> str:
+    """With its patch level, which only the heading of its output has."""
+    return compile_text("", "compute_80")[0].decode()
 
+
+def _cached_cubin(text: str, architecture: str) -> bytes:
     def build(target: Path) -> None:
-        target.write_bytes(compile_kernel(text, name, architecture, *options)[0])
+        target.write_bytes(compile_text(text, architecture)[0])
 
-    inputs = [text, name, architecture, *options, str(nvrtc.nvrtcVersion())]
-    return cached(inputs, ".cubin", build).read_bytes()
+    return cached([text, architecture, *_FLAGS, _compiler_version()], ".cubin", build).read_bytes()
+
+
+def most_shared_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+def synchronize(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
 
 
 class CudaModule:
-    """The kernels of `csrc/cuda/kernels.h` for one model, loaded on one GPU."""
+    """The kernels of `csrc/cuda/kernels.h` for one pass, loaded on one GPU.
 
-    def __init__(self, text: str, device: torch.device, helpers: int) -> None:
+    Args:
+        threads, shared_bytes: Those of a full block of the pass's kernel.
+    """
+
+    def __init__(self, text: str, device: torch.device, threads: int, shared_bytes: int) -> None:
         from cuda.bindings import driver
 
         properties = torch.cuda.get_device_properties(device)
-        architecture = f"sm_{properties.major}{properties.minor}"
-        self.device, self.processors = device, properties.multi_processor_count
-        self._driver, self._helpers = driver, helpers
-        cubins = for_each_kernel(partial(_cached_cubin, text, architecture, options_for(helpers)))
+        self.processors = properties.multi_processor_count
+        self._driver, self._device, self._shared_bytes = driver, device, shared_bytes
+        cubin = _cached_cubin(text, f"sm_{properties.major}{properties.minor}")
         with torch.cuda.device(device):
-            torch.zeros(1, device=device)  # This gives the thread the device's context.
-            limit = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-            most = _checked(driver.cuDeviceGetAttribute(limit, _checked(driver.cuCtxGetDevice())))
-            self.most_shared_bytes = most - _STATIC_SHARED_BYTES if helpers else 0
-            self._kernels = {name: self._load(name, cubin) for name, cubin in cubins.items()}
+            module = self._call(driver.cuModuleLoadData, cubin)
+            weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
+            self._kernels = {
+                name: self._call(driver.cuModuleGetFunction, module, f"haltode_{name}".encode())
+                for name in ("pass", "resets")
+            }
+            kernel = self._kernels["pass"]
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call(driver.cuFuncSetAttribute, kernel, limit, shared_bytes)
+            occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            self.most_blocks = self.processors * max(
+                self._call(occupancy, kernel, threads, shared_bytes), 1
+            )
 
-    def launch(self, name: str, workers: int, shared_bytes: int, argument: bytes) -> None:
-        if self._helpers:
-            blocks, threads = workers, _FIRST_HELPER + self._helpers
-        else:  # A small batch is spread over the processors, in small blocks.
-            threads = min(-(-workers // self.processors), _BLOCK_THREADS)
-            blocks = -(-workers // threads)
-        driver, buffer = self._driver, ctypes.create_string_buffer(argument)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer))
-        with torch.cuda.device(self.device):
+    def launch(self, name: str, blocks: int, threads: int, argument: ctypes.Structure) -> None:
+        driver, pointers = self._driver, (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        shape = blocks, 1, 1, threads, 1, 1, self._shared_bytes if name == "pass" else 0
+        with torch.cuda.device(self._device):
             stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-            shape = blocks, 1, 1, threads, 1, 1, shared_bytes
-            kernel = self._kernels[name]
-            _checked(driver.cuLaunchKernel(kernel, *shape, stream, ctypes.addressof(pointers), 0))
+            self._call(
+                driver.cuLaunchKernel,
+                self._kernels[name],
+                *shape,
+                stream,
+                ctypes.addressof(pointers),
+                0,
+            )
 
-    def _load(self, name: str, cubin: bytes) -> Any:
-        driver = self._driver
-        module = _checked(driver.cuModuleLoadData(cubin))
-        kernel = _checked(driver.cuModuleGetFunction(module, f"haltode_{name}".encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(kernel, limit, self.most_shared_bytes))
-        return kernel
+    @staticmethod
+    def _call(function: Any, *arguments: Any) -> Any:
+        """The driver takes memory outside torch's allocator, which may be holding on to all of it."""
+        torch.cuda.current_stream().query()  # This gives the thread the device's context.
+        try:
+            return _checked(function(*arguments))
+        except torch.OutOfMemoryError:
+            torch.cuda.empty_cache()
+            return _checked(function(*arguments))

@@ -1,4 +1,4 @@
-"""From scalars to instructions that each work on a run of them, and to their places in a frame.
+"""From scalars to instructions that each work on a run of them.
 
 Scalars that are equally far from the inputs, and apply the same operation to the same blocks of
 operands, become one block. So a layer's activation is one instruction, and so are the three
@@ -6,65 +6,53 @@ differences of a hand-written equation.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
-from haltode.solvers.fused.program.graph import TRANSPARENT, ZERO, Graph, LookupTable, Matrix, Node
+from haltode.solvers.fused.program.graph import TRANSPARENT, ZERO, Graph, Matrix, Node
+from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, find_runs
 
-_INPUTS = ("y", "t", "cotangent")
+# The spaces of a schedule. No three are evenly apart, so only a run of two can cross between them.
+WORK, RESULT = 1, 2
+INPUTS = {"y": 4, "t": 8, "cotangent": 16}
 
 
 class Section(IntEnum):
-    """The parts of a routine, as in `csrc/program.h`."""
+    """A function's value is all in PRIMAL. A derivative is cut up so that one linearisation serves
+    many cotangents, and so that only what is wanted is computed."""
 
-    SETUP = 0
-    PRIMAL = 1
-    COMMON = 2
-    STATE = 3
-    TERMS = 4
-
-
-class Instruction(NamedTuple):
-    operation: str
-    length: int
-    out: int
-    operands: tuple[int, ...]  # the first entry of each, of up to three
-    steps: tuple[int, ...]
+    SETUP = 0  # what depends on no sample
+    PRIMAL = 1  # what depends on t and y
+    COMMON = 2  # what the next two share
+    STATE = 3  # the product with ∂f/∂y
+    TERMS = 4  # the factors of the product with ∂f/∂p, for the parameters and the row's data
 
 
 class Schedule:
-    """The instructions that compute `results`, in their places in the frame, and `terms`.
+    """The instructions that compute `results`, into their own space, and `terms`.
 
     Args:
-        inputs, cotangents: How many entries of y and of the cotangent the frame has.
-        index_of: Gives a matrix or a table its number in the program.
+        last: The section that writes the results.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        results: Sequence[int],
-        terms: Sequence[int],
-        inputs: int,
-        cotangents: int,
-        index_of: Callable[[Matrix | LookupTable], int],
+        self, graph: Graph, results: Sequence[int], terms: Sequence[int], last: Section
     ) -> None:
-        self._graph, self._index_of = graph, index_of
+        self._graph = graph
         results, terms = [[self._resolve(s) for s in part] for part in (results, terms)]
         for_results = graph.ancestors(results)
         for_terms = graph.ancestors(terms)
         self._nodes = self._without_transparent(for_results | for_terms | {ZERO})
         self.sections: list[list[Instruction]] = [[] for _ in Section]
-        first_result = inputs + 1 + cotangents
-        self.size = first_result + len(results)
-        self.results = range(first_result, self.size)
-        self._result_entry = {s: first_result + i for i, s in reversed(list(enumerate(results)))}
+        self.results, self.size = len(results), 0  # The second is that of its working space.
 
         self._entry: dict[int, int] = {}
         self._block: dict[int, object] = {}
-        self._place_inputs(inputs)
+        self._place_inputs()
         self._sort_into_sections(for_results, for_terms)
+        places = list(enumerate(results, RESULT * SPACE))
+        self._result_entry = {s: entry for entry, s in places[::-1] if self._section[s] == last}
         self._kept = {*results, *terms}  # These outlive the section that computes them.
         self._rows_used: dict[int, list[int]] = defaultdict(list)  # of each "linear" node
         for scalar, node in self._nodes.items():
@@ -78,15 +66,8 @@ class Schedule:
         for (section, _), scalars in sorted(self._by_level().items()):
             self._code = self.sections[section]
             self._emit_level(scalars)
-        last = Section.STATE if cotangents else Section.PRIMAL
-        for section, constant in ((Section.SETUP, True), (last, False)):
-            self._code = self.sections[section]
-            places = [
-                (first_result + i, self._entry[s])
-                for i, s in enumerate(results)
-                if (self._section[s] == Section.SETUP) == constant
-            ]
-            self._copy([pair for pair in places if pair[0] != pair[1]])
+        self._code = self.sections[last]
+        self._copy([(entry, self._entry[s]) for entry, s in places if entry != self._entry[s]])
         self.terms = [self._entry[s] for s in terms]
 
     def _resolve(self, scalar: int) -> int:
@@ -102,21 +83,20 @@ class Schedule:
             if node.operation not in TRANSPARENT
         }
 
-    def _place_inputs(self, inputs: int) -> None:
-        """Set `reads`, `reads_time`, and the bindings in `shared` and `row_data`."""
+    def _place_inputs(self) -> None:
+        """Set `reads` and `reads_time`; and `shared` and `row_data`, which list (entry, index)."""
         by_kind: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for scalar, node in self._nodes.items():
             if not node.operands:
                 by_kind[node.operation].append((node.detail if scalar > 0 else -scalar, scalar))
-        for kind, first in zip(_INPUTS, (0, inputs, inputs + 1), strict=True):
+        for kind, space in INPUTS.items():
             for index, scalar in by_kind[kind]:
-                self._entry[scalar], self._block[scalar] = first + index, kind
-        bindings = []
+                self._entry[scalar], self._block[scalar] = space * SPACE + index, kind
         for kind in ("zero", "row"):
-            bindings.append([(self.size + i, x[0]) for i, x in enumerate(sorted(by_kind[kind]))])
             for _, scalar in sorted(by_kind[kind]):
-                self._entry[scalar], self._block[scalar], self.size = self.size, kind, self.size + 1
-        self.shared, self.row_data = bindings
+                self._entry[scalar], self._block[scalar] = self._take(1), kind
+        self.shared = [(self._entry[s], index) for index, s in by_kind["zero"]]
+        self.row_data = [(self._entry[s], index) for index, s in by_kind["row"]]
         read = [index for index, _ in by_kind["y"]]
         self.reads = (min(read), max(read) + 1) if read else (0, 0)
         self.reads_time = bool(by_kind["t"])
@@ -127,7 +107,7 @@ class Schedule:
         self._section: dict[int, Section] = {}
         for scalar, (operation, operands, detail) in self._nodes.items():
             reads_row = operation in ("lookup", "knot") and detail[0].per_row
-            if operation in (*_INPUTS, "row") or reads_row or not varying.isdisjoint(operands):
+            if operation in (*INPUTS, "row") or reads_row or not varying.isdisjoint(operands):
                 varying.add(scalar)
             if operation == "cotangent" or not linear.isdisjoint(operands):
                 linear.add(scalar)
@@ -176,37 +156,33 @@ class Schedule:
         for scalar in members:
             _, inputs, detail = self._nodes[scalar]
             entries = tuple(self._entry[s] for s in inputs)
-            operands[scalar] = (
-                (*entries, detail[1], self._index_of(detail[0])) if detail else entries
-            )
+            operands[scalar] = (*entries, detail[1]) if detail else entries
 
         def sorted_from(first: int) -> list[int]:
             return sorted(members, key=lambda s: operands[s][first:] + operands[s][:first])
 
-        def runs_in(order: list[int]) -> list[tuple[int, int, tuple[int, ...]]]:
-            return list(_runs([operands[s] for s in order]))
+        def runs_in(order: list[int]) -> list[tuple[int, tuple[Run, ...]]]:
+            return list(find_runs([operands[s] for s in order]))
 
         orders = [members, *map(sorted_from, range(len(operands[members[0]])))]
         order = self._as_results(members) or min(reversed(orders), key=lambda o: len(runs_in(o)))
         out = self._allocate(order)
-        for first, count, steps in runs_in(order):
-            self._code.append(
-                Instruction(operation, count, out + first, operands[order[first]], steps)
-            )
+        for first, runs in runs_in(order):
+            results = Run(out + first, runs[0].length)
+            if detail:
+                self._code.append(Instruction(operation, results, runs[:1], (detail[0], runs[1])))
+            else:
+                self._code.append(Instruction(operation, results, runs))
 
     def _emit_dots(self, members: list[int]) -> None:
         order = self._as_results(members) or members
         for out, scalar in enumerate(order, self._allocate(order)):
             entries = [self._entry[s] for s in self._nodes[scalar].operands]
             half = len(entries) // 2
-            pairs, so_far = (
-                sorted(zip(entries[:half], entries[half:], strict=True)),
-                self._entry[ZERO],
-            )
-            for first, count, steps in _runs(pairs):
-                self._code.append(
-                    Instruction("dot", count, out, (*pairs[first], so_far), (*steps, 0))
-                )
+            pairs = sorted(zip(entries[:half], entries[half:], strict=True))
+            so_far = self._entry[ZERO]
+            for _, runs in find_runs(pairs):
+                self._code.append(Instruction("dot", Run(out), (*runs, Run(so_far))))
                 so_far = out
 
     def _emit_linear(self, product: int) -> None:
@@ -218,16 +194,20 @@ class Schedule:
         if gathered:
             first = self._reserve(len(entries))
             self._copy(list(enumerate(entries, first)))
-        index = self._index_of(Matrix(weights[rows], biases[rows]))
-        self._code.append(Instruction("linear", 1, self._allocate(outputs), (first, index), (0, 0)))
+        used = (
+            Matrix(weights, biases)
+            if len(rows) == len(biases)
+            else Matrix(weights[rows], biases[rows])
+        )
+        out = Run(self._allocate(outputs), len(outputs))
+        self._code.append(Instruction("linear", out, (Run(first, len(entries)),), used))
         if gathered:
             self._free[len(entries)].append(first)
 
     def _copy(self, places: list[tuple[int, int]]) -> None:
         """Each pair is the entry to write, and the one to read."""
-        for first, count, steps in _runs(places, first_step=1):
-            out, source = places[first]
-            self._code.append(Instruction("copy", count, out, (source,), steps[1:]))
+        for _, (out, source) in find_runs(places, first_step=1):
+            self._code.append(Instruction("copy", out, (source,)))
 
     def _as_results(self, members: list[int]) -> list[int] | None:
         """The members in the order of the results, if they are a run of those."""
@@ -244,8 +224,7 @@ class Schedule:
             first = block = self._result_entry[scalars[0]]
         elif not self._kept.isdisjoint(scalars):
             # A section may run again, so what outlives one never shares memory with what does not.
-            first = block = self.size
-            self.size += len(scalars)
+            first = block = self._take(len(scalars))
         else:
             block = (first := self._reserve(len(scalars))), len(scalars)
             self._uses_of_block[block] = sum(self._uses[s] for s in scalars)
@@ -254,10 +233,11 @@ class Schedule:
         return first
 
     def _reserve(self, size: int) -> int:
-        if self._free[size]:
-            return self._free[size].pop()
+        return self._free[size].pop() if self._free[size] else self._take(size)
+
+    def _take(self, size: int) -> int:
         self.size += size
-        return self.size - size
+        return WORK * SPACE + self.size - size
 
     def _release(self, operands: Sequence[int]) -> None:
         for block, uses in Counter(self._block[s] for s in operands).items():
@@ -265,24 +245,3 @@ class Schedule:
                 self._uses_of_block[block] -= uses
                 if self._uses_of_block[block] == 0:
                     self._free[block[1]].append(block[0])
-
-
-def _runs(
-    rows: Sequence[tuple[int, ...]], first_step: int | None = None
-) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-    """Cut rows of numbers into runs with constant steps: the first row, the count and the steps."""
-    steps = [
-        tuple(b - a for a, b in zip(rows[i], rows[i + 1], strict=True))
-        for i in range(len(rows) - 1)
-    ]
-    first = 0
-    while first < len(rows):
-        end = first
-        if end < len(steps) and first_step in (None, steps[first][0]):
-            while end < len(steps) and steps[end] == steps[first]:
-                end += 1
-        # A run of two that is followed by a longer one has taken that one's first row.
-        if end == first + 1 and end + 1 < len(steps) and steps[end] == steps[end + 1]:
-            end = first
-        yield first, end - first + 1, steps[first] if end > first else (1,) * len(rows[first])
-        first = end + 1

@@ -16,8 +16,8 @@ from haltode import _dispatch
 from haltode.core.interpolant import Interpolant
 from haltode.core.nested import map_tensors
 from haltode.solvers.fused.program.derivatives import Pullback
-from haltode.solvers.fused.program.encoding import EventColumn, TensorOutline, TracedModel
 from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, UntraceableError
+from haltode.solvers.fused.program.model import EventColumn, TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes
 from haltode.solvers.fused.tracing.expansion import Expansion, NoRuleError
 from haltode.solvers.fused.tracing.memory import Memory
@@ -42,8 +42,8 @@ class Recording(NamedTuple):
 
     calls: tuple[Call, ...]
     batch_axes: BatchAxes
-    shared: tuple[TensorOutline, ...]
-    row_data: tuple[TensorOutline, ...]
+    shared: tuple[TensorShape, ...]
+    row_data: tuple[TensorShape, ...]
     numbers: int
     state_sizes: tuple[int, ...]
     quadrature_sizes: tuple[int, ...]
@@ -67,7 +67,7 @@ def replay(recording: Recording) -> TracedModel:
     return state.model()
 
 
-def _offsets(outlines: Sequence[TensorOutline], first: int) -> list[int]:
+def _offsets(outlines: Sequence[TensorShape], first: int) -> list[int]:
     return list(accumulate((math.prod(x.shape) for x in outlines), initial=first))
 
 
@@ -319,7 +319,7 @@ class _Replay:
             quadrature_sizes=recording.quadrature_sizes,
             shared=recording.shared,
             row_data=recording.row_data,
-            python_numbers=recording.numbers,
+            literals=list(self.graph.literals),
             forward_mode=recording.forward_mode,
             has_requirements=self.has_requirements,
             resolution=self.types.resolution,

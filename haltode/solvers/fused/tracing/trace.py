@@ -12,8 +12,8 @@ from torch import Tensor
 from haltode import _torch
 from haltode.core.problem import Problem
 from haltode.errors import EngineError
-from haltode.solvers.fused.program.encoding import TensorOutline, TracedModel
 from haltode.solvers.fused.program.graph import UntraceableError
+from haltode.solvers.fused.program.model import TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes, find_batch_axes
 from haltode.solvers.fused.tracing.budget import Budget
 from haltode.solvers.fused.tracing.counters import Counters
@@ -70,8 +70,8 @@ def trace(problem: Problem) -> Trace:
             Recording(
                 recorder.calls(),
                 findings.batch_axes,
-                shared=_outlines(shared, 0),
-                row_data=_outlines(row_data, 1),
+                shared=_shapes(shared, 0),
+                row_data=_shapes(row_data, 1),
                 numbers=len(recorder.numbers),
                 state_sizes=tuple(problem.system.field.layout.sizes),
                 quadrature_sizes=problem.quadrature_sizes,
@@ -121,14 +121,14 @@ def _tangents(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().clone() for x in map(_torch.tangent_of, tensors) if x is not None]
 
 
-def _outlines(tensors: Sequence[Tensor], first_axis: int) -> tuple[TensorOutline, ...]:
+def _shapes(tensors: Sequence[Tensor], first_axis: int) -> tuple[TensorShape, ...]:
     """Of the tensors, and then of their tangents."""
-    outlines = [TensorOutline(x.shape[first_axis:], x.requires_grad) for x in tensors]
+    shapes = [TensorShape(x.shape[first_axis:], x.requires_grad) for x in tensors]
     for i, x in enumerate(tensors):
         if _torch.tangent_of(x) is not None:
-            outlines[i] = outlines[i]._replace(tangent=len(outlines))
-            outlines.append(TensorOutline(outlines[i].shape, False))
-    return tuple(outlines)
+            shapes[i] = shapes[i]._replace(tangent=len(shapes))
+            shapes.append(TensorShape(shapes[i].shape, False))
+    return tuple(shapes)
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support.kernel import assert_as_in_torch, in_kernel
 
 from haltode import Status
-from haltode.solvers.fused import native
+from haltode.solvers.fused.interface import OPCODES
 from haltode.solvers.fused.program.operations import OPERATIONS
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 
@@ -171,9 +171,11 @@ def test_the_elementary_functions_are_within_a_few_roundings(function, low, high
     assert error.abs().max() < 5 * torch.finfo(dtype).eps
 
 
-def test_every_operation_of_the_kernel_has_a_derivative():
-    others = {"copy", "dot", "linear", "lookup", "knot"}
-    assert set(native.kernel().opcodes) - others == set(OPERATIONS) - {"alias", "detach"}
+def test_every_operation_that_a_trace_can_have_has_a_derivative():
+    of_steps = {"copy", "multiply_add", "add_where", "at_least", "at_most", "larger_magnitude"}
+    of_steps |= {"finite_or", "random_size"}
+    on_single_numbers = {name for name, code in OPCODES.items() if code < OPCODES["dot"]}
+    assert on_single_numbers - of_steps == set(OPERATIONS) - {"alias", "detach"}
 
 
 def test_a_nan_is_kept_where_torch_keeps_it():

@@ -1,25 +1,62 @@
-// The kernel's own copies of a problem's values.
+// The kernel's own copies of a program and of a problem's values.
 #pragma once
 
 #include <numeric>
 
-#include "../solve.h"
-#include "api.h"
+#include "../operations.h"
+#include "matmul.h"
+#include "resources.h"
 
-class SortedTimes {
+struct ProgramCopy {
+  const std::vector<int32_t> integers, targets;
+  const std::vector<Real> constants;
+  std::vector<int32_t> weights;  // the place of each among the shared numbers
+
+  explicit ProgramCopy(const ProgramSpec& spec)
+      : integers(spec.program, spec.program + spec.program_size),
+        targets(spec.targets, spec.targets + spec.sum_count),
+        constants(spec.constants, spec.constants + spec.constant_count),
+        weights(spec.weight_count) {
+    const List routines = program().routines;
+    for (int routine = 0; routine < routines.count; ++routine) {
+      const List list = reinterpret_cast<const List*>(&integers[routines.first])[routine];
+      const Instruction* i = reinterpret_cast<const Instruction*>(integers.data() + list.first);
+      for (const Instruction* const end = i + list.count; i != end; ++i) {
+        if (Operation(i->operation) != Operation::linear) continue;
+        sort_into_panels(spec.weights + i->b.first, &weights[i->b.first], i->count, i->b.step);
+      }
+    }
+  }
+
+  const Program& program() const { return *reinterpret_cast<const Program*>(integers.data()); }
+
+  Buffer packed_weights(const Real* shared) const {
+    Buffer packed(padded(weights.size()) / kWidth);
+    std::transform(weights.begin(), weights.end(), packed.numbers(),
+                   [shared](int32_t i) { return shared[i]; });
+    return packed;
+  }
+};
+
+class TimesCopy {
  public:
-  SortedTimes(const TimesSpec& spec, const std::vector<double>& t0, const std::vector<double>& t1) : count_(spec.count) {
+  TimesCopy(const TimeTable& table, const std::vector<double>& t0, const std::vector<double>& t1)
+      : count_(table.count) {
     if (count_ == 0) return;
     const int64_t batch = t0.size(), count = count_;
     auto forwards = [&](int64_t row) { return !(t1[row] < t0[row]); };
-    bool alike = spec.stride == 0;
+    bool alike = table.stride == 0;
     for (int64_t row = 1; alike && row < batch; ++row) alike = forwards(row) == forwards(0);
     stride_ = alike ? 0 : count;
     const int64_t rows = std::min(batch, alike ? 1 : batch);
-    keys_.resize(rows * count), columns_.resize(rows * count);
+    keys_.resize(rows * count);
+    columns_.resize(rows * count);
     for (int64_t row = 0; row < rows; ++row) {
-      const double *times = spec.times + row * spec.stride, direction = forwards(row) ? 1 : -1;
-      auto earlier = [&](int64_t a, int64_t b) { return std::pair(times[a] * direction, a) < std::pair(times[b] * direction, b); };
+      const double* times = table.times + row * table.stride;
+      const double direction = forwards(row) ? 1 : -1;
+      auto earlier = [&](int64_t a, int64_t b) {
+        return std::pair(times[a] * direction, a) < std::pair(times[b] * direction, b);
+      };
       int64_t* order = &columns_[row * count];
       std::iota(order, order + count, 0);
       if (!std::is_sorted(order, order + count, earlier)) std::sort(order, order + count, earlier);
@@ -27,7 +64,7 @@ class SortedTimes {
     }
   }
 
-  Schedule schedule() const { return {keys_.data(), columns_.data(), count_, stride_}; }
+  SortedTimes sorted() const { return {keys_.data(), columns_.data(), count_, stride_}; }
 
  private:
   int64_t count_, stride_ = 0;
@@ -36,50 +73,61 @@ class SortedTimes {
 };
 
 struct ProblemCopy {
-  const std::shared_ptr<const Program> program;
-  const int64_t batch;
+  const Settings settings;
+  const std::vector<int64_t> row_sizes, shared_sizes;
   const std::vector<double> t0, t1;
-  const SortedTimes jumps;
-  const std::vector<Impulse> impulses;
-  const std::vector<Real> y0, atol, shared, row_data;
-  const Problem problem;
+  const TimesCopy jumps;
+  const std::vector<Change> impulses;
+  const std::vector<Real> y0;
+  std::vector<Real> atol, shared, row_data;
 
-  ProblemCopy(std::shared_ptr<const Program> owner, const ProblemSpec& spec)
-      : program(std::move(owner)), batch(spec.settings.batch), t0(each(spec.each_t0, spec.t0, batch)), t1(each(spec.each_t1, spec.t1, batch)),
-        jumps(spec.jumps, t0, t1), impulses(spec.impulses, spec.impulses + spec.settings.impulse_count),
-        y0(spec.y0, spec.y0 + batch * program->part_sizes[0]), atol(each(spec.each_atol, std::max<Real>(spec.atol, kTiny), program->state_size)),
-        shared(join_shared(spec)), row_data(join_rows(spec)),
-        problem{spec.settings,
-                {y0.data(), atol.data(), shared.data(), row_data.data(), t0.data(), t1.data(), impulses.data(), jumps.schedule()},
-                *program,
-                Method(spec.method)} {}
+  explicit ProblemCopy(const ProblemSpec& spec)
+      : settings(spec.settings),
+        row_sizes(spec.sizes, spec.sizes + spec.row_tensors),
+        shared_sizes(spec.sizes + spec.row_tensors,
+                     spec.sizes + spec.row_tensors + spec.shared_tensors),
+        t0(each_row(spec.each_t0, spec.t0)),
+        t1(each_row(spec.each_t1, spec.t1)),
+        jumps(spec.jumps, t0, t1),
+        impulses(spec.impulses, spec.impulses + settings.impulse_count),
+        y0(spec.y0, spec.y0 + settings.batch * spec.y0_size) {
+    for (int64_t i = 0; i < spec.atol_count; ++i)
+      atol.push_back(std::max<Real>(spec.atol[i], kTiny));
+
+    const Real* const* tensor = spec.tensors;
+    const int64_t columns = std::accumulate(row_sizes.begin(), row_sizes.end(), int64_t{0});
+    row_data.resize(settings.batch * columns);
+    Real* first = row_data.data();
+    for (int64_t size : row_sizes) {
+      copy_rows(*tensor++, size, first, columns, size);
+      first += size;
+    }
+
+    shared.reserve(
+        std::accumulate(shared_sizes.begin(), shared_sizes.end(), 1 + spec.number_count));
+    shared.push_back(0);
+    for (int64_t size : shared_sizes) {
+      shared.insert(shared.end(), *tensor, *tensor + size);
+      ++tensor;
+    }
+    shared.insert(shared.end(), spec.numbers, spec.numbers + spec.number_count);
+  }
+
+  // `count` numbers of each row, between tables whose rows are so far apart.
+  void copy_rows(const Real* from, int64_t from_stride, Real* to, int64_t to_stride,
+                 int64_t count) const {
+    if (from_stride == to_stride && count == to_stride) {
+      std::copy_n(from, settings.batch * count, to);
+      return;
+    }
+    for (int64_t row = 0; row < settings.batch; ++row)
+      std::copy_n(from + row * from_stride, count, to + row * to_stride);
+  }
 
  private:
-  template <class T>
-  static std::vector<T> each(const T* given, T otherwise, int64_t count) {
-    return given ? std::vector<T>(given, given + count) : std::vector<T>(count, otherwise);
-  }
-
-  std::vector<Real> join_rows(const ProblemSpec& spec) const {
-    std::vector<Real> all(batch * program->row_columns);
-    const Real* const* tensor = spec.tensors;
-    int64_t first = 0;
-    for (int size : program->row_sizes) {
-      for (int64_t row = 0; row < batch; ++row) std::copy_n(*tensor + row * size, size, all.data() + row * program->row_columns + first);
-      first += size, ++tensor;
-    }
-    return all;
-  }
-
-  std::vector<Real> join_shared(const ProblemSpec& spec) const {
-    const std::vector<int32_t>& sizes = program->shared_sizes;
-    const Real* const* tensor = spec.tensors + program->row_sizes.size();
-    std::vector<Real> all;
-    all.reserve(std::accumulate(sizes.begin(), sizes.end(), 1 + program->python_numbers + program->literals.size()));
-    all.push_back(0);
-    for (int size : sizes) all.insert(all.end(), *tensor, *tensor + size), ++tensor;
-    all.insert(all.end(), spec.numbers, spec.numbers + program->python_numbers);
-    all.insert(all.end(), program->literals.begin(), program->literals.end());
-    return all;
+  std::vector<double> each_row(const double* given, double otherwise) const {
+    const int64_t count = settings.batch;
+    return given ? std::vector<double>(given, given + count)
+                 : std::vector<double>(count, otherwise);
   }
 };

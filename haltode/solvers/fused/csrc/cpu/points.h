@@ -1,41 +1,57 @@
-// One of a program's functions at given points, which Python compares with the user's own.
+// One of a model's functions at given points, which Python compares with the user's own.
 #pragma once
 
-#include "../terms.h"
-#include "api.h"
+#include "passes.h"
 
-inline void apply_at(const Program& program, int number, const Points& points) {
-  const Function& function = program.functions[number];
-  Arguments arguments{program, points.shared, points.row_data};
-  arguments.prepare(function.value);
-  arguments.prepare(function.pullback);
-  Frame value(function.value, arguments, 1), pullback(function.pullback, arguments, 1);
-  TermSum sum(pullback, program, 1, points.shared_gradient, points.row_gradient);
-  const int inputs = function.value.inputs, results = function.pullback.cotangents, width = program.state_size + 2;
-  LaneValues weights;
-  weights.vectors[0] = splat(1);
-
-  for (int64_t first = 0; first < points.count; first += kWidth) {
-    const Lanes lanes = first_lanes(std::min<int64_t>(kWidth, points.count - first));
-    for (int lane : each(lanes)) {
-      const Real* point = points.inputs + (first + lane) * width;
-      for (Frame* frame : {&value, &pullback}) {
-        frame->bind(lane, first + lane);
-        frame->y.set_lane(lane, point, inputs);
-        frame->t(0, lane) = point[width - 1];
-      }
-      pullback.cotangent.set_lane(lane, points.cotangents + (first + lane) * results, results);
-    }
-    value.run(kPrimal, lanes);
-    pullback.run({kPrimal, kCommon, kState, kTerms}, lanes);
-    sum.set_aside(0, weights, lanes);
-    sum.add(lanes);
-    for (int lane : each(lanes)) {
-      Real* gradient = points.input_gradient + (first + lane) * width;
-      value.result.get_lane(lane, points.values + (first + lane) * results, results);
-      pullback.result.get_lane(lane, gradient, inputs);
-      gradient[width - 1] = pullback.result(inputs, lane);
-    }
+// Its program has two routines for each function, from `change_routines` on: value and pullback.
+class PointsPass final : public CpuPass {
+ public:
+  PointsPass(const PassSpec& spec, const Points& points)
+      : CpuPass(solve_of(points), spec), points_(points) {
+    pass_.row_gradients = points.row_gradient;
   }
-  sum.flush();
-}
+
+  Progress advance() override {
+    Worker<Tile> worker(*this);
+    Frame& frame = worker.tile.frame;
+    std::vector<double> sums(program_.targets.size());
+    Gradient gradient{sums.data()};
+    const int size = frame.program().state_size, width = size + 2, results = points_.results;
+    const int routine = frame.program().change_routines + 2 * points_.function;
+    for (int64_t first = 0; first < points_.count; first += kWidth) {
+      const Lanes lanes = first_lanes(std::min<int64_t>(kWidth, points_.count - first));
+      for (int lane : each(lanes)) {
+        const Real* point = points_.inputs + (first + lane) * width;
+        frame.bind(lane, first + lane);
+        frame[kPoint].read_in(lane, point, size + 1);
+        frame[kPointTime].set(0, lane, point[size + 1]);
+        frame[kCotangent].read_in(lane, points_.cotangents + (first + lane) * results, results);
+      }
+      frame.run(routine, lanes);
+      for (int lane : each(lanes))
+        frame[kResult].write_out(lane, points_.values + (first + lane) * results, results);
+      frame.run(routine + 1, lanes);
+      gradient.add(frame, points_.function, lanes);
+      for (int lane : each(lanes)) {
+        Real* const of_inputs = points_.input_gradient + (first + lane) * width;
+        frame[kResult].write_out(lane, of_inputs, size);
+        of_inputs[size + 1] = frame[kResult](size, lane);
+        gradient.flush_row(frame, points_.function, lane);
+      }
+    }
+    gradient.flush(frame);
+    for (size_t i = 0; i < sums.size(); ++i)
+      points_.shared_gradient[program_.targets[i]] += sums[i];
+    return kDone;
+  }
+
+ private:
+  static Solve solve_of(const Points& points) {
+    Solve solve{};
+    solve.shared = points.shared;
+    solve.row_data = points.row_data;
+    return solve;
+  }
+
+  const Points points_;
+};

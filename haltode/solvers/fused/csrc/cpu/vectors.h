@@ -2,24 +2,33 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <deque>
 #include <limits>
-#include <memory>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #define HALTODE_INLINE inline __attribute__((always_inline))
 // For what has a whole tile to work on, or is rare. Copies of it would only slow the build.
 #define HALTODE_NOINLINE __attribute__((noinline))
+#define HALTODE_UNROLL
 
 constexpr bool kDouble = sizeof(Real) == 8;
-constexpr int kVectorBytes = HALTODE_VECTOR_BYTES, kWidth = kVectorBytes / sizeof(Real), kWidestTile = std::min(64, 8 * kWidth);
+constexpr int kVectorBytes = HALTODE_VECTOR_BYTES;
+constexpr int kWidth = kVectorBytes / sizeof(Real);
+constexpr int kTimeWidth = kVectorBytes / sizeof(double);
+constexpr int kMostLanes = std::min(64, 8 * kWidth);
+
+// A worker is one thread.
+constexpr int kWorkerThreads = 1;
+constexpr int thread_of_worker() { return 0; }
+HALTODE_INLINE void sync_worker() {}
+template <class T, class Join>
+HALTODE_INLINE T across_worker(T value, Join) {
+  return value;
+}
 
 using Unsigned = std::conditional_t<kDouble, uint64_t, uint32_t>;
 typedef Real Vec __attribute__((vector_size(kVectorBytes)));
@@ -27,52 +36,100 @@ typedef Real UnalignedVec __attribute__((vector_size(kVectorBytes), aligned(size
 typedef Unsigned Bits __attribute__((vector_size(kVectorBytes)));
 using Mask = decltype(Vec{} < Vec{});
 
+// The clocks are in float64 whatever `Real` is.
+typedef double Times __attribute__((vector_size(kVectorBytes)));
+typedef Real RealsForTimes __attribute__((vector_size(kTimeWidth * sizeof(Real))));
+using TimeMask = decltype(Times{} < Times{});
+
 HALTODE_INLINE Bits bits_of(Vec v) { return (Bits)v; }
 HALTODE_INLINE Vec from_bits(Bits bits) { return (Vec)bits; }
 
-HALTODE_INLINE void store_unaligned(Real* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
-HALTODE_INLINE Vec load_unaligned(const Real* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
-
-// These two return `v` when it is NaN. For a constant bound, GCC would take two instructions.
+// These two return `v` if either is NaN. For a constant bound, GCC would take two instructions.
 #ifdef __AVX__
-#define HALTODE_EXTREME(name, relation)                                          \
-  if constexpr (kDouble) asm(name "pd %1, %2, %0" : "=v"(v) : "v"(v), "v"(bound)); \
-  else asm(name "ps %1, %2, %0" : "=v"(v) : "v"(v), "v"(bound));                   \
+#define HALTODE_EXTREME(name, relation)                       \
+  if constexpr (sizeof(v[0]) == 8) {                          \
+    asm(name "pd %1, %2, %0" : "=v"(v) : "v"(v), "v"(bound)); \
+  } else {                                                    \
+    asm(name "ps %1, %2, %0" : "=v"(v) : "v"(v), "v"(bound)); \
+  }                                                           \
   return v
 #else
 #define HALTODE_EXTREME(name, relation) return bound relation v ? bound : v
 #endif
-HALTODE_INLINE Vec at_least(Vec v, Vec bound) { HALTODE_EXTREME("vmax", >); }
-HALTODE_INLINE Vec at_most(Vec v, Vec bound) { HALTODE_EXTREME("vmin", <); }
-
-HALTODE_INLINE bool any(Mask mask) {
-  uint64_t words[kVectorBytes / 8], all = 0;
-  std::memcpy(words, &mask, sizeof mask);
-  for (uint64_t word : words) all |= word;
-  return all != 0;
+template <class Vector>
+HALTODE_INLINE Vector at_least(Vector v, Vector bound) {
+  HALTODE_EXTREME("vmax", >);
+}
+template <class Vector>
+HALTODE_INLINE Vector at_most(Vector v, Vector bound) {
+  HALTODE_EXTREME("vmin", <);
 }
 
-template <class Function, class... Vectors>
-HALTODE_INLINE Vec each_lane(Function function, Vectors... operands) {
-  Vec out{};
-  for (int lane = 0; lane < kWidth; ++lane) out[lane] = function(operands[lane]...);
+template <class Vector>
+HALTODE_INLINE Vector magnitude(Vector v) {
+  using Integers = decltype(v < v);
+  return (Vector)((Integers)v & ~(Integers)(-Vector{}));
+}
+
+// A mask as one bit for each lane, from the lowest up.
+template <class AnyMask>
+HALTODE_INLINE uint64_t lanes_of(AnyMask mask) {
+  constexpr int kSize = sizeof(mask[0]);
+#if defined(__AVX512DQ__) && HALTODE_VECTOR_BYTES == 64
+  typedef int Ints __attribute__((vector_size(64)));
+  typedef long long Longs __attribute__((vector_size(64)));
+  if constexpr (kSize == 4) return uint16_t(__builtin_ia32_cvtd2mask512((Ints)mask));
+  return uint8_t(__builtin_ia32_cvtq2mask512((Longs)mask));
+#elif defined(__AVX__) && HALTODE_VECTOR_BYTES == 32
+  typedef float Floats __attribute__((vector_size(32)));
+  if constexpr (kSize == 4) return unsigned(__builtin_ia32_movmskps256((Floats)mask));
+  return unsigned(__builtin_ia32_movmskpd256((Times)mask));
+#else
+  uint64_t lanes = 0;
+  for (int lane = 0; lane < kVectorBytes / kSize; ++lane) lanes |= uint64_t(mask[lane] & 1) << lane;
+  return lanes;
+#endif
+}
+
+// The reverse.
+template <class AnyMask>
+HALTODE_INLINE AnyMask mask_from(uint64_t lanes) {
+  AnyMask bits{};
+  using Integer = std::decay_t<decltype(bits[0])>;
+  for (size_t lane = 0; lane < sizeof bits / sizeof bits[0]; ++lane) bits[lane] = 1 << lane;
+  return (bits & Integer(lanes)) == bits;
+}
+
+template <class Function, class Vector, class... Others>
+HALTODE_INLINE Vector each_lane(Function function, Vector first, Others... others) {
+  Vector out{};
+  for (size_t lane = 0; lane < sizeof out / sizeof out[0]; ++lane) {
+    out[lane] = function(first[lane], others[lane]...);
+  }
   return out;
 }
 
-// The lanes whose bits are set, from the lowest up.
-HALTODE_INLINE Mask mask_from(uint64_t lanes) {
-  Bits bits{};
-  for (int lane = 0; lane < kWidth; ++lane) bits[lane] = Unsigned{1} << lane;
-  return (bits & Unsigned(lanes)) != 0;
+HALTODE_INLINE Real first_lane(Vec v) { return v[0]; }
+
+// Between the clocks and the numbers of as many lanes.
+HALTODE_INLINE Times load_times(const Real* from) {
+  return each_lane([&from](double) { return *from++; }, Times{});
+}
+HALTODE_INLINE void store_times(Real* to, Times times) {
+  *reinterpret_cast<RealsForTimes*>(to) = __builtin_convertvector(times, RealsForTimes);
 }
 
 constexpr int how_many(uint64_t lanes) { return __builtin_popcountll(lanes); }
 constexpr int lowest(uint64_t lanes) { return __builtin_ctzll(lanes); }
 
-HALTODE_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+HALTODE_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
 
-// Hides a pointer's value from the compiler, which then keeps it in one register.
-HALTODE_INLINE void keep_in_register(Vec*& pointer) { asm("" : "+r"(pointer)); }
+HALTODE_INLINE void store_unaligned(Real* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
+HALTODE_INLINE Vec load_unaligned(const Real* from) {
+  return *reinterpret_cast<const UnalignedVec*>(from);
+}
 
 // Swaps the off-diagonal blocks of size kHalf between two rows of a square of vectors.
 template <int kHalf, int... kLane>
@@ -91,7 +148,8 @@ template <int kHalf = kWidth / 2>
 HALTODE_INLINE void transpose(Vec (&square)[kWidth]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kWidth; ++i) {
-    if (!(i & kHalf)) swap_blocks<kHalf>(square[i], square[i | kHalf], std::make_integer_sequence<int, kWidth>{});
+    if (i & kHalf) continue;
+    swap_blocks<kHalf>(square[i], square[i | kHalf], std::make_integer_sequence<int, kWidth>{});
   }
   if constexpr (kHalf > 1) transpose<kHalf / 2>(square);
 }

@@ -1,141 +1,93 @@
-// The entry points on a GPU. Each takes one struct, which device.py mirrors field for field.
+// The entry points on a GPU, for one pass: HALTODE_TILE is its class. device.py launches them.
+//
+// A launch gives each worker a bounded number of turns, so that the host can answer Ctrl-C and no
+// display's watchdog ends it. A worker that has more to do is suspended, and the next launch
+// resumes it.
 #pragma once
 
-#include "../backward.h"
+#include "../continuous.h"
+#include "../discrete.h"
 #include "../forward.h"
 #include "../tangent.h"
 
-// Each is built apart from the others, by a line such as HALTODE_KERNEL(forward, ForwardLaunch).
-#define HALTODE_KERNEL(name, Fields) \
-  extern "C" __global__ void __launch_bounds__(kBlockThreads) haltode_##name(const Fields launch) { run_##name(launch); }
+// A worker between launches. The lasting part of its frame follows, after kSuspendedBytes.
+struct Suspended {
+  int64_t turns;  // that it has had, or -1 once it has finished
+  HALTODE_TILE tile;
+};
+static_assert(sizeof(Suspended) <= kSuspendedBytes);
 
-struct Launch {
-  Heap heap;
-  int64_t workers, shared_bytes;
+HALTODE_INLINE void begin(Tile&, const Launch&, int64_t) {}
 
-  int64_t worker() const { return kHelpers ? blockIdx.x : int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+HALTODE_INLINE void begin(BackwardTile& tile, const Launch& launch, int64_t worker) {
+  const int64_t rows = launch.arguments->solve.settings.batch - worker;
+  tile.share = {launch.order + worker, (rows + launch.workers - 1) / launch.workers,
+                launch.workers};
+  tile.gradient.sums = launch.sums + worker * launch.sum_count;
+}
 
-  // Has each worker call `work`, unless the launch will be repeated anyway. A leader's fast memory is
-  // its block's shared memory. That of a lone thread is so many bytes of local memory, which the
-  // hardware interleaves with its neighbours'.
-  template <size_t kLocalBytes = 0, class Work>
-  HALTODE_INLINE void run(Work work) const {
-#if HALTODE_HELPERS
-    if (threadIdx.x > 0) return help();
-    char *const fast = reinterpret_cast<char*>(shared_memory), *const end = fast + shared_bytes;
+template <class Kind>
+HALTODE_INLINE void take_turn(Kind& tile, const Launch& launch, int64_t worker, int64_t turn) {
+  if constexpr (__is_base_of(BackwardTile, Kind)) {
+    const int64_t in_round = turn - (launch.turns - launch.round);
+    tile.gradient.products = {launch.factors, in_round * launch.workers + worker};
+    tile.take_turn();
+  } else {
+    tile.take_turn(&launch.report->next_row);
+  }
+}
+
+// Gives the tile its frame, with the lasting entries of an earlier launch if there was one.
+HALTODE_INLINE void set_up(Frame& frame, Vec* memory, const Launch& launch, const Real* lasting) {
+  frame.entries = {memory, 1};
+  frame.pass = launch.arguments;
+  frame.entries.fill(frame.program().frame_size, 0);
+  frame.set_up();
+  if (!launch.resuming) return;
+  frame.bind(0, frame.rows[0]);
+  frame.entries.read_in(0, lasting, frame.program().lasting);
+}
+
+extern "C" __global__ void __launch_bounds__(HALTODE_BLOCK_THREADS)
+    haltode_pass(const Launch launch) {
+  const int64_t worker = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWorkerThreads;
+  if (worker >= launch.workers) return;
+  char* const place = launch.suspended + worker * launch.suspended_bytes;
+  Suspended& suspended = *reinterpret_cast<Suspended*>(place);
+  Real* const lasting = reinterpret_cast<Real*>(place + kSuspendedBytes);
+  int64_t turn = launch.resuming ? suspended.turns : 0;
+  if (turn < 0) return;
+
+  HALTODE_TILE tile{};
+  if (launch.resuming) {
+    tile = suspended.tile;
+  } else {
+    begin(tile, launch, worker);
+  }
+#if HALTODE_WORKER_THREADS == 1
+  Vec memory[HALTODE_FRAME_SIZE];
 #else
-    alignas(8) char fast[kLocalBytes + 1], *const end = fast + kLocalBytes;
+  Vec* const memory = shared_frame;
 #endif
-    memory_of_threads[threadIdx.x] = {heap, fast, end};
-    if (worker() < workers && !heap.exhausted()) work();
-    dismiss_helpers();
+  set_up(tile.frame, memory, launch, lasting);
+
+  const int64_t bytes = tile.bytes_in_a_turn();
+  for (; !tile.finished() && turn < launch.turns; ++turn) {
+    if (!tile.arena.reserve(launch, bytes)) break;
+    take_turn(tile, launch, worker, turn);
   }
-};
-
-template <class T>
-const T& root_of(const HeapHeader* header) {
-  return *static_cast<const T*>(header->root);
+  if (thread_of_worker() == 0) atomicMax((long long*)&launch.report->most_turns, (long long)turn);
+  put(suspended.turns, tile.finished() ? -1 : turn);
+  if (tile.finished()) return;
+  put(launch.report->unfinished, 1);
+  tile.frame.entries.write_out(0, lasting, tile.frame.program().lasting);
+  tile.frame.entries.data = nullptr;  // Storing a local array's address would keep it in memory.
+  put(suspended.tile, tile);
 }
 
-// One worker reads the program into a heap, once for each model.
-struct LoadLaunch : Launch {
-  const int32_t* code;
-  const double* literals;
-};
-
-HALTODE_INLINE void run_load(const LoadLaunch& launch) {
-  launch.run([&] { launch.heap.header->root = std::make_unique<Program>(Reader(launch.code), launch.literals).get(); });
-}
-
-// One worker sets up a solve in the heap that will hold its tape.
-struct PrepareLaunch : Launch {
-  const HeapHeader* program;
-  const double* method;
-  Settings settings;
-  ProblemArrays arrays;
-  Request request;
-  Schedule saved;
-};
-
-template <class T>
-T* entries_if(bool needed, int64_t count) {
-  return needed ? reinterpret_cast<T*>(take_from_heap(count * sizeof(T))) : nullptr;
-}
-
-HALTODE_INLINE void run_prepare(const PrepareLaunch& launch) {
-  launch.run([&] {
-    const Program& program = root_of<Program>(launch.program);
-    const Problem* problem = new (allocate(sizeof(Problem))) Problem{launch.settings, launch.arrays, program, Method(launch.method)};
-    const int64_t batch = problem->batch;
-    const Records records{entries_if<Path>(launch.request.record, batch),
-                          entries_if<Real>(launch.request.saved_time_gradients, batch * launch.saved.count * program.state_size),
-                          entries_if<const Reset*>(!program.events.empty(), batch)};
-    launch.heap.header->root = std::make_unique<Solve>(*problem, launch.request, launch.saved, records, kMostVectors).get();
-    launch.heap.header->fixed = launch.heap.header->working.value;
-  });
-}
-
-struct ForwardLaunch : Launch {
-  Outputs outputs;
-};
-
-HALTODE_INLINE void run_forward(const ForwardLaunch& launch) {
-  launch.run<sizeof(ForwardTile) + HALTODE_FORWARD_BYTES>([&] {
-    Arena arena;
-    std::make_unique<ForwardTile>(root_of<Solve>(launch.heap.header), arena, launch.outputs)->run(launch.heap.header->next_row, {});
-  });
-}
-
-// A worker for each row.
-struct ResetsLaunch : Launch {
-  int64_t most;
-  Real* times;
-  int64_t* events;
-};
-
-HALTODE_INLINE void run_resets(const ResetsLaunch& launch) {
-  launch.run([&] { root_of<Solve>(launch.heap.header).write_resets(launch.worker(), launch.most, launch.times, launch.events); });
-}
-
-// All that it writes to must start as zeros. Each worker has fixed rows and a gradient of its own in
-// the shared numbers, and the host adds those up, so the order of the sums is always the same.
-struct BackwardLaunch : Launch {
-  const HeapHeader* solve;
-  Results upstream;
-  Inputs gradients;
-  int64_t* status;
-  RowIntegral* integrals;
-  Real* row_gradients;
-  double* shared_gradients;  // (workers, shared_numbers)
-  int64_t shared_numbers;
-};
-
-HALTODE_INLINE void run_backward(const BackwardLaunch& launch) {
-  launch.run<sizeof(BackwardTile) + HALTODE_BACKWARD_BYTES>([&] {
-    const Solve& solve = root_of<Solve>(launch.solve);
-    const BackwardShared pass{solve, launch.upstream, launch.gradients, launch.status, launch.integrals, launch.row_gradients};
-    std::vector<int64_t> rows;
-    for (int64_t row = launch.worker(); row < solve.problem.batch; row += launch.workers) {
-      if (solve.paths[row].status <= kEvent) rows.push_back(row);
-      if (launch.gradients.saved) pass.differentiate_saved_times(row);
-    }
-    std::make_unique<BackwardTile>(pass, rows, launch.shared_gradients + launch.worker() * launch.shared_numbers)->run({});
-  });
-}
-
-// The results and the status must start as zeros.
-struct TangentLaunch : Launch {
-  const HeapHeader* solve;
-  Results results;
-  Inputs tangents;
-  int64_t* status;
-};
-
-HALTODE_INLINE void run_tangent(const TangentLaunch& launch) {
-  if constexpr (Model::kForwardMode) {
-    launch.run<sizeof(TangentTile) + HALTODE_BACKWARD_BYTES>([&] {
-      const TangentShared pass{root_of<Solve>(launch.solve), launch.tangents, launch.results, launch.status};
-      std::make_unique<TangentTile>(pass)->run(launch.heap.header->next_row, {});
-    });
-  }
+// A thread for each row.
+extern "C" __global__ void haltode_resets(const ResetsLaunch launch) {
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, first = row * launch.most;
+  if (row < launch.batch)
+    write_resets(launch.paths[row], launch.most, launch.times + first, launch.events + first);
 }

@@ -1,60 +1,34 @@
-// A GPU thread's memory. No kernel can ask for more, so each launch is given a heap. If that runs
-// out, the threads that need more end at once, and the host launches again with a larger one.
+// A GPU worker's memory for records. No kernel can ask for more, so each launch is given a heap. A
+// worker that finds no room in that is suspended, and the host resumes it with another.
 #pragma once
 
-// A worker runs the solver on a tile. It is any thread, or else the leader of a block that has helpers.
-#if HALTODE_HELPERS
-constexpr int kBlockThreads = kFirstHelper + kHelpers, kWorkersInABlock = 1;
-#else
-constexpr int kBlockThreads = 64, kWorkersInABlock = kBlockThreads;
-inline void dismiss_helpers() {}
-#endif
+#include "../lanes.h"
 
-// The start of a heap, which begins as zeros. heap.py reads the first three, to size the next heap.
-struct HeapHeader {
-  std::atomic<int64_t> used;     // bytes in all
-  std::atomic<int64_t> working;  // those of them that are working memory, and not the rows' records
-  int64_t fixed;                 // those of the working memory that all workers share
-  std::atomic<int64_t> next_row;
-  const void* root;  // what the heap was made for: the program, or the solve
-};
-
-struct Heap {
-  HeapHeader* header;
-  int64_t bytes;  // after the header
-
-  bool exhausted() const { return int64_t(header->used.value) > bytes; }
-};
-
-// A thread has no variables of its own outside a function, so each has an entry here.
-struct ThreadMemory {
-  Heap heap;
-  char *next, *end;  // of its fast memory
-};
-__shared__ ThreadMemory memory_of_threads[kWorkersInABlock];
-
-inline char* take_from_heap(size_t bytes) {
-  const Heap heap = memory_of_threads[threadIdx.x].heap;
-  const int64_t size = (bytes + 7) / 8 * 8, first = heap.header->used.fetch_add(size);
-  if (first + size > heap.bytes) dismiss_helpers(), exit_thread();
-  return reinterpret_cast<char*>(heap.header + 1) + first;
+// For a whole worker, which gets the counter's value before.
+HALTODE_INLINE int64_t fetch_add(int64_t* counter, int64_t count) {
+  using Word = unsigned long long;
+  const Word before = thread_of_worker() == 0 ? atomicAdd((Word*)counter, Word(count)) : 0;
+  return across_worker(before, [](Word a, Word b) { return a + b; });
 }
 
-// Working memory, which is the fast kind while that lasts.
-HALTODE_NOINLINE char* allocate(size_t bytes) {
-  ThreadMemory& own = memory_of_threads[threadIdx.x];
-  const ptrdiff_t size = (bytes + 7) / 8 * 8;
-  if (size <= own.end - own.next) return std::exchange(own.next, own.next + size);
-  own.heap.header->working.fetch_add(size);
-  return take_from_heap(size);
-}
+class Arena {
+ public:
+  // Makes room for a turn that takes at most so many bytes. False if the heap has none.
+  HALTODE_INLINE bool reserve(const Launch& launch, int64_t bytes) {
+    if (end_ - next_ >= bytes) return true;
+    const int64_t chunk = kTurnsInAChunk * bytes,
+                  first = fetch_add(&launch.report->heap_used, chunk);
+    put(launch.report->chunk_bytes, chunk);
+    if (first + chunk > launch.heap_bytes) return false;
+    next_ = launch.heap + first;
+    end_ = next_ + chunk;
+    return true;
+  }
 
-// Records outlive their thread, so they are always in the heap.
-struct Arena {
-  char* take(size_t bytes, size_t, size_t) { return take_from_heap(bytes); }
-};
+  // As on a CPU. One lane needs no spare bytes, and no more alignment than its records have.
+  char* take(size_t bytes, size_t, size_t, size_t) { return std::exchange(next_, next_ + bytes); }
 
-// A launch runs to its end.
-struct Deadline {
-  bool passed() { return false; }
+ private:
+  static constexpr int kTurnsInAChunk = 6;
+  char *next_ = nullptr, *end_ = nullptr;
 };

@@ -1,11 +1,11 @@
 // Products of a shared matrix with each lane's vector, and the gradient of that matrix.
 #pragma once
 
-#include "lanes.h"
+#include "../lanes.h"
 
 // A matrix is stored in panels of rows, each with its biases and then its columns, in the order in
-// which `multiply` reads them. AVX-512 has 32 registers, and the others 16. A warp has 32 threads.
-constexpr int kTallestPanel = kHelpers ? 32 : kVectorBytes == 64 ? 16 : 8;
+// which `multiply` reads them. AVX-512 has 32 registers, and the others 16.
+constexpr int kTallestPanel = kVectorBytes == 64 ? 16 : 8;
 
 constexpr int panel_height(int rows_left) {
   int height = kTallestPanel;
@@ -13,10 +13,21 @@ constexpr int panel_height(int rows_left) {
   return height;
 }
 
+// Puts a matrix's biases and columns into that order.
+template <class T>
+void sort_into_panels(const T* by_column, T* out, int rows, int columns) {
+  for (int first = 0, height; first < rows; first += height) {
+    height = panel_height(rows - first);
+    for (ptrdiff_t k = 0; k <= columns; ++k)
+      out = std::copy_n(by_column + k * rows + first, height, out);
+  }
+}
+
 // One panel times one vector of lanes. A short panel splits its sums by column, so that enough of
 // them are in flight. `step` is the distance between entries.
 template <int kRows>
-HALTODE_INLINE void multiply_panel(const Real* w, const Vec* x, Vec* out, int columns, ptrdiff_t step) {
+HALTODE_INLINE void multiply_panel(const Real* w, const Vec* x, Vec* out, int columns,
+                                   ptrdiff_t step) {
   constexpr int kSplit = std::max(1, 8 / kRows);
   Vec sums[kSplit][kRows] = {};
 #pragma GCC unroll 16
@@ -25,7 +36,8 @@ HALTODE_INLINE void multiply_panel(const Real* w, const Vec* x, Vec* out, int co
   auto add_column = [&](Vec(&part)[kRows]) __attribute__((always_inline)) {
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) part[r] += w[r] * *x;
-    w += kRows, x += step;
+    w += kRows;
+    x += step;
   };
   for (; columns >= kSplit; columns -= kSplit) {
 #pragma GCC unroll 8
@@ -36,14 +48,16 @@ HALTODE_INLINE void multiply_panel(const Real* w, const Vec* x, Vec* out, int co
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
     for (int s = 1; s < kSplit; ++s) sums[0][r] += sums[s][r];
-    *out = sums[0][r], out += step;
-    keep_in_register(out);  // Otherwise every row's address is worked out beforehand, and spilled.
+    *out = sums[0][r];
+    out += step;
+    asm("" : "+r"(out));  // Otherwise every row's address is worked out beforehand, and spilled.
   }
 }
 
-// One of the tallest panels times two vectors, half of its rows at a time. That takes fewer loads for
-// each product, and the sums are in the same order as in `multiply_panel`.
-HALTODE_INLINE void multiply_pair(const Real* panel, const Vec* x, Vec* out, int columns, ptrdiff_t step) {
+// One of the tallest panels times two vectors, half of its rows at a time. That takes fewer loads
+// for each product, and the sums are in the same order as in `multiply_panel`.
+HALTODE_INLINE void multiply_pair(const Real* panel, const Vec* x, Vec* out, int columns,
+                                  ptrdiff_t step) {
   constexpr int kRows = kTallestPanel / 2;
   for (const Real* half = panel; half < panel + kTallestPanel; half += kRows) {
     Vec sums[kRows][2];
@@ -53,20 +67,28 @@ HALTODE_INLINE void multiply_pair(const Real* panel, const Vec* x, Vec* out, int
 #pragma GCC unroll 2
     for (const Vec* pair = x; w != end; w += kTallestPanel, pair += step) {
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) sums[r][0] += w[r] * pair[0], sums[r][1] += w[r] * pair[1];
+      for (int r = 0; r < kRows; ++r) {
+        sums[r][0] += w[r] * pair[0];
+        sums[r][1] += w[r] * pair[1];
+      }
     }
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r, out += step) out[0] = sums[r][0], out[1] = sums[r][1];
+    for (int r = 0; r < kRows; ++r, out += step) {
+      out[0] = sums[r][0];
+      out[1] = sums[r][1];
+    }
   }
 }
 
-// `kPanels` of the tallest panels times one lane, with the rows along the vectors. Each sum is taken
-// in the same order as in `multiply_panel`, so the result has the same bits.
+// `kPanels` of the tallest panels times one lane, with the rows along the vectors. Each sum is
+// taken in the same order as in `multiply_panel`, so the result has the same bits.
 template <int kPanels>
 HALTODE_INLINE void multiply_lane(const Real* w, Entries x, Entries out, int columns, int lane) {
   constexpr int kHeight = kTallestPanel / kWidth, kSums = kPanels * kHeight;
   const Vec* column = reinterpret_cast<const Vec*>(w);
-  auto place = [panel = kHeight * (columns + ptrdiff_t{1})](int s) { return s / kHeight * panel + s % kHeight; };
+  auto place = [panel = kHeight * (columns + ptrdiff_t{1})](int s) {
+    return s / kHeight * panel + s % kHeight;
+  };
   Vec sums[kSums];
   for (int s = 0; s < kSums; ++s) sums[s] = column[place(s)];
   for (int k = 0; k < columns; ++k) {
@@ -75,59 +97,50 @@ HALTODE_INLINE void multiply_lane(const Real* w, Entries x, Entries out, int col
   }
   Real results[kSums * kWidth];
   std::memcpy(results, sums, sizeof sums);
-  out.set_lane(lane, results, kSums * kWidth);
+  out.read_in(lane, results, kSums * kWidth);
 }
 
 // Only the results of the `lanes` are sure to be written.
 template <int kRows = kTallestPanel>
-HALTODE_NOINLINE void multiply(const Real* w, Entries x, Entries out, int rows, int columns, Lanes lanes) {
+HALTODE_NOINLINE void multiply(const Real* w, Entries x, Entries out, int rows, int columns,
+                               Lanes lanes) {
   const int panels = rows / kRows;
   const ptrdiff_t panel = kRows * (columns + ptrdiff_t{1});
-  const int few = panels >= 4 && columns >= 16 ? kWidth / 2 : kWidth / 8;  // So many lanes are quicker one by one.
-  auto count = [&](int v) { return v < x.vectors ? how_many(in_vector(lanes, v)) : 0; };
-  for (int v = 0; panels > 0 && v < x.vectors; ++v) {
-    if (kWidth > 1 && kRows == kTallestPanel && count(v) > few && count(v + 1) > few) {
-      for (int p = 0; p < panels; ++p) multiply_pair(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.vectors);
+  const int few = panels >= 4 && columns >= 16
+                      ? kWidth / 2
+                      : kWidth / 8;  // So many lanes are quicker one by one.
+  auto count = [&](int v) { return v < x.stride ? how_many(in_vector(lanes, v)) : 0; };
+  for (int v = 0; panels > 0 && v < x.stride; ++v) {
+    if (kRows == kTallestPanel && count(v) > few && count(v + 1) > few) {
+      for (int p = 0; p < panels; ++p)
+        multiply_pair(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.stride);
       ++v;
-    } else if (kWidth > 1 && kRows == kTallestPanel && count(v) <= few) {
+    } else if (kRows == kTallestPanel && count(v) <= few) {
       for (int lane : each(in_vector(lanes, v) << v * kWidth)) {
         int p = 0;
-        for (; p + 4 <= panels; p += 4) multiply_lane<4>(w + p * panel, x, out.from(p * kRows), columns, lane);
-        for (; p < panels; ++p) multiply_lane<1>(w + p * panel, x, out.from(p * kRows), columns, lane);
+        for (; p + 4 <= panels; p += 4)
+          multiply_lane<4>(w + p * panel, x, out.from(p * kRows), columns, lane);
+        for (; p < panels; ++p)
+          multiply_lane<1>(w + p * panel, x, out.from(p * kRows), columns, lane);
       }
     } else if (count(v) > 0) {
-      for (int p = 0; p < panels; ++p) multiply_panel<kRows>(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.vectors);
+      for (int p = 0; p < panels; ++p)
+        multiply_panel<kRows>(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.stride);
     }
   }
   if constexpr (kRows > 1) {
-    if (rows % kRows) multiply<kRows / 2>(w + panels * panel, x, out.from(panels * kRows), rows % kRows, columns, lanes);
+    if (rows % kRows)
+      multiply<kRows / 2>(w + panels * panel, x, out.from(panels * kRows), rows % kRows, columns,
+                          lanes);
   }
-}
-
-// The same for a block of threads. Each takes one row through all the lanes, and so loads a weight once.
-HALTODE_NOINLINE inline void multiply_by_rows(const Real* w, Entries x, Entries out, int rows, int columns) {
-  parallel_for(0, rows, [=](int first, int end) {
-    for (int row = first; row < end; ++row) {
-      int top = row / kTallestPanel * kTallestPanel, height;
-      while (row >= top + (height = panel_height(rows - top))) top += height;
-      const Real* weight = w + top * (columns + ptrdiff_t{1}) + row - top;
-      Vec sums[kMostVectors];
-      std::fill_n(sums, kMostVectors, splat(*weight));
-      for (int k = 0; k < columns; ++k) {
-        weight += height;
-        for (int v = 0; v < kMostVectors; ++v) sums[v] += *weight * x[k][v];
-      }
-      std::copy_n(sums, kMostVectors, out[row]);
-    }
-  });
 }
 
 // A sum of outer products over points: C[r][j] += the sum over p of A[r][p] B[p][j].
 struct OuterSum {
   Vec* c;         // (rows, width)
-  const Real* a;  // (blocks, rows, lanes)
+  const Real* a;  // (blocks, block_rows, lanes), of which each block has `rows` in use
   const Vec* b;   // (blocks, lanes, width)
-  int rows, width, lanes, blocks;
+  int rows, width, lanes, blocks, block_rows;
   Lanes wanted;  // A point is one of these lanes in some block.
 
   // A tile of kRows x kVectors sums stays in registers while the points go by.
@@ -143,7 +156,7 @@ struct OuterSum {
     };
     const ptrdiff_t stride = lanes, step = width;
     for (ptrdiff_t block = 0; block < blocks; ++block) {
-      const Real* lefts = a + (block * rows + row) * stride;
+      const Real* lefts = a + (block * block_rows + row) * stride;
       const Vec* rights = b + block * stride * step + column;
       for (int lane : each(wanted)) {
         const Real* left = lefts + lane;
@@ -155,7 +168,7 @@ struct OuterSum {
     each_sum([&](Vec& sum, int r, int v) { corner[r * step + v] += sum; });
   }
 
-  template <int kVectors = (kVectorBytes == 64 ? 4 : kWidth > 1 ? 2 : 1)>
+  template <int kVectors = (kVectorBytes == 64 ? 4 : 2)>
   HALTODE_NOINLINE void add(int column = 0) const {
     constexpr int kRows = kVectors == 1 ? 8 : 6;
     for (; column + kVectors <= width; column += kVectors) {
@@ -166,16 +179,5 @@ struct OuterSum {
       if (row < rows) add_tile<1, kVectors>(row, column);
     }
     if constexpr (kVectors > 1) add<kVectors / 2>(column);
-  }
-
-  // The same for a block of threads, each of which takes four rows of a column.
-  HALTODE_NOINLINE void add_by_columns() const {
-    parallel_for(0, (rows + 3) / 4 * width, [*this](int first, int end) {
-      for (int i = first; i < end; ++i) {
-        int row = i / width * 4;
-        if (row + 4 <= rows) add_tile<4, 1>(row, i % width);
-        else while (row < rows) add_tile<1, 1>(row++, i % width);
-      }
-    });
   }
 };

@@ -1,0 +1,176 @@
+// Running a routine from its instructions. An instruction covers a run of entries in all of a
+// tile's vectors, over which the cost of decoding it is spread.
+#pragma once
+
+#include "instructions.h"
+
+// out = expression(a, b, c), for each of `count` entries.
+template <Expression expression>
+HALTODE_INLINE void apply(Vec* e, const Instruction& i, ptrdiff_t vectors) {
+  const ptrdiff_t first = thread_of_worker();
+  Vec* out = e + (i.out.first + first * i.out.step) * vectors;
+  const Vec* a = e + (i.a.first + first * i.a.step) * vectors;
+  const Vec* b = e + (i.b.first + first * i.b.step) * vectors;
+  const Vec* c = e + (i.c.first + first * i.c.step) * vectors;
+  const ptrdiff_t stride = vectors * kWorkerThreads;
+  for (int left = i.count - first; left > 0; left -= kWorkerThreads) {
+    for (int v = 0; v < vectors; ++v) out[v] = expression(a[v], b[v], c[v]);
+    out += i.out.step * stride;
+    a += i.a.step * stride;
+    b += i.b.step * stride;
+    c += i.c.step * stride;
+  }
+}
+
+template <Expression expression>
+HALTODE_NOINLINE void apply_long(Entries entries, const Instruction i) {
+  apply<expression>(entries.data, i, entries.vectors());
+}
+
+// out = a + b * (a sum of runs with constant weights), where b is one entry. The list c has, as a
+// `Binding`, each run's first entry and the place of its weight.
+template <int kVectors, int kEntries>
+HALTODE_INLINE void combine(const Frame& frame, const Instruction& i, ptrdiff_t k) {
+  constexpr int kSums = kVectors * kEntries;
+  Vec* const e = frame.entries.data;
+  const Items<Binding> terms = frame.items<Binding>({i.c.first, i.c.step});
+  const Real* const weights = frame.pass->code.constants;
+  Vec sums[kSums] = {};
+  for (int term = 0; term < terms.count; ++term) {
+    const Vec* run = e + (terms[term].entry + k) * kVectors;
+    const Vec weight = splat(weights[terms[term].index]);
+#pragma GCC unroll 8
+    for (int s = 0; s < kSums; ++s) sums[s] += weight * run[s];
+  }
+  const Vec* const scale = e + ptrdiff_t{i.b.first} * kVectors;
+#pragma GCC unroll 8
+  for (int entry = 0; entry < kEntries; ++entry) {
+    const Vec* base = e + (i.a.first + (k + entry) * i.a.step) * kVectors;
+    Vec* out = e + (i.out.first + (k + entry) * i.out.step) * kVectors;
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) out[v] = scale[v] * sums[entry * kVectors + v] + base[v];
+  }
+}
+
+// out = a polynomial at b, which is one entry. Its c.first coefficients lie together, from a on.
+template <int kVectors, int kEntries>
+HALTODE_INLINE void polynomial(const Frame& frame, const Instruction& i, ptrdiff_t k) {
+  constexpr int kSums = kVectors * kEntries;
+  Vec* const e = frame.entries.data;
+  const ptrdiff_t step = ptrdiff_t{i.a.step} * kVectors;
+  const Vec* const first = e + i.a.first * ptrdiff_t{kVectors} + k * step;
+  const Vec* coefficient = first + (i.c.first - 1) * kVectors;
+  Vec theta[kVectors], sums[kSums];
+#pragma GCC unroll 8
+  for (int v = 0; v < kVectors; ++v) theta[v] = e[i.b.first * ptrdiff_t{kVectors} + v];
+#pragma GCC unroll 8
+  for (int s = 0; s < kSums; ++s) sums[s] = coefficient[s / kVectors * step + s % kVectors];
+  while (coefficient != first) {
+    coefficient -= kVectors;
+#pragma GCC unroll 8
+    for (int s = 0; s < kSums; ++s) {
+      sums[s] = sums[s] * theta[s % kVectors] + coefficient[s / kVectors * step + s % kVectors];
+    }
+  }
+#pragma GCC unroll 8
+  for (int s = 0; s < kSums; ++s) {
+    e[(i.out.first + (k + s / kVectors) * i.out.step) * kVectors + s % kVectors] = sums[s];
+  }
+}
+
+// Calls `work(rows, n)`. A small square system gets its size as a constant, which unrolls the
+// loops.
+template <class Work>
+HALTODE_INLINE void with_sizes(const Instruction& i, Work work) {
+  switch (i.count == i.b.first ? i.count : 0) {
+    case 2:
+      return work(2, 2);
+    case 3:
+      return work(3, 3);
+    case 4:
+      return work(4, 4);
+    default:
+      return work(i.count, i.b.first);
+  }
+}
+
+// These two take a matrix of `count` rows and b.first columns: the first at `out`, the second at a.
+template <bool kComplex>
+HALTODE_NOINLINE void factor(Entries entries, const Instruction i) {
+  with_sizes(i, [&](int rows, int n) __attribute__((always_inline)) {
+    factor<kComplex>(entries.from(i.out.first), rows, n);
+  });
+}
+
+template <bool kComplex>
+HALTODE_NOINLINE void solve(Entries entries, const Instruction i) {
+  with_sizes(i, [&](int rows, int n) __attribute__((always_inline)) {
+    solve<kComplex>(entries.from(i.out.first), entries.from(i.a.first), rows, n);
+  });
+}
+
+template <int kVectors>
+__attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes lanes) {
+  // So many entries have eight vectors, which is enough sums to keep the processor busy.
+  constexpr int kBlock = kWidth > 1 ? 8 / kVectors : 1;
+  const List list = frame.items<List>(frame.program().routines)[routine];
+  const Instruction* next = frame.items<Instruction>(list).first;
+  const Entries entries = frame.entries;
+  for (const Instruction* const end = next + list.count; next != end; ++next) {
+    const Instruction& i = *next;
+    sync_worker();
+    switch (Operation(i.operation)) {
+#define HALTODE_SHORT(name, expression)          \
+  case Operation::name:                          \
+    apply<op_##name>(entries.data, i, kVectors); \
+    break;
+#define HALTODE_LONG(name, expression) \
+  case Operation::name:                \
+    apply_long<op_##name>(entries, i); \
+    break;
+#define HALTODE_REDUCTION(name, expression)                               \
+  case Operation::name:                                                   \
+    reduce<kVectors, Operation::name, op_##name>(frame, entries.data, i); \
+    break;
+#define HALTODE_IN_BLOCKS(name)                                                                   \
+  case Operation::name: {                                                                         \
+    int k = thread_of_worker();                                                                   \
+    for (; kBlock > 1 && k + kBlock <= i.count; k += kBlock) name<kVectors, kBlock>(frame, i, k); \
+    for (; k < i.count; k += kWorkerThreads) name<kVectors, 1>(frame, i, k);                      \
+    break;                                                                                        \
+  }
+      HALTODE_SHORT_OPERATIONS(HALTODE_SHORT)
+      HALTODE_LONG_OPERATIONS(HALTODE_LONG)
+      HALTODE_REDUCTIONS(HALTODE_REDUCTION)
+      HALTODE_IN_BLOCKS(combine)
+      HALTODE_IN_BLOCKS(polynomial)
+      case Operation::linear:
+        linear(frame, entries, i, lanes);
+        break;
+      case Operation::lookup:
+        lookup(frame, entries, i, lanes);
+        break;
+      case Operation::knot:
+        knot(frame, entries, i, lanes);
+        break;
+      case Operation::factor:
+        factor<false>(entries, i);
+        break;
+      case Operation::factor_complex:
+        factor<true>(entries, i);
+        break;
+      case Operation::solve:
+        solve<false>(entries, i);
+        break;
+      case Operation::solve_complex:
+        solve<true>(entries, i);
+        break;
+      case Operation::call:
+        interpret<kVectors>(frame, i.a.first, lanes);
+        break;
+      default:
+        __builtin_unreachable();
+    }
+  }
+  sync_worker();
+}

@@ -1,0 +1,221 @@
+"""What the programs of all the passes are made of: a frame's slots, and functions placed in it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from haltode.core.tableaus import TABLEAUS
+from haltode.solvers.fused import interface
+from haltode.solvers.fused.program import functions
+from haltode.solvers.fused.program.builder import Array, Builder, Lifetime
+from haltode.solvers.fused.program.encoding import WIDEST_VECTOR, EncodedProgram, Encoder
+from haltode.solvers.fused.program.instructions import Instruction, Run, moved
+from haltode.solvers.fused.program.model import TracedModel
+from haltode.solvers.fused.program.schedule import INPUTS, RESULT, WORK, Schedule, Section
+
+FIELD, EVENTS, FIRST_CHANGE = map(interface.constant, ("field", "events", "first_change"))
+_MOST_INLINED = 64  # operations on single numbers
+_LASTING = {"state", "slope", "least_scale", "earliest", "latest", "sides", "surface_offset"}
+_LASTING |= {"integrand_at_start", "shift_gradient"}
+
+
+class Recipe(NamedTuple):
+    """What a program depends on, beside the traced model."""
+
+    method: str
+    adjoint: str
+    dtype: torch.dtype
+    atol_count: int  # 1, or the size of the state
+    threshold_column: int  # or −1
+
+    @property
+    def implicit(self) -> bool:
+        return self.method not in TABLEAUS
+
+    @property
+    def discrete(self) -> bool:
+        return self.adjoint == "backprop"
+
+    @property
+    def dense_terms(self) -> int:
+        return 4 if self.implicit else 1 + len(TABLEAUS[self.method].dense)
+
+
+class Frame(Builder):
+    """Each slot of `csrc/interface.h` is an attribute, such as `next_state` for `kNextState`."""
+
+    def __init__(self, model: TracedModel, recipe: Recipe) -> None:
+        super().__init__()
+        self.model, self.recipe, self.limits = model, recipe, torch.finfo(recipe.dtype)
+        self.size, self.x_size, self.terms = model.size, model.x_size, recipe.dense_terms
+        self.header = interface.Program()
+        self.encoder = Encoder()
+        self.shared_bindings: list[tuple[int, int]] = []
+        self.row_bindings: list[tuple[int, int]] = []
+        self.reads_time = model.build_once(functions.value, FIELD).reads_time
+        self._slots: dict[str, Array] = {}
+        events, point = len(model.events), self.size + 1
+        self._lengths = dict.fromkeys(
+            ("state", "slope", "next_state", "next_slope", "velocity"), self.size
+        )
+        self._lengths |= dict.fromkeys(("point", "event_gradient", "surface_offset"), point)
+        self._lengths |= dict.fromkeys(("cotangent", "result"), max(point, events))
+        self._lengths |= {"atol": recipe.atol_count, "dense_gradient": self.terms * self.size}
+        self._lengths["sides"] = interface.constant("side_fields") * events
+        self._lengths["samples"] = (interface.constant("cells") + 1) * events
+        self._lengths["events_at_end"] = events
+
+    def __getattr__(self, name: str) -> Array:
+        return self.slot(name, self._lengths.get(name, 1))
+
+    def slot(self, name: str, length: int, is_record: bool = False) -> Array:
+        if name not in self._slots:
+            interface.constant(name)
+            # The control flow reads a record into the frame in whole vectors.
+            room = -(-length // WIDEST_VECTOR) * WIDEST_VECTOR if is_record else length
+            lifetime = Lifetime.LASTING if name in _LASTING else Lifetime.VISIBLE
+            self._slots[name] = self.new(room, lifetime)[:length]
+        return self._slots[name]
+
+    def alias(self, name: str, array: Array) -> None:
+        self._slots[name] = array
+
+    def set_time(self, c: float | Array) -> None:
+        """Give the field the time at this fraction of the step."""
+        if not self.reads_time:
+            return
+        if isinstance(c, Array) or 0 < c < 1:
+            self.confine_time(self.step.multiply_add(c, self.time_rest) + self.time)
+        else:
+            self.confine_time(self.last_time if c else self.first_time)
+
+    def confine_time(self, t: Array) -> None:
+        self.point_time.assign(t.at_least(self.earliest).at_most(self.latest))
+
+    def derivative(self, polynomials: Array) -> Array:
+        """In θ, at the frame's `theta`."""
+        terms = self.terms
+        slope = polynomials[terms - 1 :: terms] * (terms - 1.0)
+        for power in range(terms - 2, 0, -1):
+            slope = slope.multiply_add(self.theta, polynomials[power::terms] * float(power))
+        return slope
+
+    def add_changes(self, write: Callable[[int], None]) -> None:
+        """A routine for each reset and each impulse, written by `write(its function)`."""
+        numbers = range(FIRST_CHANGE, len(self.model.functions))
+        self.header.change_routines = self.add_routines(numbers, write)
+
+    def encode(self, terms: Sequence[Any] = ()) -> EncodedProgram:
+        """`terms` has the `Terms` of each function, in a pass that has any."""
+        # The control flow may write to a slot that no routine reads.
+        unused = self.new(max(self.size + 1, len(self.model.events)), Lifetime.VISIBLE)
+        starts, ends = self.lay_out()
+        header, encoder, model, recipe = self.header, self.encoder, self.model, self.recipe
+        header.slots[:] = [moved(unused.run.first, starts)] * len(header.slots)
+        for name, array in self._slots.items():
+            header.slots[interface.constant(name)] = moved(array.run.first, starts)
+        header.frame_size = ends[Lifetime.TEMPORARY] + WIDEST_VECTOR
+        header.lasting = ends[Lifetime.LASTING]
+        header.state_size, header.x_size, header.dense_terms = self.size, self.x_size, self.terms
+        header.part_sizes, header.events = map(encoder.listed, (model.part_sizes, model.events))
+        header.row_columns = sum(functions.sizes_of(model.row_data))
+        header.functions, header.reads_time = len(model.functions), self.reads_time
+        header.threshold_column, header.discrete = recipe.threshold_column, recipe.discrete
+        header.atol_count = len(self._slots.get("atol", ()))
+
+        def bindings(pairs: Any) -> Any:
+            return encoder.listed((moved(entry, starts), index) for entry, index in pairs)
+
+        header.shared_bindings = bindings(self.shared_bindings)
+        header.row_bindings = bindings(self.row_bindings)
+        header.constant_bindings = bindings(
+            (entry, encoder.place_of([value])) for entry, value in self.constants.items()
+        )
+        # The sums for the matrices come last, since a GPU's workers have none.
+        targets = [np.zeros(0, np.int32)]
+        structs = [own.encode(starts, targets) for own in terms]
+        products = [
+            own.encode_products(struct, targets) for own, struct in zip(terms, structs, strict=True)
+        ]
+        header.terms = encoder.listed(structs)
+
+        placed = [[x.moved(starts) for x in routine] for routine in self.routines]
+        routines = [[(x, encoder.instruction(x)) for x in routine] for routine in placed]
+        lists = [encoder.listed(integers for _, integers in routine) for routine in routines]
+        header.routines = encoder.listed(lists)
+        integers, constants, weights = encoder.finish(header)
+        return EncodedProgram(
+            header,
+            integers,
+            constants,
+            weights,
+            targets=np.concatenate(targets, dtype=np.int32),
+            terms=list(zip(structs, products, strict=True)),
+            routines=routines,
+            literals={moved(entry, starts): value for entry, value in self.constants.items()},
+            visible=ends[Lifetime.VISIBLE],
+        )
+
+
+class Function:
+    """A schedule in a frame. It reads `point`, `point_time` and `cotangent`.
+
+    A small one is written out wherever it runs, and a large one is called.
+    """
+
+    def __init__(self, frame: Frame, schedule: Schedule) -> None:
+        self.frame, self.schedule = frame, schedule
+        arrays = {WORK: frame.new(schedule.size, Lifetime.INTERNAL), RESULT: frame.result}
+        inputs = frame.point, frame.point_time, frame.cotangent
+        arrays |= dict(zip(INPUTS.values(), inputs, strict=True))
+        self._starts = {space: array.run.first for space, array in arrays.items()}
+        self.terms = [moved(entry, self._starts) for entry in schedule.terms]
+        self._routines: dict[Section, int] = {}
+        work = (
+            x.length * (1 + _MOST_INLINED * (x.operation == "linear"))
+            for section in schedule.sections[1:]
+            for x in section
+        )
+        self._inlined = sum(work) <= _MOST_INLINED
+
+        graph = frame.model.graph
+        for entry, index in schedule.shared:
+            entry = moved(entry, self._starts)
+            if index == 0 or index >= graph.first_literal:
+                frame.constants[entry] = (
+                    graph.literals[index - graph.first_literal] if index else 0.0
+                )
+            else:
+                frame.shared_bindings.append((entry, index))
+        frame.row_bindings += [(moved(entry, self._starts), i) for entry, i in schedule.row_data]
+        with frame.routine("set_up"):
+            self._write(Section.SETUP)
+
+    def run(self, *sections: Section, out: Array | None = None) -> None:
+        """The results go to `out`, or else to the frame's `result`."""
+        frame = self.frame
+        if self._inlined:
+            for section in sections:
+                self._write(section, out)
+            return
+        for section in filter(self.schedule.sections.__getitem__, sections):
+            if section not in self._routines:
+                self._routines[section] = frame.add_routines([section], self._write)
+            frame.add(Instruction("call", Run(0, 0), (), self._routines[section]))
+        if out is not None:
+            out.assign(frame.result[: len(out)])
+
+    def _write(self, section: Section, out: Array | None = None) -> None:
+        starts = self._starts if out is None else self._starts | {RESULT: out.run.first}
+        for instruction in self.schedule.sections[section]:
+            self.frame.add(instruction.moved(starts))
+
+
+def value(frame: Frame, function: int) -> Function:
+    return Function(frame, frame.model.build_once(functions.value, function))
+
+
+def pullback(frame: Frame, function: int, in_time: bool) -> Function:
+    return Function(frame, frame.model.build_once(functions.pullback, function, in_time)[0])

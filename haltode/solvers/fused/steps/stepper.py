@@ -1,0 +1,146 @@
+"""One attempt at a step, its error and its dense output, for any equation that a pass solves.
+
+The `batched` engine's stepper gives the reasons for the estimates of the error.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltode.core.tableaus import Tableau
+from haltode.solvers.fused.program.builder import Array, combine
+from haltode.solvers.fused.steps.frame import Frame
+
+
+class Equation(Protocol):
+    """y, its adjoint or its tangent, as the solution of an ODE."""
+
+    size: int  # of what is solved for
+    sign: int  # −1 if that is the negative of its derivative
+    stage_state: Array  # where a stage's x is to be put
+
+    def evaluate(self, c: float, same_time: bool, out: Array) -> None:
+        """The derivative at the fraction `c` of the step. `same_time` if the last had it too."""
+
+    def jacobian(self, out: Array) -> None:
+        """Its Jacobian in x at the step's start, row by row."""
+
+    def begin_attempt(self) -> "Tolerance": ...
+
+
+class Tolerance(NamedTuple):
+    """An entry may be off by atol + rtol · |y|."""
+
+    rtol: Array
+    atol: Array
+
+
+class Stepper(ABC):
+    """Its last stage is the derivative at the step's end, and so the first of the next."""
+
+    order: int
+    adaptive: bool
+    dense: NDArray[np.float64]  # as `Tableau.dense`
+
+    def __init__(self, frame: Frame, equation: Equation, stages: int) -> None:
+        self.frame, self.equation, size = frame, equation, equation.size
+        self.y, self.y1 = frame.state[:size], frame.next_state[:size]
+        self.inner_stages = frame.new((stages - 2) * size)
+        inner = self.inner_stages.split(stages - 2) if stages > 2 else []
+        self.k = [frame.slope[:size], *inner, frame.next_slope[:size]]
+        frame.header.evaluations = stages - 1
+
+    @abstractmethod
+    def write_attempt(self) -> None:
+        """The routines that take a step from `y` to `y1`, and set the error and the factor."""
+
+    def write_advance(self) -> None:
+        frame = self.frame
+        with frame.routine("advance"):
+            self.y.assign(frame.mask.choose(self.y1, self.y))
+            self.k[0].assign(frame.mask.choose(self.k[-1], self.k[0]))
+
+    def increment(self, weights: Iterable[float], part: slice, from_y: bool) -> Array:
+        """h Σ weight · stage for some of the entries, perhaps added to y."""
+        signed = (self.equation.sign * weight for weight in weights)
+        stages = [k[part] for k in self.k]
+        return combine(signed, stages, self.frame.step, self.y[part] if from_y else 0.0)
+
+    def at(self, theta: float) -> Array:
+        """The dense output at a fraction of the step that is known beforehand."""
+        powers = theta ** np.arange(1, len(self.dense) + 1)
+        return self.increment(powers @ self.dense, slice(None), from_y=True)
+
+    def write_dense(self, out: Array, part: slice = slice(None)) -> None:
+        """The polynomials of some of the entries, to their own places in `out`."""
+        terms = self.frame.terms
+        out[::terms][part].assign(self.y[part])
+        for power, weights in enumerate(self.dense, 1):
+            out[power::terms][part].assign(self.increment(weights, part, from_y=False))
+
+    def stage(
+        self, number: int, c: NDArray[np.float64], weights: Iterable[float], same_time: bool
+    ) -> None:
+        x, state = slice(self.frame.x_size), self.equation.stage_state
+        if number == len(self.k) - 1:
+            self.y1.assign(self.increment(weights, slice(None), from_y=True))
+            state.assign(self.y1[x])
+        else:
+            state.assign(self.increment(weights, x, from_y=True))
+        self.equation.evaluate(float(c[number]), same_time, self.k[number])
+
+    def in_tolerances(self, size: Array | float, allowed: Array) -> Array:
+        """size / allowed, weighted so that each tensor of a state is held to the tolerance."""
+        model = self.frame.model
+        # A tolerance can be so near to zero that this overflows, and zero times it must stay zero.
+        units = size / allowed
+        if len(model.state_sizes) > 1:
+            sizes = [*model.state_sizes, *model.quadrature_sizes]
+            for first, end in pairwise(accumulate(sizes, initial=0)):
+                if len(part := units[first:end]):
+                    part.assign(part * math.sqrt(model.size / (end - first)))
+        return units.at_most(self.frame.limits.max)
+
+    def allowed_error(self, tolerance: Tolerance) -> Array:
+        return self.y.larger_magnitude(self.y1).multiply_add(tolerance.rtol, tolerance.atol)
+
+    def control(self, error: Array) -> None:
+        """Given the mean square of the error, choose the next step. NaN shrinks it most."""
+        frame = self.frame
+        frame.error.assign(error)
+        factor = frame.error.log().multiply_add(-0.5 / self.order, math.log(0.9)).exp()
+        frame.factor.assign(frame.constant(0.2).at_least(factor).at_most(10.0))
+
+
+class ExplicitStepper(Stepper):
+    def __init__(self, frame: Frame, equation: Equation, tableau: Tableau) -> None:
+        super().__init__(frame, equation, tableau.stages)
+        self.tableau, self.order, self.dense = tableau, tableau.order, tableau.dense
+        self.adaptive = frame.header.adaptive = tableau.adaptive
+
+    def write_attempt(self) -> None:
+        frame, c = self.frame, self.tableau.nodes
+        with frame.routine("attempt"):
+            tolerance = self.equation.begin_attempt()
+            for i in range(1, len(c)):
+                self.stage(i, c, self.tableau.matrix[i], same_time=i > 1 and c[i] == c[i - 1])
+            nan = self.y1.nan_unless_finite()
+            if self.adaptive:
+                self.control(self._squared_error(tolerance).multiply_add(1 / frame.size, nan))
+            else:
+                frame.error.assign(self.k[-1].nan_unless_finite(nan))
+
+    def _squared_error(self, tolerance: Tolerance) -> Array:
+        """The embedded estimate, or what the null rules make of it if that is more."""
+        unit = self.in_tolerances(self.frame.step.abs(), self.allowed_error(tolerance))
+        embedded = combine(self.tableau.error or (), self.k).reduce("sum_of_squares", unit)
+        null = self.frame.constant(0.0)
+        for rule in self.tableau.null_rules:
+            null = combine(rule, self.k).reduce("sum_of_squares", unit, null)
+        change = (self.k[-1] - self.k[0]).reduce("sum_of_squares", unit)
+        return embedded.maximum(null * self.frame.constant(1.0).at_most(null / change))

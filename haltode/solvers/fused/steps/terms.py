@@ -1,0 +1,142 @@
+"""A pullback's gradient in the parameters, set aside for `csrc/terms.h` to add up."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltode.core.quadrature import random_direction
+from haltode.solvers.fused import interface
+from haltode.solvers.fused.program import functions
+from haltode.solvers.fused.program.builder import Array, Lifetime, combine
+from haltode.solvers.fused.program.instructions import Run, moved
+from haltode.solvers.fused.program.schedule import Section
+from haltode.solvers.fused.steps.frame import EVENTS, FIRST_CHANGE, Frame, pullback
+
+_SHORTEST_PROJECTED = 4
+
+
+class Terms:
+    """A function's pullback, with room for the terms of so many points."""
+
+    def __init__(self, frame: Frame, function: int, in_time: bool, points: int = 1) -> None:
+        self.frame, self.points = frame, points
+        self.pullback = pullback(frame, function, in_time)
+        self._of = of = frame.model.build_once(functions.pullback, function, in_time)[1]
+        sizes = [len(of.shared) + len(of.row_columns), 2 * len(of.tables)]
+        sizes += [size for weights in of.matrices for size in weights.shape]
+        ends = pairwise(accumulate(sizes, initial=0))
+        self._singles, self._tables, *factors = (self.pullback.terms[a:b] for a, b in ends)
+        # A factor is its entries, and whether it is a cotangent. Matrices may have the same input.
+        self._factors = [(tuple(entries), i % 2 == 0) for i, entries in enumerate(factors)]
+        distinct = dict.fromkeys(self._factors)
+        starts = list(accumulate((len(entries) for entries, _ in distinct), initial=0))
+        self._factor_starts, self._factor_size = (
+            dict(zip(distinct, starts, strict=False)),
+            starts[-1],
+        )
+        self._totals = frame.new(sizes[0], Lifetime.LASTING)
+        self.singles = frame.new(sizes[0], Lifetime.VISIBLE)
+        self._of_tables = frame.new(points * sizes[1], Lifetime.VISIBLE)
+        self._of_matrices = frame.new(points * self._factor_size, Lifetime.VISIBLE)
+
+    def set_aside(self, point: int = 0, weight: Array | float = 1.0) -> None:
+        """After the pullback has run its TERMS. The points must come in order."""
+        frame = self.frame
+        for place, terms in frame.in_runs(self._singles):
+            own = self.singles[place]
+            own.assign(terms.multiply_add(weight, own) if point else terms * weight)
+        pairs = (
+            self._of_tables[2 * point :: 2 * self.points],
+            self._of_tables[2 * point + 1 :: 2 * self.points],
+        )
+        for place, values in frame.in_runs(self._tables[::2]):
+            pairs[0][place].assign(values * weight)
+        for place, items in frame.in_runs(self._tables[1::2]):
+            pairs[1][place].assign(items)
+        for (entries, is_cotangent), start in self._factor_starts.items():
+            own = self._of_matrices[point * self._factor_size + start :]
+            for place, factor in frame.in_runs(entries):
+                own[place].assign(factor * weight if is_cotangent else factor)
+
+    def project(self) -> Array:
+        """The scalar s by which the integral's error is judged: the point's gradient, along a fixed
+        direction. In a matrix the direction has rank one, so that s takes two dot products."""
+        frame = self.frame
+        direction = iter(random_direction([len(self.pullback.terms)], 0).tolist())
+
+        def along(entries: Sequence[int]) -> Array:
+            weights, total = [next(direction) for _ in entries], frame.constant(0.0)
+            others = []
+            for place, terms in frame.in_runs(entries):
+                if len(terms) < _SHORTEST_PROJECTED:
+                    others += range(place.start, place.stop)
+                else:
+                    total = terms.reduce("project", weights[place], total)
+            singles = [Array(frame, Run(entries[i])) for i in others]
+            return combine([weights[i] for i in others], singles, base=total) if others else total
+
+        s = along(self._singles)
+        # In a table, the direction depends on the item too.
+        for value, item in zip(self._tables[::2], self._tables[1::2], strict=True):
+            size = Array(frame, Run(item)).random_size()
+            s = combine([next(direction)], [Array(frame, Run(value))], size, s)
+        projected = {factor: along(factor[0]) for factor in self._factor_starts}
+        for left, right in zip(self._factors[::2], self._factors[1::2], strict=True):
+            s = projected[left].multiply_add(projected[right], s)
+        return s
+
+    def run_at_a_point(self) -> None:
+        """For a function whose gradient needs no integral."""
+        self.pullback.run(Section.PRIMAL, Section.COMMON, Section.STATE, Section.TERMS)
+        self.set_aside()
+
+    def encode(self, starts: Mapping[int, int], targets: list[NDArray[Any]]) -> Any:
+        """The struct `Terms`. It adds the shared number of each of its sums to `targets`."""
+        encoder, of, first_sum = self.frame.encoder, self._of, _add_sums(targets, self._of.shared)
+        tables = {table: table for table, _ in of.tables}
+        for table in tables:
+            if not table.per_row:
+                places = table.offset + np.arange(table.length * table.stride)
+                tables[table] = table._replace(offset=_add_sums(targets, places))
+        return interface.Terms(
+            points=self.points,
+            singles=moved(self.singles.run.first, starts),
+            totals=moved(self._totals.run.first, starts),
+            shared_count=len(of.shared),
+            first_sum=first_sum,
+            row_columns=encoder.listed(of.row_columns),
+            of_tables=moved(self._of_tables.run.first, starts),
+            table_terms=encoder.listed((*tables[table], element) for table, element in of.tables),
+            factors=moved(self._of_matrices.run.first, starts),
+            factor_size=self._factor_size,
+        )
+
+    def encode_products(self, struct: Any, targets: list[NDArray[Any]]) -> list[Any]:
+        starts = [self._factor_starts[factor] for factor in self._factors]
+        products = [
+            interface.Product(*weights.shape, left, right, _add_sums(targets, -weights.ravel()))
+            for weights, left, right in zip(
+                self._of.matrices, starts[::2], starts[1::2], strict=True
+            )
+        ]
+        struct.products = self.frame.encoder.listed(products)
+        return products
+
+
+def _add_sums(targets: list[NDArray[Any]], places: Any) -> int:
+    targets.append(np.asarray(places, np.int32))
+    return sum(map(len, targets[:-1]))
+
+
+def write_stops(frame: Frame) -> list[Terms]:
+    """The routines by which an adjoint crosses events, resets and impulses, with their terms."""
+    numbers = range(EVENTS, len(frame.model.functions))
+    terms = [Terms(frame, function, in_time=True) for function in numbers]
+    if frame.model.events:
+        with frame.routine("event_derivative"):
+            terms[0].run_at_a_point()
+    frame.add_changes(lambda function: terms[1 + function - FIRST_CHANGE].run_at_a_point())
+    return terms
