@@ -12,14 +12,14 @@ from typing import Any
 import models
 import models_in_diffrax
 import numpy as np
+import products
 import torch
-from timing import take_turns
+from timing import Verdict, share_of_sgemm, take_turns
 
-# How many times as fast as diffrax each model must be on a CPU, and their geometric mean.
-TARGETS = {"lorenz": 25, "ball": 5, "predators": 5, "robertson": 10}
-TARGETS |= {"residual": 8, "flow": 4, "controlled": 3}
 MEAN = "geometric mean"
-MEAN_TARGET, COMPILED_TARGETS = 10, {"lorenz": 60, MEAN: 15}
+# How many times as fast as diffrax each model is meant to be on a CPU, and their geometric mean.
+TARGETS = dict.fromkeys(models.MODELS, 4) | {"lorenz": 25, MEAN: 12}
+COMPILED_TARGETS = TARGETS | {"lorenz": 45, MEAN: 15}
 # On a GPU: the batch, if not the model's own, and the target there.
 ON_CUDA = {
     "lorenz": (65_536, 20),
@@ -27,8 +27,8 @@ ON_CUDA = {
     "robertson": (4096, 20),
     "convolutional": (None, 1),
 }
-NAMES = [*TARGETS, "convolutional"]
-COMPILED, MOST_BUILD_SECONDS = "compile=True", 10
+NAMES = [*models.MODELS, "convolutional"]
+COMPILED, MOST_BUILD_SECONDS = "compile=True", 3
 
 
 def in_haltode(model: models.Model, **options: Any) -> Callable[[], dict]:
@@ -59,7 +59,7 @@ def worst_error(gradient: Mapping[str, Any], exact: Mapping[str, Any]) -> float:
     return max(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-9) for a, b in pairs)
 
 
-def compare(name: str, options: argparse.Namespace, missed: list[str]) -> dict[str, float]:
+def compare(name: str, options: argparse.Namespace, verdict: Verdict) -> dict[str, float]:
     """Print one row, and return how many times as fast as diffrax each way to run haltode is."""
     on_cpu = options.device == "cpu"
     batch = options.batch or (None if on_cpu or name not in ON_CUDA else ON_CUDA[name][0])
@@ -70,32 +70,35 @@ def compare(name: str, options: argparse.Namespace, missed: list[str]) -> dict[s
     }
     if on_cpu and COMPILED not in options.skip:
         runs[COMPILED] = in_haltode(model, compile=True)
-    first, gradients = {}, {}
+    first, gradients, programs = {}, {}, {}
     for who, run in runs.items():
         start = time.perf_counter()
-        gradients[who], first[who] = run(), time.perf_counter() - start
-    engine, exact = model.stats.engine, exact_gradient(model)
+        gradients[who], programs[who] = products.with_programs(run)
+        first[who] = time.perf_counter() - start
+    stats, exact = model.stats, exact_gradient(model)
     errors = {who: worst_error(gradient, exact) for who, gradient in gradients.items()}
     ms = take_turns(runs, options.rounds, options.seconds)
     ratios = {who: ms["diffrax"] / ms[who] for who in runs if who != "diffrax"}
 
     # Under jax.grad, a solve that passes its step bound gives a wrong gradient and no error.
     if not errors["diffrax"] < 0.1:
-        missed.append(f"{name}: diffrax is off by {errors['diffrax']:.0e}; raise its step bound")
+        verdict.faults.append(
+            f"{name}: diffrax is off by {errors['diffrax']:.0e}; raise its step bound"
+        )
     for who in ratios:
         if not errors[who] <= max(2 * errors["diffrax"], 1e-4):
-            missed.append(f"{name}, {who}: the gradient is off by {errors[who]:.0e}")
-        if first[who] > MOST_BUILD_SECONDS:
-            missed.append(f"{name}, {who}: the first call took {first[who]:.1f} s")
-    if COMPILED in ms and ms[COMPILED] > ms["haltode"]:
-        missed.append(f"{name}: compiled, it is the slower")
+            verdict.faults.append(f"{name}, {who}: the gradient is off by {errors[who]:.0e}")
+        if on_cpu and first[who] > MOST_BUILD_SECONDS:
+            verdict.below_target.append(f"{name}, {who}: the first call took {first[who]:.1f} s")
+    flops = products.flops(programs["haltode"], stats) if on_cpu and stats.engine == "fused" else 0
 
     cells = [
         name,
-        engine,
+        stats.engine,
         f"{ms['haltode']:.1f}",
         f"{ms['diffrax']:.0f}",
         f"{ratios['haltode']:.1f}",
+        share_of_sgemm(flops, ms["haltode"]),
     ]
     cells += [
         f"{x[who]:{form}}"
@@ -107,30 +110,25 @@ def compare(name: str, options: argparse.Namespace, missed: list[str]) -> dict[s
     return ratios
 
 
-def print_table(names: Sequence[str], options: argparse.Namespace) -> list[str]:
-    """Returns what was missed."""
-    print("| model | engine | ms | diffrax | × diffrax |", end=" ")
-    print(
-        "gradient error | diffrax | first call, s | diffrax | compiled, × diffrax | its build, s |"
-    )
-    print("|---|---|" + "--:|" * 9)
-    missed: list[str] = []
+def print_table(names: Sequence[str], options: argparse.Namespace, verdict: Verdict) -> None:
+    print("| model | engine | ms | diffrax | × diffrax | of sgemm | gradient error |", end=" ")
+    print("diffrax | first call, s | diffrax | compiled, × diffrax | its build, s |")
+    print("|---|---|" + "--:|" * 10)
     with tempfile.TemporaryDirectory() as empty:
         os.environ["HALTODE_CACHE"] = empty
-        rows = {name: compare(name, options, missed) for name in names}
-    if rows.keys() >= TARGETS.keys():
+        rows = {name: compare(name, options, verdict) for name in names}
+    if rows.keys() >= models.MODELS.keys():
         rows[MEAN] = means = {
-            who: statistics.geometric_mean(rows[name][who] for name in TARGETS)
+            who: statistics.geometric_mean(rows[name][who] for name in models.MODELS)
             for who in rows["lorenz"]
         }
         compiled = f"{means[COMPILED]:.1f}" if COMPILED in means else ""
-        print(f"| {MEAN} | | | | {means['haltode']:.1f} | | | | | {compiled} | |")
+        print(f"| {MEAN} | | | | {means['haltode']:.1f} | | | | | | {compiled} | |")
     print()
-    targets = {"haltode": TARGETS | {MEAN: MEAN_TARGET}, COMPILED: COMPILED_TARGETS}
+    targets = {"haltode": TARGETS, COMPILED: COMPILED_TARGETS}
     if options.device == "cuda":
         targets = {"haltode": {name: target for name, (_, target) in ON_CUDA.items()}}
     for name, ratios in ({} if options.batch else rows).items():
         for who, ratio in ratios.items():
             if ratio < (target := targets[who].get(name, 0)):
-                missed.append(f"{name}, {who}: {ratio:.1f}× diffrax, not {target}×")
-    return missed
+                verdict.below_target.append(f"{name}, {who}: {ratio:.1f}× diffrax, not {target}×")

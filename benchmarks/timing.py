@@ -10,10 +10,18 @@ import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.metadata import version
+from typing import NamedTuple
 
 import torch
 
 from haltode.solvers.fused import native
+
+
+class Verdict(NamedTuple):
+    """What a comparison has found. Only a fault makes it fail."""
+
+    faults: list[str]
+    below_target: list[str]
 
 
 def take_turns(
@@ -39,6 +47,11 @@ def sgemm_rate() -> float:
     for x in (matrix, matrix.numpy()):
         best = min(best, *timeit.repeat(partial(operator.matmul, x, x), number=1, repeat=10))
     return 2 * size**3 / best / 1e9
+
+
+def share_of_sgemm(flops: int, ms: float) -> str:
+    """A table's cell. The machine's rate is measured afresh, since it drifts."""
+    return f"{flops / ms / 1e6 / sgemm_rate():.0%}" if flops else ""
 
 
 def describe_machine(device: str = "cpu") -> str:

@@ -1,6 +1,6 @@
-"""Compiles some of the benchmark's models as a CUDA 12 build of torch would. test_nvrtc.py runs this.
+"""Compiles some of the benchmark's models as a CUDA 12 build of torch would.
 
-The argument is a folder with that NVRTC and its `cuda-bindings`. It prints NVRTC's version.
+test_nvrtc.py runs this, on a folder with that NVRTC and its `cuda-bindings`. It prints the version.
 """
 
 import ctypes

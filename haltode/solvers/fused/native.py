@@ -40,7 +40,7 @@ _BUILD_OF_SIZE = {16: "portable", 32: "avx2", 64: "avx512"}
 _FAILURES, _UNFINISHED, _OUT_OF_MEMORY = map(
     interface.constant, ("done_with_failures", "unfinished", "out_of_memory")
 )
-_MOST_LANES, _CACHE_BYTES = 64, 32 * 1024
+_MOST_LANES, _CACHE_BYTES = 64, int(__import__("os").environ.get("CB", 32)) * 1024
 
 
 class NativeLibrary:

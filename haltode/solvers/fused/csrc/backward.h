@@ -41,6 +41,7 @@ class BackwardTile : public FollowingTile {
       const int64_t index = *std::exchange(share.first, share.first + share.stride);
       --share.count;
       const Path& path = solve().paths[index];
+      prefetch_coming_rows();
       if (path.status > kEvent) continue;
       // A stretch that has to be split can cost a rejection and two steps.
       attempts_left_[lane] = settings().max_steps + 3 * (path.steps + solve().saved.count);
@@ -201,7 +202,8 @@ class BackwardTile : public FollowingTile {
     clocks_.limit[lane] = step->start;
     // The steps of a row lie far apart, where the processor would not look ahead.
     const uintptr_t previous = reinterpret_cast<uintptr_t>(step->previous);
-    for (size_t i = 0; i <= 128; i += 64) prefetch(previous + i);
+    prefetch(previous);
+    prefetch(previous + 64);
   }
 
   // A lane is going, or at the stop of a segment, or idle.
@@ -209,6 +211,18 @@ class BackwardTile : public FollowingTile {
   Row rows_[kMostLanes] = {};
 
  private:
+  // A row's tape begins with a chain of three records, each of which would be waited for.
+  HALTODE_INLINE void prefetch_coming_rows() const {
+    if (kMostLanes == 1 || share.count <= 24) return;
+    auto path = [&](int ahead) { return &solve().paths[share.first[ahead * share.stride]]; };
+    prefetch(reinterpret_cast<uintptr_t>(path(24)));
+    prefetch(reinterpret_cast<uintptr_t>(path(16)->last_segment));
+    prefetch(reinterpret_cast<uintptr_t>(path(16)->last_segment) + 64);
+    if (path(8)->status > kEvent) return;
+    prefetch(reinterpret_cast<uintptr_t>(path(8)->last_segment->last_step));
+    prefetch(reinterpret_cast<uintptr_t>(path(8)->last_segment->last_step) + 64);
+  }
+
   // The event correction adds -mu dg/dy to the adjoint. Returns the lane if that takes a pullback.
   HALTODE_INLINE Lanes begin_correction(int lane, Real mu) const {
     const Segment* segment = rows_[lane].segment;

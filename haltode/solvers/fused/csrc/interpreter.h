@@ -7,18 +7,20 @@
 // out = expression(a, b, c), for each of `count` entries.
 template <Expression expression>
 HALTODE_INLINE void apply(Vec* e, const Instruction& i, ptrdiff_t vectors) {
-  const ptrdiff_t first = thread_of_worker();
-  Vec* out = e + (i.out.first + first * i.out.step) * vectors;
-  const Vec* a = e + (i.a.first + first * i.a.step) * vectors;
-  const Vec* b = e + (i.b.first + first * i.b.step) * vectors;
-  const Vec* c = e + (i.c.first + first * i.c.step) * vectors;
+  auto at = [&](Run run) { return e + (run.first + thread_of_worker() * run.step) * vectors; };
+  Vec* out = at(i.out);
+  const Vec *a = at(i.a), *b = at(i.b), *c = at(i.c);
+  int left = i.count - thread_of_worker();
+  if (kWorkerThreads > 1 && left <= 0) return;
+  // Most of a small model's instructions have one entry, and never need their steps.
+  for (int v = 0; v < vectors; ++v) out[v] = expression(a[v], b[v], c[v]);
   const ptrdiff_t stride = vectors * kWorkerThreads;
-  for (int left = i.count - first; left > 0; left -= kWorkerThreads) {
-    for (int v = 0; v < vectors; ++v) out[v] = expression(a[v], b[v], c[v]);
+  while ((left -= kWorkerThreads) > 0) {
     out += i.out.step * stride;
     a += i.a.step * stride;
     b += i.b.step * stride;
     c += i.c.step * stride;
+    for (int v = 0; v < vectors; ++v) out[v] = expression(a[v], b[v], c[v]);
   }
 }
 

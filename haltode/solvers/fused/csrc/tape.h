@@ -60,8 +60,7 @@ struct RecordSize {
   size_t alignment, bytes;
 
   explicit RecordSize(int numbers)
-      : alignment(
-            std::max(numbers >= 8 * kWidth ? kVectorBytes : 0, 8)),  // Many are worth aligning.
+      : alignment(std::max(numbers >= kWidth ? kVectorBytes : 0, 8)),
         bytes((sizeof(T) + padded(numbers) * sizeof(Real) + alignment - 1) & -alignment) {}
 
   // The first of so many. There is room for one more, which will be overwritten.

@@ -16,9 +16,7 @@ COMPILE_AND_SPLIT = """
 import runpy
 from haltode.solvers.fused.gpu import nvrtc
 
-compile_kernel = runpy.run_path(nvrtc.__file__)["compile_kernel"]
-text = "#define HALTODE_KERNEL(name, Fields) __global__ void name() {}\\n"
-_, log = compile_kernel(text, "load", "sm_80")
+_, log = runpy.run_path(nvrtc.__file__)["compile_text"]("", "sm_80")
 print(repr(log), b"a b".split(b"a b"[1:2]))
 """
 
@@ -35,6 +33,7 @@ def test_an_empty_log_leaves_the_interpreters_own_bytes_alone():
     assert python("-c", COMPILE_AND_SPLIT) == "'' [b'a', b'b']"
 
 
-def test_the_oldest_nvrtc_that_torch_comes_with_compiles_each_benchmark_model():
+@pytest.mark.slow
+def test_the_oldest_nvrtc_that_torch_comes_with_compiles_both_kinds_of_worker():
     folder = require(os.environ.get("HALTODE_TEST_CUDA_12"), "NVRTC 12.6")
     assert python("-m", "support.cuda_12", folder) == "12.6"
