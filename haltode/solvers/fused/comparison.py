@@ -160,7 +160,7 @@ class _Program:
 
         given = [x.detach().cpu() for x in (self.shared, self.row_data, inputs)]
         found = results(*given)
-        spread = [torch.zeros_like(x) for x in found]
+        spread = [x.new_zeros(()) for x in found]
         perturbed = self._perturbed(given)
         if found[0].isfinite().gt(value.isfinite()).any():
             return "has no finite value on real rows where its trace has one"
@@ -194,13 +194,13 @@ class _Program:
     def _agree(self, found: Tensor, wanted: Tensor, spread: Tensor) -> bool:
         if not wanted.numel():
             return True
-        finite = wanted.isfinite()
-        size = wanted.abs().where(finite, 0)
+        size = wanted.nan_to_num(0.0, 0.0, 0.0).abs_()
         relative = max(self.resolution**0.5, 1e-7)  # torch has float32 constants in some slopes.
-        allowed = (
-            relative * (size + size.max() / 10) + _ABSOLUTE_ERROR * self.resolution + 2 * spread
-        )
-        return bool((((found - wanted).abs() <= allowed) | ~finite).all())
+        least = relative * size.max() / 10 + _ABSOLUTE_ERROR * self.resolution
+        error = (found - wanted).abs_()
+        if error.max() <= least:  # This is the usual case, and spares some passes over the weights.
+            return True
+        return bool(((error <= least + relative * size + 2 * spread) | ~wanted.isfinite()).all())
 
 
 def _gradients(

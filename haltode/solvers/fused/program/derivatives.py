@@ -106,16 +106,21 @@ class Pullback:
     def _through_matrix(self, matrix: int, inputs: tuple[int, ...], rows: dict[int, int]) -> None:
         """`rows` has the gradient of each entry of the product that has one."""
         graph, order = self._graph, sorted(rows)
-        weights, biases = (part[order] for part in graph.matrices[matrix])
+        weights, biases = (_select(part, order) for part in graph.matrices[matrix])
         cotangent = [rows[i] for i in order]
         for bias, gradient in zip(biases.tolist(), cotangent, strict=True):
             self._terms[bias].append(gradient)
         if self._wanted_weights(weights):
             self.outer_terms.append(OuterTerm(weights, cotangent, inputs))
         if columns := [j for j, scalar in enumerate(inputs) if scalar in self._active]:
-            transpose = graph.add_matrix(np.ascontiguousarray(weights[:, columns].T))
+            transpose = graph.add_matrix(_select(weights.T, columns))
             for j, gradient in zip(columns, graph.linear(transpose, cotangent), strict=True):
                 self._add(inputs[j], gradient)
+
+
+def _select(array: Scalars, rows: list[int]) -> Scalars:
+    """Some rows, in increasing order. If that is all of them, nothing is copied."""
+    return array if len(rows) == len(array) else array[rows]
 
 
 def push_forward(

@@ -72,6 +72,7 @@ class Graph:
         self.literals: list[float] = []
         self.matrices: list[Matrix] = []
         self._known: dict[object, int] = {}
+        self._matrices_by_edges: dict[object, list[int]] = {}
         self.one = self.literal(1.0)
 
     def spend(self, work: float) -> None:
@@ -160,11 +161,15 @@ class Graph:
 
     def add_matrix(self, weights: Scalars, biases: Scalars | None = None) -> int:
         biases = np.zeros(len(weights), np.int64) if biases is None else biases
-        key = weights.shape, weights.tobytes(), biases.tobytes()
-        index = self._known.setdefault(key, len(self.matrices))
-        if index == len(self.matrices):
-            self.matrices.append(Matrix(weights, biases))
-        return index
+        # The edges nearly always tell two matrices apart, without a pass over all their weights.
+        key = weights[:1].tobytes(), weights[:, :1].tobytes(), biases.tobytes()
+        alike = self._matrices_by_edges.setdefault(key, [])
+        for index in alike:
+            if np.array_equal(self.matrices[index].weights, weights):
+                return index
+        alike.append(len(self.matrices))
+        self.matrices.append(Matrix(weights, biases))
+        return alike[-1]
 
     def linear(self, matrix: int, inputs: Sequence[int], from_zero: bool = False) -> list[int]:
         """The entries of a matrix times a vector, plus the biases."""

@@ -19,8 +19,9 @@ from haltode.solvers.fused.tracing.traits import traits_of
 # So much is built at once. Beyond the most, torch's own kernels hide the cost of calling them.
 WORK_AT_ONCE, MOST_WORK = 4_000, 32_000
 # A short solve on batched with its gradient: for itself, for each call of torch that the functions
-# make, and for each row, as a share of the work of building.
-_WORK_OF_A_SOLVE, _WORK_OF_A_CALL, _SHARE_OF_A_ROW = 200, 4, 0.003
+# make, and in each row for each number that they compute and for each weight.
+_WORK_OF_A_SOLVE, _WORK_OF_A_CALL = 200, 4
+_WORK_OF_A_NUMBER_IN_A_ROW, _WORK_OF_A_WEIGHT_IN_A_ROW = 3e-3, 3e-5
 
 _many_solves = ContextVar("many_solves", default=False)
 
@@ -40,14 +41,16 @@ class Budget:
 
     def __init__(self, calls: Sequence[Call], shared: Sequence[Tensor]) -> None:
         numbers = sum(call.results[0][1].numel() for call in calls if _is_elementwise(call)) / ROWS
+        weights = sum(x.numel() for x in shared)
         # This much shows before the calls are expanded, so most large models are refused at once.
-        self.least_work = numbers + WORK_OF_A_WEIGHT * sum(x.numel() for x in shared)
-        self._calls, self._saved = len(calls), float(WORK_AT_ONCE)
+        self.least_work = numbers + WORK_OF_A_WEIGHT * weights
+        self._of_a_solve = _WORK_OF_A_SOLVE + _WORK_OF_A_CALL * len(calls)
+        self._of_a_row = _WORK_OF_A_NUMBER_IN_A_ROW * numbers + _WORK_OF_A_WEIGHT_IN_A_ROW * weights
+        self._saved = float(WORK_AT_ONCE)
 
     def after_a_solve_of(self, batch: int) -> float:
         """The work that is now allowed. It only doubles, so that few builds are given up."""
-        self._saved += _WORK_OF_A_SOLVE + _WORK_OF_A_CALL * self._calls
-        self._saved += _SHARE_OF_A_ROW * batch * self.least_work
+        self._saved += self._of_a_solve + batch * self._of_a_row
         allowed = WORK_AT_ONCE * 2 ** math.floor(math.log2(self._saved / WORK_AT_ONCE))
         return MOST_WORK if _many_solves.get() else min(allowed, MOST_WORK)
 

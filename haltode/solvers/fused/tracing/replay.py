@@ -67,8 +67,8 @@ def replay(recording: Recording) -> TracedModel:
     return state.model()
 
 
-def _offsets(outlines: Sequence[TensorOutline], first: int) -> list[int]:
-    return list(accumulate((math.prod(x.shape) for x in outlines), initial=first))
+def _offsets(tensors: Sequence[TensorOutline], first: int) -> list[int]:
+    return list(accumulate((math.prod(x.shape) for x in tensors), initial=first))
 
 
 class _Replay:
@@ -106,8 +106,8 @@ class _Replay:
             return
         with torch.set_grad_enabled(not call.detached):
             stand_ins = self._results(call)
-        outlines = [(x.shape, x.dtype) for x in stand_ins]
-        if outlines != [result[1:] for result in call.results]:
+        shapes_and_types = [(x.shape, x.dtype) for x in stand_ins]
+        if shapes_and_types != [result[1:] for result in call.results]:
             raise UntraceableError("makes a tensor whose shape depends on the sample")
         for stand_in, (number, shape, _) in zip(stand_ins, call.results, strict=True):
             if number in self.traced and number in self.variables:
@@ -197,10 +197,11 @@ class _Replay:
         number, (shape, strides, dtype, _) = reference.number, reference.outline
         if number not in self.shared:
             self.graph.spend(shape.numel() * WORK_OF_A_WEIGHT)
-            places = np.arange(*self.shared_at[number : number + 2]).reshape(shape)
+            first, end = (pack(-place, ANY_ROW) for place in self.shared_at[number : number + 2])
+            elements = np.arange(first, end, pack(-1, ANY_ROW)).reshape(shape)
             # Its axes are in the same order in memory, but no two of its entries share a place.
             stand_in = torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype))
-            self.shared[number] = self.memory.fill(stand_in, self.zero.like(pack(-places, ANY_ROW)))
+            self.shared[number] = self.memory.fill(stand_in, self.zero.like(elements))
             self.memory.forbid_writes(stand_in)
         return self.shared[number]
 
@@ -219,9 +220,9 @@ class _Replay:
         """An interpolant's two tables, and the shape of one value."""
         per_row = isinstance(times, int)
         places = (times, values) if per_row else (times.number, values.number)
-        outlines = self.recording.row_data if per_row else self.recording.shared
+        tensors = self.recording.row_data if per_row else self.recording.shared
         offsets = self.columns_at if per_row else self.shared_at
-        length, *item = outlines[places[1]].shape
+        length, *item = tensors[places[1]].shape
         of_times = LookupTable(per_row, offsets[places[0]], 1, length)
         return (
             of_times,

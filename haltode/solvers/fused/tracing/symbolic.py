@@ -23,8 +23,9 @@ ROWS = 11
 ANY_ROW, ALL_ROWS = 0, 15
 MIXES_ROWS = "mixes the rows of the batch, or uses data of each sample that is not in `args`"
 
-# The work of building, beside that of one operation on one number.
-_WORK_OF_A_TERM, WORK_OF_A_WEIGHT = 0.25, 0.01
+# The work of building, beside that of one operation on one number. A weight counts when it is first
+# read, and again for each vector that it multiplies.
+_WORK_OF_A_TERM, WORK_OF_A_WEIGHT = 0.25, 0.0007
 
 
 def pack(scalars: Any, marks: Any) -> Scalars:
@@ -88,7 +89,8 @@ class Symbolic(Arithmetic):
     @property
     def is_shared(self) -> bool:
         """Whether it is made of shared numbers alone, as a weight is."""
-        return bool((self.scalars <= 0).all() and not self.marks.any())
+        any_marks = np.bitwise_or.reduce(self.elements, axis=None) & 15
+        return bool(not any_marks and self.elements.max(initial=0) <= 0)
 
     def as_indices(self) -> "Tensor | Symbolic":
         """As a tensor of integers if every element is a literal, and otherwise as it is."""

@@ -70,3 +70,13 @@ def test_it_is_built_at_once_for_training_or_if_the_engine_is_named():
     with budget.expecting_many_solves():
         assert haltode.solve(*middling(601), **EULER).stats.engine == "fused"
     assert haltode.solve(*middling(602), engine="fused", **EULER).stats.engine == "fused"
+
+
+def test_a_wide_net_is_built_when_the_rows_on_batched_would_take_as_long():
+    layers = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
+    net = nn.Sequential(*layers)
+
+    def engine(batch):
+        return haltode.solve(lambda t, y: net(y), torch.randn(batch, 1024), **EULER).stats.engine
+
+    assert [engine(2), engine(128)] == ["batched", "fused"]
