@@ -83,7 +83,10 @@ class _SolveInTorch:
                 "change, such as an optimiser's step, or solve again."
             )
         needed = needed[: len(self._inputs)]
-        variables, results = self._graph = self._graph or self._solve(needed)
+        if torch.is_grad_enabled():  # The rows of a Jacobian share one solve.
+            variables, results = self._graph = self._graph or self._solve(needed)
+        else:  # This pass may have come through that solve's graph, and freed it.
+            variables, results = self._solve(needed)
         outputs, cotangents = [], []
         for result, g in zip(results, upstream, strict=True):
             if result is not None and g is not None:

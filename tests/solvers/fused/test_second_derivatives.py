@@ -218,6 +218,13 @@ def test_the_upstream_gradient_may_be_dual_or_batched():
     assert_close(torch.autograd.grad(jacobian.sum(), k)[0], -slopes, **CLOSE)
 
 
+def test_the_second_backward_pass_may_be_in_forward_mode():
+    k = tensor(0.7, requires_grad=True)
+    (slope,) = torch.autograd.grad(decay(k).y.square().sum(), k, create_graph=True)
+    with forward_ad.dual_level():
+        assert_close(torch.autograd.grad(slope, k)[0], 16 * (-2 * k).exp(), **CLOSE)
+
+
 def test_transforms_nest():
     k = tensor(0.7)
     second = torch.func.grad(torch.func.grad(lambda k: decay(k).y.sum()))
