@@ -143,7 +143,7 @@ class _Gather(NamedTuple):
     order: slice | Tensor  # of the parts' columns, when they are side by side
     shape: tuple[int, ...]
 
-    def __call__(self, blocks: Sequence[Tensor]) -> Tensor:
+    def read(self, blocks: Sequence[Tensor]) -> Tensor:
         x, *others = parts = [_columns(blocks[block], columns) for block, columns in self.parts]
         if others:
             rows = max(map(len, parts)) if all(map(len, parts)) else 0
@@ -178,7 +178,7 @@ class Plan:
         """Given the first blocks, to which it adds."""
         for step in self._steps:
             blocks.append(step(blocks))
-        return self._results(blocks).expand(len(blocks[_Y]), -1)
+        return self._results.read(blocks).expand(len(blocks[_Y]), -1)
 
     def _source(self, per_row: bool, place: Any) -> tuple[Any, Any]:
         """The block and the column of a number of the shared tensors, or of a row's."""
@@ -228,7 +228,7 @@ class Plan:
             source = self._table(table)
             elements = torch.tensor([node.detail[1] for node in nodes], device=self._device)
             read = partial(_look_up, elements) if operation == "lookup" else _knot
-            return lambda blocks: read(table, source(blocks), blocks[_ROWS], at(blocks))
+            return lambda blocks: read(table, source(blocks), blocks[_ROWS], at.read(blocks))
         arrays = list(operands.T)
         if operation == "dot":
             arrays = np.split(operands, 2, 1)
@@ -236,12 +236,12 @@ class Plan:
             arrays = [operands, *graph.matrices[detail]]
         function = _IN_TORCH.get(operation) or getattr(torch, operation)
         gathers = list(map(self._gather, arrays))
-        return lambda blocks: function(*[gather(blocks) for gather in gathers])
+        return lambda blocks: function(*[gather.read(blocks) for gather in gathers])
 
-    def _table(self, table: LookupTable) -> Callable[[list[Tensor]], Tensor]:
+    def _table(self, table: LookupTable) -> Callable[..., Tensor]:
         if table.per_row:
             return itemgetter(self._source(True, table.offset)[0])
-        return self._gather(-table.offset - np.arange(table.length * table.stride))
+        return self._gather(-table.offset - np.arange(table.length * table.stride)).read
 
     def _gather(self, scalars: Scalars) -> _Gather:
         flat = scalars.ravel()

@@ -26,16 +26,19 @@ def decay(k, y0=None, **options):
     return haltode.solve(lambda t, y: -y * k, y0, **({"t1": 1.0} | TIGHT | options))
 
 
-def derivatives(loss, inputs):
+def derivatives(loss, inputs, **options):
     """The gradient, and the gradient of its squared length."""
     first = torch.autograd.grad(loss, inputs, create_graph=True)
     length = sum(g.square().sum() for g in first)
-    return first, torch.autograd.grad(length, inputs, materialize_grads=True)
+    return first, torch.autograd.grad(length, inputs, materialize_grads=True, **options)
 
 
 def assert_same_as_batched(loss, inputs):
-    found, expected = (derivatives(loss(engine), inputs) for engine in ("fused", "batched"))
-    assert_close(found, expected, rtol=1e-6, atol=1e-9)
+    """With `create_graph` the second pass is in torch too, so only rounding may differ."""
+    found, expected = (
+        derivatives(loss(engine), inputs, create_graph=True) for engine in ("fused", "batched")
+    )
+    assert_close(found, expected, rtol=1e-7, atol=1e-10)
 
 
 def test_a_stop_time_has_the_hessian_of_its_closed_form():
@@ -135,7 +138,7 @@ def test_the_halting_block_matches_batched():
     x = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
 
     def loss(engine):
-        options = {"method": "rk4", "dt": 0.125, "adjoint": "backprop", "engine": engine}
+        options = {"method": "rk4", "dt": 0.5, "adjoint": "backprop", "engine": engine}
         out = haltode.HaltingODE(field, unit, **options)(x)
         return out.readout.sum() + out.time.sum()
 

@@ -197,8 +197,9 @@ class _Replay:
         number, (shape, strides, dtype, _) = reference.number, reference.outline
         if number not in self.shared:
             self.graph.spend(shape.numel() * WORK_OF_A_WEIGHT)
-            first, end = (pack(-place, ANY_ROW) for place in self.shared_at[number : number + 2])
-            elements = np.arange(first, end, pack(-1, ANY_ROW)).reshape(shape)
+            first, end = self.shared_at[number : number + 2]
+            step = int(pack(-1, ANY_ROW))  # from the element of one shared number to the next
+            elements = np.arange(first * step, end * step, step).reshape(shape)
             # Its axes are in the same order in memory, but no two of its entries share a place.
             stand_in = torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype))
             self.shared[number] = self.memory.fill(stand_in, self.zero.like(elements))
