@@ -1,7 +1,7 @@
 """The `fused` engine: the traced functions in the native kernel, interpreted or as emitted code."""
 
 import warnings
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from haltode.solvers.fused import native
 from haltode.solvers.fused.comparison import check_when_due
 from haltode.solvers.fused.gpu import nvrtc
 from haltode.solvers.fused.gpu.first_use import device_problem
+from haltode.solvers.fused.in_torch import solve_in_torch
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
 from haltode.solvers.fused.threads import safe_threads
 from haltode.solvers.fused.tracing.trace import Trace, trace
@@ -103,17 +104,25 @@ class KernelEngine:
     def evaluate(self, times: TimeTable) -> Tensor:
         """The kernel solves its copy of the problem again, and so need not keep the steps."""
         if _torch.tangent_of(times) is not None and not self.trace.model.forward_mode:
-            return KernelEngine(self.problem).evaluate(times)
+            if not self.copy.recipe.discrete:
+                return KernelEngine(self.problem).evaluate(times)
+            states = solve_in_torch(self.problem, self.trace, self._inputs(times, self.trace))[1]
+            assert states is not None
+            return states
         with torch.set_grad_enabled(self.tracking and torch.is_grad_enabled()):
             return self._run(times, self._with_live_graph())[1][1]
 
-    def _run(self, t_eval: TimeTable | None, traced: Trace) -> tuple[KernelPasses, Any]:
+    def _inputs(self, t_eval: TimeTable | None, traced: Trace) -> list[Tensor | None]:
         problem = self.problem
         ends = [end if isinstance(end, Tensor) else None for end in problem.span.ends]
-        inputs = [problem.y0, *ends, t_eval, problem.jump_t, *traced.row_data, *traced.shared]
+        return [problem.y0, *ends, t_eval, problem.jump_t, *traced.row_data, *traced.shared]
+
+    def _run(self, t_eval: TimeTable | None, traced: Trace) -> tuple[KernelPasses, Any]:
+        problem, inputs = self.problem, self._inputs(t_eval, traced)
         if not _torch.in_forward_mode() or all(_torch.tangent_of(x) is None for x in inputs):
             run = self.copy.passes(t_eval)
-            return run, run_kernel(run, inputs, self.parameters)
+            again = partial(solve_in_torch, problem, traced) if self.copy.recipe.discrete else None
+            return run, run_kernel(run, inputs, self.parameters, again=again)
         run = self.copy.passes(t_eval, list(map(_torch.tangent_of, inputs[:5])))
         with _torch.set_forward_mode_enabled(False):
             results = run_kernel(run, inputs, self.parameters)

@@ -122,7 +122,7 @@ class Recorder(TorchFunctionMode):
         for call in self.calls():
             references = (x for x in references_in(call[1:3]) if not call.detached)
             if any(
-                x.outline[-1]
+                x.description[-1]
                 if x.source == "shared"
                 else x.source == "traced" and x.number in tracked
                 for x in references
