@@ -13,7 +13,7 @@ class Reference(NamedTuple):
     source: str  # "traced", "shared" or "number"
     number: int
     # A shared tensor's shape, strides, type and whether it requires grad; or if a number is whole.
-    outline: Any = None
+    shape_and_type: Any = None
 
 
 class Indices(NamedTuple):

@@ -122,7 +122,7 @@ class Recorder(TorchFunctionMode):
         for call in self.calls():
             references = (x for x in references_in(call[1:3]) if not call.detached)
             if any(
-                x.description[-1]
+                x.shape_and_type[-1]
                 if x.source == "shared"
                 else x.source == "traced" and x.number in tracked
                 for x in references
@@ -359,8 +359,8 @@ class Recorder(TorchFunctionMode):
         if is_lent:
             with _torch.autograd_on():
                 tensor = tensor.clone()
-        outline = tensor.shape, tensor.stride(), dtype, tensor.requires_grad
-        reference = self._shared[id(tensor)] = Reference("shared", len(self.shared), outline)
+        shape_and_type = tensor.shape, tensor.stride(), dtype, tensor.requires_grad
+        reference = self._shared[id(tensor)] = Reference("shared", len(self.shared), shape_and_type)
         self.shared.append(tensor)
         return reference
 

@@ -184,7 +184,7 @@ class _Replay:
             if x.source == "shared":
                 return self._shared(x)
             number = self.zero.like(pack(-(self.shared_at[-1] + x.number), ANY_ROW))
-            return self.expansion.placeholder(number, is_whole=x.description)
+            return self.expansion.placeholder(number, is_whole=x.shape_and_type)
         if isinstance(x, Indices):
             dtype = torch.empty(0, dtype=x.dtype).numpy().dtype
             return torch.from_numpy(np.frombuffer(x.values, dtype).reshape(x.shape).copy())
@@ -194,7 +194,7 @@ class _Replay:
         return x
 
     def _shared(self, reference: Reference) -> Tensor:
-        number, (shape, strides, dtype, _) = reference.number, reference.description
+        number, (shape, strides, dtype, _) = reference.number, reference.shape_and_type
         if number not in self.shared:
             self.graph.spend(shape.numel() * WORK_OF_A_WEIGHT)
             first, end = self.shared_at[number : number + 2]
