@@ -1,7 +1,6 @@
 import os
 import shutil
 import sys
-import zlib
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -18,54 +17,82 @@ import haltode
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
-
-# Left out unless asked for. Every pair of engine, adjoint and type is still in some row.
-SPARED = {
-    *(
-        ("torchdiffeq", name, torch.float64)
-        for name in ("checkpointed", "quadrature", "backsolve", "backprop")
-    ),
-    *(("batched", name, torch.float32) for name in ("checkpointed", "quadrature", "backsolve")),
-}
-
-
-# Each test takes every other one of these rows, as its name decides.
-TAKE_TURNS = [
-    *(("torchdiffeq", name, torch.float32) for name in ("gauss", "checkpointed", "quadrature")),
-    *(("torchdiffeq", name, torch.float32) for name in ("backsolve", "backprop")),
-    *(("batched", name, torch.float32) for name in ("gauss", "backprop")),
-    *(("batched", name, torch.float64) for name in ("checkpointed", "quadrature")),
+# The engine, adjoint and type of each case of a test that takes `setup`.
+QUICK_ROWS = [
+    ("fused", "gauss", torch.float64),
+    ("fused", "quadrature", torch.float32),
+    ("batched", "gauss", torch.float32),
+]
+# --all adds these, so that each test has every engine, every adjoint and both types.
+SLOW_ROWS = [
+    ("fused", "gauss", torch.float32),
+    ("fused", "quadrature", torch.float64),
+    ("batched", "gauss", torch.float64),
+    ("batched", "checkpointed", torch.float32),
+    ("batched", "backsolve", torch.float64),
+    ("batched", "backprop", torch.float64),
+    ("torchdiffeq", "gauss", torch.float64),
+    ("torchdiffeq", "quadrature", torch.float32),
+    ("torchdiffeq", "backprop", torch.float32),
+]
+# The rest of the product, for --every-setup and for the tests with the mark `every_setup`.
+OTHER_ROWS = [
+    ("batched", "checkpointed", torch.float64),
+    ("batched", "quadrature", torch.float64),
+    ("batched", "quadrature", torch.float32),
+    ("batched", "backsolve", torch.float32),
+    ("batched", "backprop", torch.float32),
+    ("torchdiffeq", "gauss", torch.float32),
+    ("torchdiffeq", "checkpointed", torch.float64),
+    ("torchdiffeq", "checkpointed", torch.float32),
+    ("torchdiffeq", "quadrature", torch.float64),
+    ("torchdiffeq", "backsolve", torch.float64),
+    ("torchdiffeq", "backsolve", torch.float32),
+    ("torchdiffeq", "backprop", torch.float64),
+]
+# --all adds these too, on Linux. They run the kernel's CUDA text on the host.
+AS_GPU_ROWS = [
+    ("fused", "gauss", torch.float64),
+    ("fused", "quadrature", torch.float32),
 ]
 
 
-def is_spared(setup, test):
-    row = setup.engine, setup.adjoint, setup.dtype
-    if row in TAKE_TURNS:
-        return (TAKE_TURNS.index(row) + zlib.crc32(test.encode())) % 2
-    return row in SPARED
-
-
-def in_fewer_steps(setup):
-    """The engines in PyTorch take most of the time. Their results are held to the same bounds."""
-    is_slow = setup.engine != "fused" and setup.device == "cpu"
-    return replace(setup, rtol=1e-8) if is_slow else setup
-
-
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("every_setup"):
-            item.add_marker(pytest.mark.skip("runs with --every-setup"))
-
-
 def pytest_addoption(parser):
-    parser.addoption("--every-setup", action="store_true", help="every engine × adjoint × type")
+    parser.addoption("--all", action="store_true", help="the tests marked slow too")
+    parser.addoption(
+        "--every-setup", action="store_true", help="--all, with every engine × adjoint × type"
+    )
     parser.addoption(
         "--thorough", action="store_true", help="every phase of Schemathesis, at length"
     )
 
 
-def pytest_report_header():
-    return f"CUDA: {'found' if torch.cuda.is_available() else 'none, so its tests are skipped'}"
+def runs_slow_tests(config):
+    return config.getoption("all") or config.getoption("every_setup")
+
+
+def pytest_report_header(config):
+    suite = "with the slow tests" if runs_slow_tests(config) else "quick; --all adds the slow tests"
+    cuda = "found" if torch.cuda.is_available() else "none, so its tests are not collected"
+    return [f"suite: {suite}", f"CUDA: {cuda}"]
+
+
+def has_its_gpus(test):
+    mark = test.get_closest_marker("needs_cuda")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return mark is None or gpus >= mark.kwargs.get("devices", 1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    found = yield  # A test function gives the list of its cases.
+    return list(filter(has_its_gpus, found)) if isinstance(found, list) else found
+
+
+def pytest_collection_modifyitems(config, items):
+    if not runs_slow_tests(config):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -95,7 +122,9 @@ def postgres():
 def browser():
     from playwright.sync_api import sync_playwright
 
-    program = require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
+    # The shell is the same engine without the browser's own windows, so its pages open sooner.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")
+    program = require(next(filter(None, map(shutil.which, names)), None), "Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
 
@@ -129,7 +158,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr("haltode.solvers.fused.engine.check_when_due", lambda *_: None)
 
 
-@pytest.fixture(params=["batched", "fused"])
+@pytest.fixture(params=[pytest.param("batched", marks=pytest.mark.slow), "fused"])
 def engine(request, device):
     """For tests of what both of our own engines do, in one adjoint."""
     return request.param
@@ -181,42 +210,45 @@ class Setup:
         return module_or_tensor.to(self.device, self.dtype)
 
 
+def in_fewer_steps(setup):
+    """The engines in PyTorch take most of the time. Their results are held to the same bounds."""
+    is_slow = setup.engine != "fused" and setup.device == "cpu"
+    return replace(setup, rtol=1e-8) if is_slow else setup
+
+
+def as_case(setup, quick_rows):
+    dtype = str(setup.dtype).removeprefix("torch.")
+    name = f"{setup.engine}-{setup.adjoint}-{dtype}-{setup.device}" + "-as_gpu" * setup.on_host
+    marks = [needs_cuda] if setup.device == "cuda" else []
+    if setup.on_host or (setup.engine, setup.adjoint, setup.dtype) not in quick_rows:
+        marks.append(pytest.mark.slow)
+    return pytest.param(setup, id=name, marks=marks)
+
+
 def pytest_generate_tests(metafunc):
-    """`setup` runs a test on every engine, adjoint, type and device, short of the spared rows.
+    """`setup` runs a test on each row of the tables, on each device.
 
     `only(adjoint=[...])` and `never(adjoint=[...])` narrow the rows.
     """
     if "setup" not in metafunc.fixturenames:
         return
-    adjoints = ("gauss", "checkpointed", "quadrature", "backsolve", "backprop")
-    dtypes = (torch.float64, torch.float32)
-    rows = list(product(("batched", "torchdiffeq"), adjoints, dtypes, ("cpu", "cuda")))
-    rows += product(["fused"], ("gauss", "quadrature"), dtypes, ("cpu", "cuda"))
+    test, every_setup = metafunc.definition, metafunc.config.getoption("every_setup")
+    is_marked = test.get_closest_marker("every_setup") is not None
+    rows = QUICK_ROWS + SLOW_ROWS
+    if every_setup or is_marked:
+        rows += OTHER_ROWS
+    setups = [Setup(*row, device) for row, device in product(rows, ("cpu", "cuda"))]
     if sys.platform == "linux":
-        rows += [
-            ("fused", "gauss", torch.float64, "cpu", True),
-            ("fused", "quadrature", torch.float32, "cpu", True),
-        ]
-    setups = [Setup(*row) for row in rows]
+        setups += [Setup(*row, "cpu", on_host=True) for row in AS_GPU_ROWS]
     for name, wanted in (("only", True), ("never", False)):
-        for mark in metafunc.definition.iter_markers(name):
+        for mark in test.iter_markers(name):
             for key, values in mark.kwargs.items():
                 setups = [s for s in setups if (getattr(s, key) in values) == wanted]
-    assert setups
-    if not metafunc.config.getoption("every_setup"):
-        setups = [s for s in setups if not is_spared(s, metafunc.function.__name__)] or setups
-        if not metafunc.definition.get_closest_marker("tight"):
-            setups = list(map(in_fewer_steps, setups))
-    params = [
-        pytest.param(
-            s,
-            id=f"{s.engine}-{s.adjoint}-{str(s.dtype).removeprefix('torch.')}-{s.device}"
-            + "-as_gpu" * s.on_host,
-            marks=[needs_cuda] if s.device == "cuda" else [],
-        )
-        for s in setups
-    ]
-    metafunc.parametrize("setup", params)
+    assert setups, f"The marks of {test.name} leave no row."
+    if not every_setup and not test.get_closest_marker("tight"):
+        setups = map(in_fewer_steps, setups)
+    quick_rows = rows if is_marked else QUICK_ROWS
+    metafunc.parametrize("setup", [as_case(setup, quick_rows) for setup in setups])
 
 
 @pytest.fixture

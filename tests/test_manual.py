@@ -45,11 +45,16 @@ def shell(script):
     return result.stdout
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if any(kind in RUN for kind, _ in BLOCK.findall(page.read_text()))],
-    ids=lambda page: page.name,
-)
+def pages_with_code():
+    """Those with commands are slow, since each command is a new process that imports torch."""
+    for page in PAGES:
+        kinds = {kind for kind, _ in BLOCK.findall(page.read_text())}
+        if kinds.intersection(RUN):
+            is_slow = "sh" in kinds or "Client(" in page.read_text()
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("page", list(pages_with_code()))
 def test_every_block_runs(page, request, monkeypatch):
     blocks = [(kind, code) for kind, code in BLOCK.findall(page.read_text()) if kind in RUN]
     url = "http://127.0.0.1:8000"
@@ -111,16 +116,19 @@ def figures_of(example, capsys):
     return [list(map(float, re.findall(r"(?<= )-?\d[\d.e+]*", line))) for line in lines]
 
 
+@pytest.mark.slow
 def test_the_latent_ode_is_nearer_the_truth_than_its_data(capsys):
     ((error, noise),) = figures_of("latent_ode", capsys)
     assert error < noise
 
 
+@pytest.mark.slow
 def test_the_neural_cde_finds_the_area(capsys):
     ((error, spread),) = figures_of("neural_cde", capsys)
     assert error < spread / 10
 
 
+@pytest.mark.slow
 def test_the_flow_finds_the_density(capsys):
     ((divergence,),) = figures_of("normalising_flow", capsys)
     assert -0.01 < divergence < 0.03  # The best Gaussian has 0.71.
@@ -142,10 +150,12 @@ def test_the_stiff_fit_has_the_truth_within_its_standard_errors(capsys):
         assert abs(found - truth) < 3 * error < 0.15 * truth
 
 
+@pytest.mark.slow
 def test_the_halting_block_learns_its_task(capsys):
     assert float(printed("halting_block.py", capsys).split()[1]) > 0.95
 
 
+@pytest.mark.slow
 def test_the_custom_loss_teaches_the_deadline(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     shell(
@@ -157,6 +167,7 @@ def test_the_custom_loss_teaches_the_deadline(tmp_path):
     assert last["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_sweep_shows_that_a_dearer_time_is_a_shorter_one(server, capsys, monkeypatch):
     monkeypatch.setenv("HALTODE_SERVER", server.url)
     patient, hasty = map(float, re.findall(r"halting time (.*)", printed("sweep.py", capsys)))

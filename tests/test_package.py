@@ -35,6 +35,7 @@ def test_the_public_names():
     assert [getattr(haltode, name).__name__ for name in haltode.__all__] == haltode.__all__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
@@ -96,6 +97,7 @@ def install(requirement, tmp_path, **options):
     return environment / "bin" / "haltode"
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
     # The compiler heeds the last -O, and optimising is most of its work. It makes only the build
     # that the job will use: the others are optional, and the other tests run this checkout's.
@@ -131,6 +133,7 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(source, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_an_install_from_git_works_even_without_a_compiler(source, tmp_path):
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org")
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):

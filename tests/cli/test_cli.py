@@ -37,6 +37,7 @@ def test_train_prints_records_keeps_them_and_never_overwrites_a_model(tmp_path):
     assert (tmp_path / "model.safetensors").read_bytes() == model
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_with_the_three_losses(tmp_path):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "PYTHONUTF8": "1"}
@@ -53,6 +54,7 @@ def test_a_terminal_gets_a_live_bar_with_the_three_losses(tmp_path):
     assert len(list(tmp_path.glob("runs/annuli_2d-*/model.safetensors"))) == 1
 
 
+@pytest.mark.slow
 def test_interrupting_the_demo_cancels_its_job_and_leaves_no_process(tmp_path):
     command = [*HALTODE, "demo", "annuli_2d", "--set", ENDLESS, "--out", str(tmp_path), "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as demo:
@@ -76,6 +78,7 @@ def test_a_client_command_loads_nothing_that_is_slow():
     assert loaded & {"httpx", "torch", "numpy", "pydantic", "rich", "asyncio"} == {"httpx"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [

@@ -22,6 +22,7 @@ def points(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_plot_writes_each_figure_or_one_sheet(points, tmp_path, capsys, monkeypatch):
     # Matplotlib warns when a legend with no `loc` takes it a second to place, as on a busy machine.
     slow = SimpleNamespace(perf_counter=itertools.count(step=2).__next__)

@@ -125,6 +125,7 @@ def test_a_field_that_branches_on_time(setup, solve, tensor, values):
     close(grads(sol.y, theta)[0], [1, 2])
 
 
+@pytest.mark.slow
 @float64_only
 def test_a_compiled_field_that_branches_on_time(solve, tensor):
     theta = tensor([0.3, -1.1], True)
@@ -153,6 +154,7 @@ def test_solves_that_overlap_in_two_threads_leave_the_compiler_on():
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_a_solve_inside_a_compiled_function(setup, tensor):
     k, c, options = tensor(0.7, True), tensor(1.0), setup.tight
     torch.compiler.reset()

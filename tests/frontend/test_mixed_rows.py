@@ -28,6 +28,7 @@ BRIEFLY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 8, 300])
 @pytest.mark.parametrize("name", BRIEFLY)
 def test_mixing_for_a_short_while_is_refused(device, tensor, name, rows):
@@ -116,6 +117,7 @@ def test_mixing_that_only_the_gradient_would_show_is_refused(device, tensor, adj
         solve(lambda t, y: coupling * y.mean(0) - y / 2, y0, t1=1.0, adjoint=adjoint)
 
 
+@pytest.mark.slow
 def test_the_first_time_of_rows_in_step_gives_no_wrong_gradient(device, tensor):
     dose = tensor(0.0, True)
     sol = solve(
@@ -168,6 +170,7 @@ ROW_WISE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_row_wise_functions_raise_no_alarm(device, name, dtype):
@@ -183,6 +186,7 @@ def test_row_wise_functions_raise_no_alarm(device, name, dtype):
     same_gradients(sol.t, (2 * y0[:, 0]).log() / k, k, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_rounding_near_an_equilibrium_raises_no_alarm(device):
     net = nn.Sequential(nn.Linear(24, 200), nn.Tanh(), nn.Linear(200, 24)).to(device)
 

@@ -48,6 +48,7 @@ AS_Y = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AS_Y)
 @pytest.mark.parametrize("adjoint", ["gauss", "quadrature", "backsolve", "backprop"])
 def test_any_way_to_use_the_one_row_gets_its_gradient(device, tensor, name, adjoint):
@@ -109,6 +110,7 @@ def test_events_resets_and_impulses_may_sum_over_the_row(solve, tensor):
     same_gradients(bounce_and_dose(solve, k), after_bounce_and_dose(k), k)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev, torch.func.vmap])
 def test_transforms_keep_the_solves_of_one_row_apart(device, tensor, transform):
     def solved(y0):

@@ -30,6 +30,7 @@ def assert_mean(samples, want):
     assert abs(samples.mean() - want) < 4 * error < 0.1 * abs(want) + 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_halting_brownian_motion_has_its_statistics(device, dtype):
     sigma, c, eps = 0.7, 1.6, 0.1
@@ -104,6 +105,7 @@ def test_a_seed_fixes_the_noise_whatever_the_other_rows_do(device):
     assert not torch.equal(*unseeded)
 
 
+@pytest.mark.slow
 @each_method
 def test_a_blocks_gradients_match_finite_differences_on_a_fixed_path(device, method):
     diffusion = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())
@@ -120,6 +122,7 @@ def test_a_blocks_gradients_match_finite_differences_on_a_fixed_path(device, met
     assert torch.autograd.gradcheck(run, (x.requires_grad_(), *weights), rtol=1e-5, fast_mode=True)
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_resets_and_a_noisy_stop(device):
     def run(y0, sigma, level, t0):
         events = [Event(lambda t, y: y[0] - level, 1, lambda t, y: (y[0] - 1, y[1] + 1))]

@@ -160,6 +160,7 @@ def test_fixed_steps_and_noise_land_on_the_knots(device, tensor):
         close(haltode.solve(lambda t, y: u(t), tensor([0.0]), t1=40.0, dt=7.0, **options).y, AREA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"adjoint": "gauss"}, {"method": "dopri8"}, {"options": {"safety": 0.8}}],

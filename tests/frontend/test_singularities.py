@@ -99,6 +99,7 @@ def test_a_derivative_that_is_undefined_at_the_end(solve, tensor):
     same_gradients(sol.y, (k / 2).exp()[None], k)
 
 
+@pytest.mark.slow
 @pytest.mark.only(adjoint=["gauss", "checkpointed"])
 @pytest.mark.parametrize(("floor", "restitution"), [(10, 0.5), (-3, 0.8), (100, 0.5), (1, 0.9)])
 def test_bounces_end_where_they_pile_up_on_any_floor(setup, solve, tensor, floor, restitution):

@@ -12,16 +12,17 @@ from support.numerics import BLOCKS, TIGHT, check_reference_block, close, grads,
 import haltode
 from haltode import Adjoint, Event, SolveError, Status
 
+ON_FUSED = [("fused", "gauss"), ("fused", "quadrature")]
 
-@pytest.fixture(params=["gauss", "quadrature", "checkpointed"])
-def adjoint(request, engine):
-    if request.param == "checkpointed" and engine == "fused":
-        pytest.skip("the fused engine has no checkpoints")
-    return Adjoint(checkpoint_every=50) if request.param == "checkpointed" else request.param
+
+def on_batched(name, checkpoint_every=None):
+    case = f"batched-{'checkpointed' if checkpoint_every else name}"
+    adjoint = Adjoint(name, checkpoint_every=checkpoint_every)
+    return pytest.param("batched", adjoint, id=case, marks=pytest.mark.slow)
 
 
 @pytest.fixture
-def radau(engine):
+def radau(engine, device):
     return partial(haltode.solve, method="radau5", engine=engine)
 
 
@@ -30,6 +31,10 @@ def chasing(rate, omega):
     return lambda t, y: -rate * (y - (omega * t).cos()) - omega * (omega * t).sin()
 
 
+@pytest.mark.parametrize(
+    ("engine", "adjoint"),
+    [*ON_FUSED, on_batched("gauss"), on_batched("quadrature"), on_batched("gauss", 50)],
+)
 def test_a_stiff_problem_has_its_values_events_and_gradients(radau, tensor, adjoint):
     omega, level, times = tensor(1.0, True), tensor([0.0, 0.8], True), tensor([0.3, 0.9], True)
     field, y0, t1 = chasing(1e6, omega), tensor([1.0, 3.0], True), tensor(1.0, True)
@@ -87,6 +92,7 @@ def robertson(y1, y2, y3, k1, k2, k3):
     return [-k1 * y1 + k3 * y2 * y3, k1 * y1 - k3 * y2 * y3 - k2 * y2**2, k2 * y2**2]
 
 
+@pytest.mark.parametrize(("engine", "adjoint"), [*ON_FUSED, on_batched("gauss")])
 def test_robertsons_reactions_agree_with_scipy(radau, tensor, adjoint):
     rates = np.array([[0.04, 3e7, 1e4], [0.1, 1e7, 3e4]])
 

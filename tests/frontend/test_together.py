@@ -83,6 +83,8 @@ def problems():
     return rows, along, at[0], (at[1] - at[2]) / 2e-6
 
 
+@pytest.mark.slow
+@pytest.mark.every_setup
 @float64_only
 def test_resets_jumps_saves_and_both_directions_agree_with_scipy(solve, tensor, problems):
     rows, along, values, slopes = (tensor(x) for x in problems)

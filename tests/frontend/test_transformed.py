@@ -156,6 +156,7 @@ def test_a_field_may_differentiate_under_a_transform(device, tensor, inner):
         close(transform(run)(tensor(0.5)), -math.exp(-0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "twice", [func.hessian, lambda f: func.grad(func.grad(f)), lambda f: func.grad(func.jacfwd(f))]
 )

@@ -23,6 +23,7 @@ ENGINES = ["fused", "batched", "torchdiffeq"]
 METHODS = {"tsit5": {}, "dopri5": {}, "rk4": {"dt": 0.01}}
 
 
+@pytest.mark.every_setup
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.tight
 def test_reference_blocks_agree_with_scipy(setup, name):
@@ -39,6 +40,7 @@ def test_reference_blocks_agree_with_scipy_by_other_methods(setup, name, method)
     check_reference_block(name, setup.dtype, setup.device, 1e-6, method=method, **options)
 
 
+@pytest.mark.every_setup
 @pytest.mark.parametrize("detach_time", [False, True])
 def test_a_block_with_a_constant_rate(setup, tensor, detach_time):
     field, halting = (setup.put(nn.Linear(1, 1)) for _ in range(2))
@@ -146,6 +148,7 @@ def test_a_convolutional_block_matches_finite_differences(setup):
     assert torch.autograd.gradcheck(lambda x: block(x).readout, x, fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_block_runs_inside_a_compiled_model(engine):
     block, x = make_block(3, engine=engine), torch.randn(4, 3)

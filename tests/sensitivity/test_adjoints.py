@@ -67,6 +67,7 @@ def test_the_others_refuse_second_derivatives(solve, tensor):
         torch.autograd.grad(first * y0, y0)
 
 
+@pytest.mark.slow
 @pytest.mark.only(adjoint=["gauss"], dtype=[torch.float64])
 @pytest.mark.parametrize("name", ["gauss", "quadrature"])
 @pytest.mark.never(engine=["fused"])  # It has no checkpoints.
@@ -164,13 +165,14 @@ def test_a_solve_is_freed_without_the_cycle_collector(setup, solve, tensor, back
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         *({"adjoint": name} for name in ("gauss", "quadrature", "backsolve", "backprop")),
-        pytest.param({"adjoint": Adjoint(checkpoint_every=1)}, marks=pytest.mark.slow),
+        {"adjoint": Adjoint(checkpoint_every=1)},
         {"engine": "torchdiffeq"},
-        pytest.param({"diffusion": rising, "engine": "auto"}, marks=pytest.mark.slow),
+        {"diffusion": rising, "engine": "auto"},
         {"engine": "fused"},
     ],
     ids=["gauss", "quadrature", "backsolve", "backprop", "checkpoints", "tdeq", "sde", "fused"],

@@ -52,6 +52,7 @@ def test_the_gpu_profile_adds_a_cuda_worker_and_only_the_server_is_published(ima
     assert int(image["USER"]) > 0
 
 
+@pytest.mark.slow
 def test_the_services_train_a_job_across_a_restart_of_them_all(tmp_path, image):
     require(find_postgres(), "Postgres")
     services, port = json.loads(compose(SECRETS).stdout)["services"], str(free_port())

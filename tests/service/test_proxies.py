@@ -15,6 +15,8 @@ from support.servers import Server
 import haltode
 from haltode.errors import ServiceError
 
+pytestmark = pytest.mark.slow
+
 TOKEN, BRIEF = "sesame", {"train.max_steps": 3, "data.test_samples": 50}
 
 

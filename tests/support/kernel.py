@@ -2,20 +2,18 @@
 
 from functools import cache
 
-import pytest
 import torch
 
 import haltode
 from haltode.solvers.fused import native
 
-BUILDS = ("portable", "avx2", "avx512")
+# Without any build, the tests of the portable one say so.
+BUILDS = tuple(native.usable_builds()) or ("portable",)
 _load = cache(native.NativeLibrary)
 
 
 def use_build(name, monkeypatch):
     assert "portable" in native.usable_builds(), "the kernel was not built; install a C++ compiler"
-    if name not in native.usable_builds():
-        pytest.skip(f"this CPU has no {name}")
     monkeypatch.setattr(native, "kernel", lambda dtype: _load(native.usable_builds(dtype)[name]))
 
 

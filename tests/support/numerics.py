@@ -14,7 +14,7 @@ from haltode.models.nets import mlp
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
 # Made by reference/generate.py, with SciPy and finite differences.
 BLOCKS = json.loads((Path(__file__).parents[1] / "reference" / "halting.json").read_text())
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.needs_cuda
 float64_only = pytest.mark.only(dtype=[torch.float64])
 
 

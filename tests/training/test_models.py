@@ -192,6 +192,7 @@ def test_scaling_both_rates_shortens_the_time_saves_no_work_and_costs_energy():
     assert_close(fast.penalties["kinetic"], 8 * slow.penalties["kinetic"], rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 def test_the_kinetic_penalty_trains_a_slower_field_and_stays_fused(tmp_path):
     def energy(weight):
         changes = "train.max_steps=40", "optimizer.lr=0.01", "data.test_samples=100"

@@ -47,6 +47,7 @@ def lab(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_server_runs_the_plugins_that_its_operator_named(lab):
     with Server(lab / "data", "--plugin", str(lab / "lab.py")) as server:
         submitted = command("submit", lab / "config.json", "--server", server.url)

@@ -18,12 +18,14 @@ from haltode.training.data import generated
 FIT = {"kind": "trajectory"}
 
 
+@pytest.mark.slow
 def test_the_kind_alone_forecasts_cos_3t(tmp_path):
     *_, last = evaluations = run(tmp_path, {"data": {"name": "cosine"}, "model": FIT}).evaluations
     assert last["rmse"] < 0.05  # Over five periods, of a signal whose own is 0.71.
     assert (len(evaluations), "warnings" in last) == (10, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [

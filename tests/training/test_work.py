@@ -77,6 +77,7 @@ def test_rescaling_time_changes_neither_the_penalty_nor_has_a_gradient():
     assert_close(found[1], found[0], rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 def test_training_with_it_stays_fused_and_takes_fewer_evaluations(tmp_path):
     job = ("spirals_work", "train.epochs=8", "train.seed=0", "loss.work_schedule.warmup_steps=20")
     steps, evaluations = run(tmp_path / "on", *job)

@@ -64,6 +64,7 @@ def test_a_workbook_is_previewed_like_its_csv(server):
     assert (one["rows"], [column["name"] for column in one["columns"]]) == (3, list(frame))
 
 
+@pytest.mark.slow
 def test_a_first_config_leaves_out_what_cannot_be_used_and_trains(server):
     route, path = upload(server, MESSY.encode("utf-16"))
     text = server.http.get(
@@ -133,6 +134,7 @@ def test_a_file_in_an_allowed_folder_is_checked_as_it_is_now(server, allowed):
     assert server.http.post("/v1/configs/check", json=config).is_success
 
 
+@pytest.mark.slow
 def test_a_jobs_error_names_the_file_as_its_owner_does(server):
     _, path = upload(server, MESSY.encode("utf-16"))
     config = {"data": {"path": path, "targets": "Outcome", "features": "Typo"}}

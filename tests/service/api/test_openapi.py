@@ -22,10 +22,17 @@ def examples(schema, route):
             yield {"content": text, "headers": {"Content-Type": kind}}
 
 
-def test_the_examples_work_and_schemathesis_finds_no_fault(tmp_path, database_url, pytestconfig):
-    if not (thorough := pytestconfig.getoption("thorough")) and database_url is None:
-        pytest.skip("Postgres refuses more, so SQLite is left to --thorough")
-    guarded = {"url": database_url, "env": os.environ | {"HALTODE_TOKEN": "sesame"}}
+def pytest_generate_tests(metafunc):
+    # Postgres refuses more, so SQLite is left to --thorough.
+    thorough = metafunc.config.getoption("thorough")
+    metafunc.parametrize("database", ["sqlite", "postgres"] if thorough else ["postgres"])
+
+
+@pytest.mark.slow
+def test_the_examples_work_and_schemathesis_finds_no_fault(tmp_path, database, request):
+    thorough = request.config.getoption("thorough")
+    url = request.getfixturevalue("postgres").create() if database == "postgres" else None
+    guarded = {"url": url, "env": os.environ | {"HALTODE_TOKEN": "sesame"}}
     bearer, made = {"Authorization": "Bearer sesame"}, {}
     with Server(tmp_path / "data", **guarded) as server:
         server.http.headers.update(bearer)

@@ -18,6 +18,7 @@ SMALL = {"data.train_samples": 600, "data.test_samples": 50, "data.validation_fr
 FLAGS = [f"{key}={value}" for key, value in SMALL.items()]
 
 
+@pytest.mark.slow
 def test_a_killed_search_ends_with_its_budget_and_outlives_the_job_that_it_started_from(tmp_path):
     folder = tmp_path / "data"
     with Server(folder, "--allow-path", tmp_path / "allowed") as server:
@@ -77,6 +78,7 @@ def test_a_killed_search_ends_with_its_budget_and_outlives_the_job_that_it_start
         assert server.http.post(route, json=body, params={"rtol": 0}).status_code == 422
 
 
+@pytest.mark.slow
 def test_two_workers_on_postgres_never_prefer_the_trial_whose_forecasts_fail(tmp_path, postgres):
     # Half of the cups are measured for only a minute, and their error is the smaller for it.
     cup, row = np.divmod(np.arange(240), 20)

@@ -16,6 +16,8 @@ from haltode.training.config.documents import shipped
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "open-sesame"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 

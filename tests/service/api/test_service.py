@@ -106,6 +106,7 @@ def test_cancel_stops_a_running_job_and_a_queued_one(server):
     assert server.follow(queued) == [{"seq": 1, "type": "state", "state": "cancelled"}]
 
 
+@pytest.mark.slow
 def test_a_job_that_keeps_crashing_fails_with_its_last_words_and_the_next_one_runs(server):
     doomed = server.submit("annuli_2d", "loss.task=aborting", "loss.options.after=3")
     *steps, outcome = server.follow(doomed)
@@ -145,6 +146,7 @@ def test_a_failed_job_says_why(server, allowed):
     assert server.http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_link_that_is_repointed_while_its_job_is_queued_is_refused(server, allowed, tmp_path):
     (link := allowed / "link.csv").symlink_to(write_csv(allowed / "inside.csv", flowers()))
     ahead = server.submit("annuli_2d", ENDLESS)
@@ -157,6 +159,7 @@ def test_a_link_that_is_repointed_while_its_job_is_queued_is_refused(server, all
     assert f"{link} leads outside" in outcome["error"]
 
 
+@pytest.mark.slow
 def test_a_job_that_diverged_still_serves_its_last_checkpoint(server, tmp_path):
     server.follow(job_id := server.submit("annuli_1d", "optimizer.lr=1e30"))
     route = f"/v1/jobs/{job_id}/model"
@@ -233,6 +236,7 @@ def test_a_web_page_from_elsewhere_can_neither_submit_nor_listen(server, main_jo
     assert server.http.get("/openapi.json", headers={"Origin": server.url}).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_token_guards_rest_and_websocket(tmp_path, monkeypatch):
     refused = haltode("serve", "--host", "0.0.0.0", "--data-dir", tmp_path)
     assert (refused.returncode, "HALTODE_TOKEN" in refused.stderr) == (1, True)

@@ -11,6 +11,8 @@ from support.servers import ENDLESS, Server, haltode
 
 from haltode.training.config.documents import read
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ("train.max_steps=2", "data.test_samples=100")
 
 

@@ -115,6 +115,7 @@ def test_bad_inputs_are_explained(server, trained, body, words):
     assert "/tmp" not in reply.text
 
 
+@pytest.mark.slow
 def test_predicting_outlives_its_process(server, table, trained):
     route = f"/v1/jobs/{trained}/predict?checkpoint=last"
     before = server.http.post(route, content=table.read_bytes()).json()
@@ -156,6 +157,7 @@ def test_too_much_is_refused_however_it_is_packed_or_sent(server, folder, traine
     assert sorted((folder / "datasets").iterdir()) == before
 
 
+@pytest.mark.slow
 def test_what_a_killed_server_was_receiving_is_removed_and_nothing_else(server, folder, trained):
     def bodies():
         return {*folder.glob("tmp/*/inputs"), *folder.glob("datasets/*/body")}
@@ -193,6 +195,7 @@ def test_a_config_can_name_only_an_upload_that_is_there(server):
         assert (problem["field"], "no such upload" in problem["msg"]) == ("data.path", True)
 
 
+@pytest.mark.slow
 def test_deleting_waits_for_what_is_in_use_and_then_removes_the_files(server, folder, tmp_path):
     table = write_csv(tmp_path / "more.csv", flowers(30))
     upload = server.http.post("/v1/datasets", content=table.read_bytes()).json()

@@ -12,6 +12,8 @@ from support.servers import opened, report, stand_in
 
 import haltode
 
+pytestmark = pytest.mark.slow
+
 NAME = '<script>alert(1)</script><img src=x onerror=alert(2)><a href="//x">%{y}</a>'
 CURVES = ["Total loss", "Task loss", "Ponder loss", "Accuracy", "Mean halting time", "Solver steps"]
 
@@ -187,10 +189,7 @@ def test_a_search_marks_its_best_trial_whose_page_has_work_against_difficulty(br
             store.cancel(id=job.id)
 
 
-@pytest.mark.parametrize(
-    "stored",
-    ["service-0.1.0-256b35a", pytest.param("service-0.1.0-c5388f5", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("stored", ["service-0.1.0-256b35a", "service-0.1.0-c5388f5"])
 def test_a_warning_that_a_release_stored_is_shown(browser, tmp_path, stored):
     job = warned_job(restore(stored, tmp_path), "cancelled")
     with (

@@ -182,6 +182,7 @@ def test_a_draft_outlives_its_source(page, server):
     expect(editor(page)).to_have_value(MINE)
 
 
+@pytest.mark.slow
 def test_a_job_leads_to_fine_tuning_and_a_bare_id_is_told_its_prefix(page, server, tmp_path):
     source = ended(server, "first")
     (folder := server.store.folders.of(server.store.get(source))).mkdir(parents=True)
@@ -297,6 +298,7 @@ def test_the_curves_go_on_after_their_websocket_falls_silent(page, server):
     traces(page, "Total loss", "data[0].x.length === 3")
 
 
+@pytest.mark.slow
 def test_a_token_is_not_taken_while_the_server_is_down_and_reaches_every_tab(page, server):
     go(page, "new")
     editor(page).fill(MINE)
@@ -317,6 +319,7 @@ def test_a_token_is_not_taken_while_the_server_is_down_and_reaches_every_tab(pag
 # The lists
 
 
+@pytest.mark.slow
 def test_back_and_a_reload_return_to_the_same_place_in_the_list(page, server):
     row = new_job(configure("annuli_1d"), Limits(), "crowd")
     ids = [server.store.create(row | {"id": new_id()}).id for _ in range(90)]
@@ -499,6 +502,7 @@ def given(text, name="file.csv"):
     return {"name": name, "mimeType": "text/csv", "buffer": text.encode()}
 
 
+@pytest.mark.slow
 def test_an_uploads_errors_have_buttons_that_settle_them_and_its_roles_stay(page):
     rows = "".join(f"{day:02}.02.2026;1.{day:02}0;{day % 3}\n" for day in range(1, 11))
     go(page, "data")
@@ -524,6 +528,7 @@ def test_an_uploads_errors_have_buttons_that_settle_them_and_its_roles_stay(page
     expect(failure(page)).to_contain_text('"last" is not the number of a row')
 
 
+@pytest.mark.slow
 def test_predicting_names_its_columns_shows_the_future_and_keeps_its_last_answer(
     page, server, tmp_path
 ):

@@ -18,7 +18,11 @@ from haltode.cli import main
 from haltode.service.store.migrations.versions import v5_named_warnings
 from haltode.training.artifacts.history import read_history
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = sorted(answers.parent.name for answers in STORED.glob("*/answers.json"))
+ON_POSTGRES = [name for name in FOLDERS if name.startswith("postgres")]
+ON_SQLITE = [name for name in FOLDERS if name not in ON_POSTGRES]
 LATE = "100% of the samples ran to t_max = 1.5 without halting"
 FIGURES = {
     "warned": {"curves", "halting-over-training", "halting-by-class"},
@@ -27,10 +31,13 @@ FIGURES = {
     "trajectory": {"forecasts"},
 }
 
+# For tests of a run's files alone. A release wrote the same ones beside either database.
+of_files = pytest.mark.parametrize("server", ON_SQLITE, indirect=True, scope="module")
 
-@pytest.fixture(scope="module", params=FOLDERS)
+
+@pytest.fixture(scope="module", params=ON_SQLITE + ON_POSTGRES)
 def server(request, tmp_path_factory):
-    on_postgres = request.param.startswith("postgres")
+    on_postgres = request.param in ON_POSTGRES
     url = request.getfixturevalue("postgres").create() if on_postgres else None
     folder = tmp_path_factory.mktemp("server")
     answers = restore(request.param, folder, url)
@@ -39,13 +46,6 @@ def server(request, tmp_path_factory):
         server.client = haltode.Client(server.url)
         server.listed = server.client.jobs()  # Before any test resumes one.
         yield server
-
-
-@pytest.fixture
-def of_files(server, pytestconfig):
-    """For tests of a run's files alone. A release wrote the same ones beside either database."""
-    if server.stored.name.startswith("postgres") and not pytestconfig.getoption("every_setup"):
-        pytest.skip("runs with --every-setup")
 
 
 def run_folder(root, job_id):
@@ -123,7 +123,7 @@ def test_a_stored_warning_is_in_the_stream_the_terminal_and_the_exports(server, 
         assert not any(others)
 
 
-@pytest.mark.usefixtures("of_files")
+@of_files
 def test_models_and_checkpoints_predict_what_they_did(server):
     for job, then in server.answers["predictions"].items():
         for row in then["predictions"]:
@@ -135,7 +135,7 @@ def test_models_and_checkpoints_predict_what_they_did(server):
             assert_includes(now["predictions"], then["predictions"], rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.usefixtures("of_files")
+@of_files
 def test_runs_are_plotted_from_their_snapshots(server, tmp_path):
     for job in succeeded(server):
         folder, out = run_folder(server.stored, job["id"]), tmp_path / job["id"]
@@ -159,7 +159,7 @@ def test_a_cancelled_job_resumes_to_the_losses_and_warnings_of_its_twin(server):
     assert_warns_in_step_1_until_step_5(records)
 
 
-@pytest.mark.usefixtures("of_files")
+@of_files
 def test_a_run_resumes_without_a_server_and_repeats_its_stored_warning(server, tmp_path, capsys):
     stored = run_folder(server.stored, warned_job(server.answers, "cancelled"))
     out = shutil.copytree(stored, tmp_path / "run")

@@ -16,6 +16,7 @@ from haltode.service.store.sweeps import Sweeps
 from haltode.training.config.limits import Limits
 
 
+@pytest.mark.slow
 def test_the_first_schema_opens_whole_and_its_waiting_job_runs(tmp_path):
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         database.executescript((STORED / "jobs-v1.sql").read_text())
@@ -36,6 +37,7 @@ def test_the_first_schema_opens_whole_and_its_waiting_job_runs(tmp_path):
         assert done in [job["id"] for job in server.http.get("/v1/jobs", params=best).json()]
 
 
+@pytest.mark.slow
 def test_the_second_schema_has_its_sweep_upload_and_model_and_its_cancelled_job_resumes(tmp_path):
     # Two jobs with one config: the sweep's succeeded, and the other was cancelled in step 3.
     shutil.copytree(STORED / "service-v2", tmp_path, dirs_exist_ok=True)

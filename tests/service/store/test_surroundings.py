@@ -60,6 +60,7 @@ def test_a_job_is_cancelled_and_deleted_on_a_full_disk(small_disk):
         assert store.database.rows(store.database.tables["jobs"].select()) == []
 
 
+@pytest.mark.slow
 def test_a_server_starts_on_a_full_disk_even_after_a_kill_and_its_jobs_wait(small_disk):
     with opened(small_disk) as store:
         store.database.reserve.refill()

@@ -46,6 +46,7 @@ def assert_undisturbed(server, job_id, records, undisturbed):
     assert_close(server.weights(job_id), undisturbed[1], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_host_that_only_looked_dead_cannot_touch_its_successors_work(
     tmp_path, postgres, undisturbed
 ):
@@ -82,6 +83,7 @@ def test_a_host_that_only_looked_dead_cannot_touch_its_successors_work(
         wait_for(lambda: len(second.http.get("/v1/workers").json()) == 2)  # It is back at work.
 
 
+@pytest.mark.slow
 def test_a_host_that_freezes_within_a_statement_loses_its_locks(tmp_path, postgres):
     # As in the middle of a report, whose records go in a pipeline. Postgres calls that active.
     url, lock = postgres.create(), "UPDATE jobs SET step = 7 WHERE id = %s RETURNING id"
@@ -103,6 +105,7 @@ def test_a_host_that_freezes_within_a_statement_loses_its_locks(tmp_path, postgr
         assert server.job(other)["step"] == 7  # A session that is not haltode's is left alone.
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_database_costs_neither_a_job_its_attempt_nor_a_client_its_stream(
     tmp_path, undisturbed
 ):
@@ -127,6 +130,7 @@ def test_a_crash_of_the_database_costs_neither_a_job_its_attempt_nor_a_client_it
         assert all("event" in json.loads(line) for line in server.log().splitlines())
 
 
+@pytest.mark.slow
 def test_training_stands_still_without_a_lease(tmp_path):
     (tmp_path / "config.json").write_text(configure("annuli_1d", ENDLESS).model_dump_json())
     with closing(TrainingProcess()) as trainer:

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 from haltode.training.run.checkpoints import read_last
 
+pytestmark = pytest.mark.slow
+
 JOB = ("annuli_2d", "train.epochs=20", "data.test_samples=50")
 
 

@@ -20,6 +20,7 @@ def responder(module, **limits):
     return closing(Responder(module, Limits(**limits), "Reading the file", "Send less"))
 
 
+@pytest.mark.slow
 def test_reading_is_stopped_at_its_memory_and_the_next_request_is_answered(tmp_path):
     def preview(name):
         request = {"question": "preview", "data": {"name": "file", "path": f"upload:{name}"}}

@@ -10,6 +10,8 @@ from support.servers import Host
 from haltode.errors import ServiceError
 from haltode.service.workers import slots
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def machine_with(tmp_path, monkeypatch):

@@ -47,6 +47,7 @@ def test_tensorboard_reads_the_export(points, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_mlflow_reads_the_export(points, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.chdir(tmp_path)

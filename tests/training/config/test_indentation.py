@@ -50,6 +50,7 @@ def slips(text, indents):
                 yield number, moved(text, number, spaces)
 
 
+@pytest.mark.slow
 def test_each_line_of_a_config_is_blamed_wherever_it_slips_to():
     for number, text in slips(shipped_text("annuli_1d").decode(), (0, 1, 2, 4)):
         line, said = blamed(text)

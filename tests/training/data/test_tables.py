@@ -182,6 +182,7 @@ def test_a_workbook_has_the_cells_of_its_csv(tmp_path):
     assert list(table.cells("ok")) == ["TRUE", "FALSE", "TRUE"]
 
 
+@pytest.mark.slow
 def test_a_wide_file_is_read_within_a_small_address_space(tmp_path):
     values = np.random.default_rng(0).normal(size=(200, 3000))
     np.savetxt(path := tmp_path / "wide.csv", values, "%.6f", ",")

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import psutil
 import pytest
-import torch
 from support import FAULTS
 from support.runs import SMALL, configure, failure, run, weights
 from support.servers import ENDLESS, HALTODE, Server, have_ended, wait_for
@@ -27,6 +26,7 @@ def other_ranks_of(process):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
@@ -50,7 +50,7 @@ def test_two_processes_match_one(tmp_path, job):
     assert other_ranks_of(psutil.Process()) == []
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.needs_cuda(devices=2)
 def test_two_cuda_processes_match_one(tmp_path):
     job = ("annuli_2d", *UNEVEN, "train.device=cuda")
     run(tmp_path / "one", *job), run(tmp_path / "two", *job, TWO)
@@ -63,6 +63,7 @@ def test_an_error_in_another_rank_fails_the_run_with_its_cause(tmp_path, monkeyp
     assert "step 1. ValueError('not 7 rows')" in failure(tmp_path, *job)
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_rank_goes_on_to_the_same_weights(tmp_path):
     job = ("annuli_2d", TWO, "train.epochs=6", "data.test_samples=50")
     run(tmp_path, *job)
@@ -76,6 +77,7 @@ def test_a_job_that_loses_a_rank_goes_on_to_the_same_weights(tmp_path):
         assert_close(server.weights(job_id), weights(tmp_path), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_step_in_hand_and_leaves_no_process(tmp_path):
     changes = (TWO, ENDLESS, "train.save_every=100000", "train.eval_every=100000")
     command = [*HALTODE, "train", "annuli_2d", "--json", "--out", tmp_path]

@@ -87,6 +87,7 @@ def test_a_pause_or_a_long_wait_saves_before_the_count_is_due(tmp_path, monkeypa
     assert (resume_point.progress.step, resume_point.records) == (3, before)
 
 
+@pytest.mark.slow
 def test_the_command_resumes_with_the_threads_that_the_run_had(tmp_path):
     changes = [*SMALL, "train.max_steps=4", "train.save_every=2"]
     arguments = ["train", "ait_mnist", *(f"--set={change}" for change in changes), "--out"]

@@ -19,6 +19,7 @@ from haltode.training.run.group import ProcessGroup
 from haltode.training.run.preparing import device_for
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (os.environ.get("CI") or Path("/usr/share/datasets/fashion-mnist").is_dir()),
     reason="needs Debian's dataset-fashion-mnist",
@@ -32,6 +33,7 @@ def test_one_epoch_of_fashion_mnist_reaches_80_percent(tmp_path):
     assert evaluation["accuracy"] >= 0.80
 
 
+@pytest.mark.slow
 def test_a_heavier_ponder_weight_halts_sooner_unless_the_time_is_detached(tmp_path):
     def halt_time(weight, *more):
         _, (evaluation,) = run(tmp_path, "ait_mnist", *SMALL, f"loss.ponder_weight={weight}", *more)
@@ -42,6 +44,7 @@ def test_a_heavier_ponder_weight_halts_sooner_unless_the_time_is_detached(tmp_pa
     assert halt_time(0, *detached) == halt_time(1, *detached)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["annuli_1d", "annuli_2d"])
 def test_the_small_configs_learn(tmp_path, name):
     brief = ("train.max_steps=250", "train.batch_size=128", "optimizer.lr=3e-3")
