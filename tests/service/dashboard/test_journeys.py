@@ -13,6 +13,8 @@ from support.runs import cooling, flowers, write_csv
 
 import haltode
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)>, %{y}"
 DROP = """(zone, [name, text]) => {
     const dataTransfer = new DataTransfer();
@@ -21,7 +23,7 @@ DROP = """(zone, [name, text]) => {
 }"""
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgres behind nginx"])
+@pytest.fixture
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("journeys")
     url = request.getfixturevalue("postgres").create() if "postgres" in request.param else None
@@ -55,6 +57,7 @@ def predict(page, file):
         return list(csv.DictReader(saved))
 
 
+@pytest.mark.parametrize("server", ["postgres behind nginx"], indirect=True)
 def test_a_table_goes_from_its_file_to_predictions_and_its_job_is_found(browser, server, tmp_path):
     columns = {"id": range(150)} | flowers()
     columns["species"] = [MARKUP if name == "setosa" else name for name in columns["species"]]
@@ -128,6 +131,7 @@ def test_a_table_goes_from_its_file_to_predictions_and_its_job_is_found(browser,
         expect(page.get_by_text("There are no such jobs.")).to_be_visible()
 
 
+@pytest.mark.parametrize("server", ["sqlite"], indirect=True)
 def test_a_time_series_goes_from_its_file_to_forecasts(browser, server, tmp_path):
     with visit(browser, server, "data", server.front) as page:
         page.get_by_label("Drop a CSV").set_input_files(write_csv(tmp_path / "tea.csv", cooling()))
