@@ -122,9 +122,7 @@ def postgres():
 def browser():
     from playwright.sync_api import sync_playwright
 
-    # The shell is the same engine without the browser's own windows, so its pages open sooner.
-    names = ("chromium-headless-shell", "chromium", "chromium-browser")
-    program = require(next(filter(None, map(shutil.which, names)), None), "Chromium")
+    program = require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
 
