@@ -40,7 +40,7 @@ _BUILD_OF_SIZE = {16: "portable", 32: "avx2", 64: "avx512"}
 _FAILURES, _UNFINISHED, _OUT_OF_MEMORY = map(
     interface.constant, ("done_with_failures", "unfinished", "out_of_memory")
 )
-_MOST_LANES, _CACHE_BYTES = 64, int(__import__("os").environ.get("CB", 32)) * 1024
+_MOST_LANES, _MOST_FRAME_BYTES = 64, 128 * 1024
 
 
 class NativeLibrary:
@@ -150,13 +150,13 @@ class _Program:
         weakref.finalize(self, library.free_program, self.handle)
         self.compiled: dict[int, int | None] = {}  # its routines, by the vectors in a tile
         self._width = library.vector_bytes // recipe.dtype.itemsize
-        fitting = _CACHE_BYTES // (encoded.header.frame_size * library.vector_bytes)
+        fitting = _MOST_FRAME_BYTES // (encoded.header.frame_size * library.vector_bytes)
         # With 16 registers, one vector leaves a matrix product waiting for its loads.
         self._least_vectors = 2 if library.vector_bytes < 64 else 1
         self._most_vectors = max(self._least_vectors, min(fitting, _MOST_LANES // self._width, 8))
 
     def vectors_for(self, batch: int, threads: int) -> int:
-        """A wide tile spreads the cost of control. But it should stay in the first-level cache, and
+        """A wide tile spreads the cost of control. But it should stay in the nearest caches, and
         its lanes should each get several rows, since those that finish last leave the rest idle."""
         of_rows = batch // (threads * self._width)  # for each thread
         wanted = max(min(of_rows // 4, self._most_vectors), min(of_rows, self._least_vectors), 1)

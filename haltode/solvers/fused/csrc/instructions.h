@@ -46,6 +46,11 @@ HALTODE_INLINE void reduce(const Frame& frame, Vec* e, const Instruction& i) {
     put(e[i.out.first * kVectors + v], across_worker(results[v], join));
 }
 
+template <int kVectors, Operation kOperation, Expression take_in>
+HALTODE_NOINLINE inline void reduce_long(const Frame& frame, Vec* e, const Instruction& i) {
+  reduce<kVectors, kOperation, take_in>(frame, e, i);
+}
+
 // The matrix at b.first among the weights, with b.step columns, times the entries from a.
 HALTODE_INLINE void linear(const Frame& frame, Entries entries, const Instruction& i,
                            [[maybe_unused]] Lanes lanes) {

@@ -78,6 +78,8 @@ struct RecordSize {
     for (int lane = 0; lane < source.vectors() * kWidth; ++lane) numbers[lane] = spare;
     for (int lane : each(lanes)) {
       T* const record = reinterpret_cast<T*>(std::exchange(next, next + bytes));
+      prefetch(reinterpret_cast<uintptr_t>(record) + kMostLanes * bytes);
+      prefetch(reinterpret_cast<uintptr_t>(record) + kMostLanes * bytes + 64);
       header(lane, record);
       numbers[lane] = numbers_of(record);
     }

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from haltode.solvers.fused import interface
-from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, find_runs
+from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, runs_of_copy
 from haltode.solvers.fused.program.operations import Arithmetic
 
 
@@ -116,10 +116,10 @@ class Builder:
         assert run.length in (1, length)
         return run if run.length == length else Run(run.first, length, 0)
 
-    def in_runs(self, entries: Sequence[int]) -> Iterator[tuple[slice, Array]]:
-        """Scattered entries as arrays, each with its place among them."""
-        for first, (run,) in find_runs([(entry,) for entry in entries]):
-            yield slice(first, first + run.length), Array(self, run)
+    def paired(self, target: Array, entries: Sequence[int]) -> list[tuple[Array, Array]]:
+        """An array and as many scattered entries, as few pairs of arrays."""
+        pairs = runs_of_copy(list(zip(target.run.entries(), entries, strict=False)))
+        return [(Array(self, own), Array(self, other)) for own, other in pairs]
 
     @contextmanager
     def routine(self, name: str | int) -> Iterator[None]:

@@ -82,7 +82,7 @@ class _Call:
         if operation == "call":
             call = f"routine_{detail}(frame, 0, lanes)"
         elif operation in REDUCTIONS:
-            call = f"reduce<kVectors, Operation::{operation}, op_{operation}>(frame, e, {encoded})"
+            call = f"reduce_long<kVectors, Operation::{operation}, op_{operation}>(frame, e, {encoded})"
         elif operation.startswith(("factor", "solve")):
             name, _, is_complex = operation.partition("_")
             runs = [out, *operands[1:]]

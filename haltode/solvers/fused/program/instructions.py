@@ -64,9 +64,22 @@ class Instruction(NamedTuple):
         return Instruction(self.operation, self.out.moved(starts), operands, self.detail)
 
 
-def find_runs(
-    rows: Sequence[tuple[int, ...]], first_step: int | None = None
-) -> Iterator[tuple[int, tuple[Run, ...]]]:
+def order_with_fewest_runs(rows: Sequence[tuple[int, ...]]) -> list[int]:
+    """The rows' places as they are, or sorted from one of the columns on."""
+
+    def sorted_from(first: int) -> list[int]:
+        return sorted(range(len(rows)), key=lambda i: rows[i][first:] + rows[i][:first])
+
+    orders = [list(range(len(rows))), *map(sorted_from, range(len(rows[0]) if rows else 0))]
+    return min(reversed(orders), key=lambda order: len(list(find_runs([rows[i] for i in order]))))
+
+
+def runs_of_copy(pairs: Sequence[tuple[int, int]]) -> list[tuple[Run, ...]]:
+    """Given each entry to write and the one to read, the same as few pairs of runs."""
+    return [runs for _, runs in find_runs([pairs[i] for i in order_with_fewest_runs(pairs)])]
+
+
+def find_runs(rows: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, tuple[Run, ...]]]:
     """Cut rows of numbers into stretches with constant steps: the first row, and each column."""
     steps = [
         tuple([b - a for a, b in zip(rows[i], rows[i + 1], strict=True)])
@@ -75,9 +88,8 @@ def find_runs(
     first = 0
     while first < len(rows):
         end = first
-        if end < len(steps) and first_step in (None, steps[first][0]):
-            while end < len(steps) and steps[end] == steps[first]:
-                end += 1
+        while end < len(steps) and steps[end] == steps[first]:
+            end += 1
         # A run of two that is followed by a longer one has taken that one's first row.
         if end == first + 1 and end + 1 < len(steps) and steps[end] == steps[end + 1]:
             end = first

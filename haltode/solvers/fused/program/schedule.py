@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any
 
 from haltode.solvers.fused.program.graph import TRANSPARENT, ZERO, Graph, Matrix, Node
-from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, find_runs
+from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, find_runs, order_with_fewest_runs, runs_of_copy
 
 # The spaces of a schedule. No three are evenly apart, so only a run of two can cross between them.
 WORK, RESULT = 1, 2
@@ -158,16 +158,10 @@ class Schedule:
             entries = tuple(self._entry[s] for s in inputs)
             operands[scalar] = (*entries, detail[1]) if detail else entries
 
-        def sorted_from(first: int) -> list[int]:
-            return sorted(members, key=lambda s: operands[s][first:] + operands[s][:first])
-
-        def runs_in(order: list[int]) -> list[tuple[int, tuple[Run, ...]]]:
-            return list(find_runs([operands[s] for s in order]))
-
-        orders = [members, *map(sorted_from, range(len(operands[members[0]])))]
-        order = self._as_results(members) or min(reversed(orders), key=lambda o: len(runs_in(o)))
+        best = order_with_fewest_runs([operands[s] for s in members])
+        order = self._as_results(members) or [members[i] for i in best]
         out = self._allocate(order)
-        for first, runs in runs_in(order):
+        for first, runs in find_runs([operands[s] for s in order]):
             results = Run(out + first, runs[0].length)
             if detail:
                 self._code.append(Instruction(operation, results, runs[:1], (detail[0], runs[1])))
@@ -206,7 +200,7 @@ class Schedule:
 
     def _copy(self, places: list[tuple[int, int]]) -> None:
         """Each pair is the entry to write, and the one to read."""
-        for _, (out, source) in find_runs(places, first_step=1):
+        for out, source in runs_of_copy(places):
             self._code.append(Instruction("copy", out, (source,)))
 
     def _as_results(self, members: list[int]) -> list[int] | None:

@@ -11,7 +11,7 @@ from haltode.core.quadrature import random_direction
 from haltode.solvers.fused import interface
 from haltode.solvers.fused.program import functions
 from haltode.solvers.fused.program.builder import Array, Lifetime, combine
-from haltode.solvers.fused.program.instructions import Run, moved
+from haltode.solvers.fused.program.instructions import Run, find_runs, moved
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.frame import EVENTS, FIRST_CHANGE, Frame, pullback
 
@@ -45,21 +45,17 @@ class Terms:
     def set_aside(self, point: int = 0, weight: Array | float = 1.0) -> None:
         """After the pullback has run its TERMS. The points must come in order."""
         frame = self.frame
-        for place, terms in frame.in_runs(self._singles):
-            own = self.singles[place]
+        for own, terms in frame.paired(self.singles, self._singles):
             own.assign(terms.multiply_add(weight, own) if point else terms * weight)
-        pairs = (
-            self._of_tables[2 * point :: 2 * self.points],
-            self._of_tables[2 * point + 1 :: 2 * self.points],
-        )
-        for place, values in frame.in_runs(self._tables[::2]):
-            pairs[0][place].assign(values * weight)
-        for place, items in frame.in_runs(self._tables[1::2]):
-            pairs[1][place].assign(items)
+        pairs, stride = self._of_tables[2 * point :], 2 * self.points
+        for own, values in frame.paired(pairs[::stride], self._tables[::2]):
+            own.assign(values * weight)
+        for own, items in frame.paired(pairs[1::stride], self._tables[1::2]):
+            own.assign(items)
         for (entries, is_cotangent), start in self._factor_starts.items():
-            own = self._of_matrices[point * self._factor_size + start :]
-            for place, factor in frame.in_runs(entries):
-                own[place].assign(factor * weight if is_cotangent else factor)
+            place = self._of_matrices[point * self._factor_size + start :]
+            for own, factor in frame.paired(place, entries):
+                own.assign(factor * weight if is_cotangent else factor)
 
     def project(self) -> Array:
         """The scalar s by which the integral's error is judged: the point's gradient, along a fixed
@@ -68,15 +64,16 @@ class Terms:
         direction = iter(random_direction([len(self.pullback.terms)], 0).tolist())
 
         def along(entries: Sequence[int]) -> Array:
-            weights, total = [next(direction) for _ in entries], frame.constant(0.0)
-            others = []
-            for place, terms in frame.in_runs(entries):
-                if len(terms) < _SHORTEST_PROJECTED:
-                    others += range(place.start, place.stop)
+            pairs = sorted((entry, next(direction)) for entry in entries)
+            total, others = frame.constant(0.0), []
+            for first, (run,) in find_runs([(entry,) for entry, _ in pairs]):
+                own = pairs[first : first + run.length]
+                if run.length < _SHORTEST_PROJECTED:
+                    others += own
                 else:
-                    total = terms.reduce("project", weights[place], total)
-            singles = [Array(frame, Run(entries[i])) for i in others]
-            return combine([weights[i] for i in others], singles, base=total) if others else total
+                    total = Array(frame, run).reduce("project", [w for _, w in own], total)
+            singles = [Array(frame, Run(entry)) for entry, _ in others]
+            return combine([w for _, w in others], singles, base=total) if others else total
 
         s = along(self._singles)
         # In a table, the direction depends on the item too.
