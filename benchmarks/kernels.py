@@ -40,8 +40,9 @@ def usage(log: str, shared_bytes: int) -> list[int]:
 
 
 def accesses(source: str, architecture: str) -> str:
-    """A thread's loads and stores in the whole kernel, outside the global memory; and in the step."""
-    call = f"case {interface.constant('attempt')}: return routine_{interface.constant('attempt')}(*this, 0, lanes);"
+    """A thread's loads and stores in the step, and its arithmetic there."""
+    number = interface.constant("attempt")
+    call = f"case {number}: return routine_{number}(*this, 0, lanes);"
     marked = (
         call.replace("return ", 'asm volatile("// begin"); ') + 'asm volatile("// end"); return;'
     )

@@ -22,7 +22,7 @@ NOISE = 1.05
 def serve(engine: str) -> None:
     """For each name that comes in, answer with the median of a short turn at that workload."""
     runs = {name: with_haltode.build(w, engine) for name, w in WORKLOADS.items()}
-    for name in compare_models.TARGETS:
+    for name in models.MODELS:
         runs[name] = compare_models.in_haltode(models.make(name), engine=engine)
     for line in sys.stdin:
         run, seconds = runs[line.strip()], []
@@ -58,7 +58,7 @@ def main() -> int:
             return json.loads(process.stdout.readline())
 
         ratios = []
-        for name in (*compare_models.TARGETS, *WORKLOADS):
+        for name in (*models.MODELS, *WORKLOADS):
             pairs = [(turn(ours, name), turn(other, name)) for _ in range(options.rounds)]
             ratios.append(statistics.median(a / b for a, b in pairs))
             ms = [f"{statistics.median(column):.2f}" for column in zip(*pairs, strict=True)]

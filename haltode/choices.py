@@ -4,17 +4,20 @@ import difflib
 import reprlib
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-MethodName = Literal[
-    "euler", "heun", "midpoint", "rk4", "bosh3", "dopri5", "tsit5", "radau5", "milstein"
-]
+from haltode.core.tableaus import TABLEAUS
+
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[(*TABLEAUS, "radau5", "milstein")]
 AdjointName = Literal["gauss", "quadrature", "backsolve", "backprop"]
 EngineName = Literal["auto", "torchdiffeq", "batched", "fused"]
 Readout = Literal["mean_field", "endpoint"]
 Task = Literal["classification", "regression", "multilabel", "distribution"]
 
-FIXED_STEP_METHODS = ("euler", "heun", "midpoint", "rk4", "milstein")
+FIXED_STEP_METHODS = (*(name for name, x in TABLEAUS.items() if not x.adaptive), "milstein")
 SDE_METHODS = ("euler", "milstein")
 SDE_DEFAULTS: dict[str, Any] = {"method": "euler", "adjoint": "backprop"}
 

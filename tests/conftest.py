@@ -93,9 +93,10 @@ def pytest_pycollect_makeitem():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not runs_slow_tests(config):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+    wanted = {"slow": runs_slow_tests(config), "exhaustive": config.getoption("every_setup")}
+    for mark in (mark for mark in wanted if not wanted[mark]):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(mark)])
+        items[:] = [x for x in items if not x.get_closest_marker(mark)]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""Explicit Runge–Kutta methods, as data. Every engine steps from these."""
+"""Explicit Runge–Kutta methods, as data. An entry in `TABLEAUS` is all that a method needs."""
 
 import math
 from dataclasses import dataclass
@@ -73,10 +73,15 @@ class Tableau:
         They are orthogonal to `error` and to each other, so they do not vanish when it does. The
         first is the one that sees most of the solution's next derivative.
         """
+        if not self.null_rule_norms:
+            return np.zeros((0, self.stages))
         c = self.nodes
         conditions = [c**0, c] if self.order == 3 else [c**0, c, c**2, self.matrix @ c]
         basis, _ = np.linalg.qr(np.array([*conditions, self.error, c**3]).T, mode="complete")
-        return np.diag(self.null_rule_norms) @ basis.T[len(conditions) + 1 :]
+        return (
+            np.diag(self.null_rule_norms)
+            @ basis.T[len(conditions) + 1 :][: len(self.null_rule_norms)]
+        )
 
     @cached_property
     def error_weights(self) -> NDArray[np.float64]:

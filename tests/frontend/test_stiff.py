@@ -74,8 +74,6 @@ def test_default_tolerances_take_few_steps(radau, device, dtype):
 @pytest.mark.parametrize("engine", ["batched", "fused", "torchdiffeq"])
 @pytest.mark.parametrize("method", ["bosh3", "dopri5", "tsit5", "rk4", "euler"])
 def test_an_explicit_method_says_that_it_looks_stiff(device, tensor, engine, method):
-    if engine == "fused" and device.type == "cuda":
-        pytest.skip("on a GPU the fused engine takes stacks of linear layers only")
     options = {"method": method, "engine": engine, "dt": 0.01, "max_steps": 200}
     with pytest.raises(SolveError, match=r"Rows \[0\] look stiff: try method='radau5'"):
         haltode.solve(chasing(1e6, 1.0), tensor([1.0]), t1=1.0, **options)

@@ -66,6 +66,8 @@ def exact_decay(k, y0):
 def test_each_transform_through_an_impulse_and_a_stop(setup, tensor, name):
     inputs, transform = (tensor(0.5), tensor([1.5, 4.0])), TRANSFORMS[name]
     options = setup.loose | {"rtol": 1e-9, "atol": 1e-10}
+    if (setup.engine, setup.adjoint) == ("fused", "backprop"):
+        options["engine"] = "auto"  # which leaves forward mode to batched
     for got, want in zip(
         transform(decay(options))(*inputs), transform(exact_decay)(*inputs), strict=True
     ):

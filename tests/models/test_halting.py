@@ -177,7 +177,7 @@ def test_a_block_takes_what_autocast_made(setup):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"adjoint": "backprop"}, "not backprop"),
+        ({"adjoint": "backsolve"}, "not backsolve"),
         ({"adjoint": haltode.Adjoint(checkpoint_every=4)}, "no checkpoints"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

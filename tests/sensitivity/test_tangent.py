@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 import haltode
 from haltode import Event, Impulse
 
+pytestmark = pytest.mark.forward_mode
+
 
 def tangent_of(function, inputs, directions):
     with forward_ad.dual_level():

@@ -12,7 +12,7 @@
 #include <vector>
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 
 static struct {
   unsigned x;
@@ -64,6 +64,7 @@ static void run_warp() {
     getcontext(&threads[thread]);
     threads[thread].uc_stack = {&stacks[thread << 20], 0, 1 << 20};
     makecontext(&threads[thread], run_thread, 0);
+    threads[thread].uc_stack = {};  // Otherwise ASan goes over the whole stack at every switch.
   }
   ended = 0;
   threadIdx.x = blockIdx.x % 2 ? 0 : kWarp - 1;

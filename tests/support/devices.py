@@ -97,7 +97,8 @@ def interpret_on_host(monkeypatch, flags=("-O1",)):
         return (
             f"{text.macros(program, kind, dtype, threads)}#define HALTODE_FRAME_SIZE 20000\n"
             '#include "interpreter.h"\n'
-            "void Frame::run(int routine, Lanes lanes) const { interpret<1>(*this, routine, lanes); }\n"
+            "void Frame::run(int routine, Lanes lanes) const {\n"
+            "  interpret<1>(*this, routine, lanes);\n}\n"
             '#include "cuda/kernels.h"\n'
         )
 

@@ -25,8 +25,8 @@ from haltode.core.problem import Problem
 from haltode.core.solution import raise_for_failures
 from haltode.core.system import ArgsLayout, Events, ImpulseTable, Rows, System
 from haltode.solvers.batched.engine import BatchedEngine
-from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.graph import Graph, LookupTable, Scalars
+from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.operations import OPERATIONS
 from haltode.solvers.fused.tracing.trace import Trace
 

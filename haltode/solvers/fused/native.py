@@ -145,7 +145,7 @@ class _Program:
         self._encoded = encoded = program_for(model, recipe, kind)
         self._library, self._dtype = library, recipe.dtype
         arrays = encoded.integers, encoded.constants, encoded.weights, encoded.targets
-        spec = interface.ProgramSpec(*(x.ctypes.data for x in arrays), *map(len, arrays))
+        spec = interface.ProgramSpec(*(x.ctypes.data for x in arrays), *(x.size for x in arrays))
         self.handle = _allocated(library.load(byref(spec)))
         weakref.finalize(self, library.free_program, self.handle)
         self.compiled: dict[int, int | None] = {}  # its routines, by the vectors in a tile
@@ -168,7 +168,7 @@ class _Program:
         build = _BUILD_OF_SIZE[self._library.vector_bytes]
         path = build_for_cpu(self._encoded, self._dtype, vectors, build)
         try:
-            routines = c_void_p.in_dll(ctypes.CDLL(path), "haltode_routines")
+            routines = c_void_p.in_dll(ctypes.CDLL(str(path)), "haltode_routines")
         except OSError as error:
             raise EngineError(f"it cannot load what it built ({error}). Delete that file") from None
         self.compiled[vectors] = ctypes.addressof(routines)

@@ -192,7 +192,7 @@ class KernelPasses(ABC):
     def backward(self, needed: Sequence[bool], *upstream: Tensor | None) -> Gradients:
         problem, batch = self.problem, self.problem.batch
         given = [None if g is None else in_plain_memory(g) for g in upstream]
-        shapes = [(batch, problem.part_sizes[0]), batch, batch, 0, (batch, problem.jumps)]
+        shapes = [(batch, problem.part_sizes[0]), (batch,), (batch,), (0,), (batch, problem.jumps)]
         types = [problem.dtype, *[torch.float64] * 4, *[problem.dtype] * len(problem.shapes)]
         gradients = [
             problem.examples[dtype].new_empty(shape) if need else None

@@ -36,7 +36,7 @@ def course(method, engine, k, y0, t0, t1, times, dose_t, dose, level):
 
 
 @pytest.fixture
-def inputs(tensor):
+def inputs(device, tensor):
     values = [
         1.3,
         [[0.5, 0.0], [1.0, 3.0], [0.8, -0.4]],
@@ -67,7 +67,7 @@ def test_above_order_two_a_time_within_a_step_moves_along_the_field_as_on_batche
 
 
 @pytest.mark.parametrize("t1", [1.0, -1.0])
-def test_the_gradient_of_a_linear_step_is_that_of_its_polynomial(tensor, t1):
+def test_the_gradient_of_a_linear_step_is_that_of_its_polynomial(device, tensor, t1):
     k, y0 = tensor(-1.7, grad=True), tensor([1.0, 2.0], grad=True)
     options = {"method": "rk4", "dt": 0.25, "adjoint": "backprop", "engine": "fused"}
     z = k * t1 / 4
@@ -89,7 +89,7 @@ def test_a_halting_block_has_the_derivative_of_its_numbers(device):
     assert torch.autograd.gradcheck(run, [x, *block.parameters()], atol=1e-7, fast_mode=True)
 
 
-def test_forward_mode_is_left_to_batched(tensor):
+def test_forward_mode_is_left_to_batched(device, tensor):
     def derivative(engine):
         def solve(k):
             return haltode.solve(

@@ -19,7 +19,9 @@ FLAGS += ["-D_GLIBCXX_ASSERTIONS"]
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
 # Without AVX flags, vectors of any size run on any CPU.
-@pytest.mark.parametrize(("real", "size"), [("float", 32), ("double", 64)])
+@pytest.mark.parametrize(
+    ("real", "size"), [("float", 32), pytest.param("double", 64, marks=pytest.mark.exhaustive)]
+)
 def test_the_kernel_stays_within_its_memory_and_the_language(tmp_path, real, size):
     library = tmp_path / "kernel.so"
     kind = [f"-DHALTODE_REAL={real}", f"-DHALTODE_VECTOR_BYTES={size}"]

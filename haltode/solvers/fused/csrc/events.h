@@ -242,9 +242,9 @@ class Events : public Tile {
     HALTODE_UNROLL
     for (int k = 0; k < count; ++k) {
       HALTODE_UNROLL
-      for (int j = 0; j < kCells; ++j) {
-        if (j < first && sign_before(j, k) != 0) first = j;
-        if (j + 1 == kCells) break;
+      for (int j = 0; j < kCells; ++j) first = sign_before(j, k) != 0 ? std::min(first, j) : first;
+      HALTODE_UNROLL
+      for (int j = 0; j + 1 < kCells; ++j) {
         const Entries three = samples.from(j * count + k);
         near_misses |= is_near_miss(three(0, lane), three(count, lane), three(2 * count, lane), j)
                        << j;
@@ -261,7 +261,7 @@ class Events : public Tile {
     side(kSignBeforeRoot).set_each(lane, count, [&](int k) {
       Real sign = 0;
       HALTODE_UNROLL
-      for (int j = 0; j < kCells; ++j) sign = j == first ? sign_before(j, k) : sign;
+      for (int j = 0; j < kCells; ++j) sign += (j == first) * sign_before(j, k);
       return sign;
     });
     return true;

@@ -9,8 +9,7 @@ using Expression = Vec (*)(const Vec&, const Vec&, const Vec&);
 
 // out = c, with each of `count` pairs of a and b taken into it.
 template <int kVectors, Operation kOperation, Expression take_in>
-HALTODE_INLINE void reduce(const Frame& frame, Vec* e, const Instruction& i) {
-  const Real* const constants = frame.pass->code.constants;
+HALTODE_INLINE void reduce(Vec* e, const Real* constants, const Instruction& i) {
   auto with = [&](ptrdiff_t k, int v, Vec so_far) __attribute__((always_inline)) {
     const ptrdiff_t b = i.b.first + k * i.b.step;
     const Vec second = kOperation == Operation::project ? splat(constants[b]) : e[b * kVectors + v];
@@ -46,9 +45,10 @@ HALTODE_INLINE void reduce(const Frame& frame, Vec* e, const Instruction& i) {
     put(e[i.out.first * kVectors + v], across_worker(results[v], join));
 }
 
+// One copy serves all of emitted code's long reductions, unless the frame is in registers.
 template <int kVectors, Operation kOperation, Expression take_in>
-HALTODE_NOINLINE inline void reduce_long(const Frame& frame, Vec* e, const Instruction& i) {
-  reduce<kVectors, kOperation, take_in>(frame, e, i);
+HALTODE_OUTLINED void reduce_long(Vec* e, const Real* constants, const Instruction i) {
+  reduce<kVectors, kOperation, take_in>(e, constants, i);
 }
 
 // The matrix at b.first among the weights, with b.step columns, times the entries from a.

@@ -130,9 +130,9 @@ __attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes 
   case Operation::name:                \
     apply_long<op_##name>(entries, i); \
     break;
-#define HALTODE_REDUCTION(name, expression)                               \
-  case Operation::name:                                                   \
-    reduce<kVectors, Operation::name, op_##name>(frame, entries.data, i); \
+#define HALTODE_REDUCTION(name, expression)                                                    \
+  case Operation::name:                                                                        \
+    reduce<kVectors, Operation::name, op_##name>(entries.data, frame.pass->code.constants, i); \
     break;
 #define HALTODE_IN_BLOCKS(name)                                                                   \
   case Operation::name: {                                                                         \

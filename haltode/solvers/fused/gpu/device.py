@@ -35,7 +35,7 @@ _STATUS, _STEPS, _RESETS = map(interface.constant, ("status", "steps", "resets")
 def kernels_for(
     model: TracedModel, recipe: Recipe, device: torch.device
 ) -> dict[str, DeviceKernel]:
-    """Those of all the passes, built side by side. Raises `EngineError` if a sample is too large."""
+    """Those of all the passes, built side by side. Raises `TooLargeError` if one cannot run."""
     kinds = ["forward", "backward", *(["tangent"] if model.forward_mode else [])]
     programs = [program_for(model, recipe, kind) for kind in kinds]
     needed = max(program.header.frame_size for program in programs) * recipe.dtype.itemsize

@@ -16,7 +16,7 @@ from haltode.solvers.fused.passes import address
 from haltode.solvers.fused.program.encoding import EncodedProgram
 
 _FIRST_STEPS = 32  # that a row is expected to take
-# Of one thread in one launch. Even among 2,048 on a processor, that takes some tens of milliseconds.
+# Of one thread in one launch. On a full processor that should take tens of milliseconds.
 _MOST_OPERATIONS = {torch.float32: 2**21, torch.float64: 2**17}
 _MOST_FACTOR_BYTES, _LONGEST_ROUND_WITH_FACTORS = 2**28, 256
 

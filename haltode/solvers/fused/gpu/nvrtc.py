@@ -82,7 +82,10 @@ def _cached_cubin(text: str, architecture: str) -> bytes:
 
 
 def most_shared_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    from cuda.bindings import driver
+
+    limit = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    return _checked(driver.cuDeviceGetAttribute(limit, _checked(driver.cuDeviceGet(device.index))))
 
 
 def synchronize(device: torch.device) -> None:
@@ -134,7 +137,7 @@ class CudaModule:
 
     @staticmethod
     def _call(function: Any, *arguments: Any) -> Any:
-        """The driver takes memory outside torch's allocator, which may be holding on to all of it."""
+        """The driver takes memory outside torch's allocator, which may be holding all of it."""
         torch.cuda.current_stream().query()  # This gives the thread the device's context.
         try:
             return _checked(function(*arguments))

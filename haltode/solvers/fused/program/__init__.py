@@ -1,1 +1,1 @@
-"""One sample's numbers as a graph of operations: its derivatives, and the kernel's code for it."""
+"""From one sample's graph of operations to instructions, and from those to the kernel's code."""

@@ -39,7 +39,7 @@ class Array(Arithmetic):
         size = len(self) // count
         return [self[i * size : (i + 1) * size] for i in range(count)]
 
-    def apply(self, operation: str, *operands: Any) -> "Array":  # type: ignore[override]
+    def apply(self, operation: str, *operands: Any) -> "Array":
         length = next((len(x) for x in operands if isinstance(x, Array) and len(x) != 1), 1)
         return self.code.write(operation, length, [self.code.as_run(x, length) for x in operands])
 
@@ -47,7 +47,7 @@ class Array(Arithmetic):
         return lambda *others: self.apply(operation, self, *others)
 
     def assign(self, value: "Array | float") -> None:
-        """If `value` has just been computed, it is computed here instead, and then is this array."""
+        """If `value` has just been computed, that is done here instead, and it is this array."""
         if isinstance(value, Array) and self.code.redirect(value, self):
             return
         if len(self) and not (isinstance(value, Array) and value.run == self.run):

@@ -20,7 +20,7 @@ _CALLS = ("linear", "lookup", "knot", "factor", "factor_complex", "solve", "solv
 def emit(program: EncodedProgram) -> str:
     """A function `routine_N` for each. The text around it defines `kVectors` and the macros."""
     routines = [list(_group(routine, program.literals)) for routine in program.routines]
-    # A result is stored only if the control flow, a call or another loop may read it from the frame.
+    # A result is stored only if the control flow, a call or another loop may read it.
     needed = set(range(program.visible))
     for part in (part for routine in routines for part in routine):
         needed |= part.loaded
@@ -82,7 +82,8 @@ class _Call:
         if operation == "call":
             call = f"routine_{detail}(frame, 0, lanes)"
         elif operation in REDUCTIONS:
-            call = f"reduce_long<kVectors, Operation::{operation}, op_{operation}>(frame, e, {encoded})"
+            kind = f"kVectors, Operation::{operation}, op_{operation}"
+            call = f"reduce_long<{kind}>(e, frame.pass->code.constants, {encoded})"
         elif operation.startswith(("factor", "solve")):
             name, _, is_complex = operation.partition("_")
             runs = [out, *operands[1:]]

@@ -32,14 +32,15 @@ class Encoder:
         self.constants: list[float] = []
         self._integers = [0] * (ctypes.sizeof(interface.Program) // 4)
         self._known: dict[object, int] = {}
-        self._weights: list[NDArray[np.int32]] = [np.zeros(0, np.int32)]
+        self._matrices: dict[int, Matrix] = {}  # by their places among the weights
+        self._weight_count = 0
 
     def listed(self, items: Iterable[Any]) -> Any:
         """A `List` of integers, of tuples of them, or of structs."""
         items, first = list(items), len(self._integers)
         for item in items:
             if isinstance(item, ctypes.Structure):
-                self._integers += np.frombuffer(item, np.int32).tolist()
+                self._integers += np.frombuffer(bytes(item), np.int32).tolist()
             else:
                 self._integers += item if isinstance(item, tuple) else [item]
         return interface.List(first, len(items))
@@ -80,11 +81,8 @@ class Encoder:
     def _place_of_matrix(self, matrix: Matrix) -> int:
         """Its biases come first, and then each column. It begins a whole vector."""
         if (key := (id(matrix.weights), id(matrix.biases))) not in self._known:
-            self._known[key] = sum(map(len, self._weights))
-            self._weights += [
-                np.negative(x.T, dtype=np.int32, order="C").ravel() for x in matrix[::-1]
-            ]
-            self._weights.append(np.zeros(-sum(x.size for x in matrix) % WIDEST_VECTOR, np.int32))
+            self._known[key], self._matrices[self._weight_count] = self._weight_count, matrix
+            self._weight_count += -(-sum(x.size for x in matrix) // WIDEST_VECTOR) * WIDEST_VECTOR
         return self._known[key]
 
     def finish(
@@ -94,4 +92,8 @@ class Encoder:
         integers = np.array(self._integers, np.int32)
         start = np.frombuffer(header, np.int32)
         integers[: len(start)] = start
-        return integers, np.array(self.constants, np.float64), np.concatenate(self._weights)
+        weights = np.zeros(self._weight_count, np.int32)
+        for first, (own, biases) in self._matrices.items():
+            columns = weights[first : first + biases.size + own.size].reshape(-1, len(biases))
+            columns[0], columns[1:] = biases, own.T
+        return integers, np.array(self.constants, np.float64), np.negative(weights, out=weights)

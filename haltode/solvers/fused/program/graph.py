@@ -31,7 +31,7 @@ class Node(NamedTuple):
     "y", "cotangent" and "row" read the entry `detail` of the state, the cotangent or the row's
     data, and "t" the time. "dot" sums the products of its first half of operands with its second.
     "linear" applies the matrix `detail`, and "output" is the entry `detail` of its result.
-    "lookup" and "knot" read the table `detail[0]`, as `csrc/frame.h` describes.
+    "lookup" and "knot" read the table `detail[0]`, as `csrc/instructions.h` describes.
     """
 
     operation: str

@@ -70,8 +70,12 @@ def order_with_fewest_runs(rows: Sequence[tuple[int, ...]]) -> list[int]:
     def sorted_from(first: int) -> list[int]:
         return sorted(range(len(rows)), key=lambda i: rows[i][first:] + rows[i][:first])
 
-    orders = [list(range(len(rows))), *map(sorted_from, range(len(rows[0]) if rows else 0))]
-    return min(reversed(orders), key=lambda order: len(list(find_runs([rows[i] for i in order]))))
+    def count_runs(order: list[int]) -> int:
+        return len(list(find_runs([rows[i] for i in order])))
+
+    if count_runs(given := list(range(len(rows)))) <= 1:
+        return given
+    return min(reversed([given, *map(sorted_from, range(len(rows[0])))]), key=count_runs)
 
 
 def runs_of_copy(pairs: Sequence[tuple[int, int]]) -> list[tuple[Run, ...]]:

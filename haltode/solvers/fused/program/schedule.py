@@ -11,7 +11,14 @@ from enum import IntEnum
 from typing import Any
 
 from haltode.solvers.fused.program.graph import TRANSPARENT, ZERO, Graph, Matrix, Node
-from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, find_runs, order_with_fewest_runs, runs_of_copy
+from haltode.solvers.fused.program.instructions import (
+    SPACE,
+    Instruction,
+    Run,
+    find_runs,
+    order_with_fewest_runs,
+    runs_of_copy,
+)
 
 # The spaces of a schedule. No three are evenly apart, so only a run of two can cross between them.
 WORK, RESULT = 1, 2

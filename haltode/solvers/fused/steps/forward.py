@@ -94,7 +94,7 @@ def _write_velocity(frame: Frame, stepper: Stepper) -> None:
     """The field's value is the best estimate of the path's velocity, with two exceptions.
 
     In stiff components it magnifies the state's error, so there the dense output's slope is taken.
-    So it is for the discrete adjoint up to order 2, which is then that of the very numbers returned.
+    So it is for the discrete adjoint up to order 2, which is then that of the numbers returned.
     """
     is_stiff = isinstance(stepper, RadauStepper)
     frame.header.corrects_velocity = is_stiff or (frame.recipe.discrete and stepper.order <= 2)

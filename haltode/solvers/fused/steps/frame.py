@@ -119,7 +119,8 @@ class Frame(Builder):
         header.frame_size = ends[Lifetime.TEMPORARY] + WIDEST_VECTOR
         header.lasting = ends[Lifetime.LASTING]
         header.state_size, header.x_size, header.dense_terms = self.size, self.x_size, self.terms
-        header.part_sizes, header.events = map(encoder.listed, (model.part_sizes, model.events))
+        header.part_sizes = encoder.listed(model.part_sizes)
+        header.events = encoder.listed(model.events)
         header.row_columns = sum(functions.sizes_of(model.row_data))
         header.functions, header.reads_time = len(model.functions), self.reads_time
         header.threshold_column, header.discrete = recipe.threshold_column, recipe.discrete

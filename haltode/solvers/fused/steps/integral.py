@@ -117,7 +117,7 @@ class Integral:
         typical = s.abs().reduce("project", [1 / len(s)] * len(s))
         width, scale = frame.step.abs(), typical + frame.limits.tiny
         frame.panel_size.assign(typical * width)
-        # Two jumps in a panel can cancel in a check, but not in this too. If s is smooth it is tiny.
+        # Two jumps in a panel can cancel in a check, but not in this too.
         roughness = combine(rule.roughness[order] * np.sqrt(0.1), values)
         worst = frame.constant(0.0).at_least(roughness * (roughness / scale))
         assert rule.checks is not None

@@ -22,11 +22,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC and
 NETS = ["predators", "residual", "flow", "controlled"]
 
 
-def slow_except(quick, names):
-    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in names]
+def in_suites(quick, slow, exhaustive):
+    marked = ((slow, pytest.mark.slow), (exhaustive, pytest.mark.exhaustive))
+    return [*quick, *(pytest.param(x, marks=mark) for names, mark in marked for x in names)]
 
 
-@pytest.mark.parametrize("name", slow_except(["lorenz"], benchmark_models.NAMES))
+@pytest.mark.parametrize(
+    "name", in_suites(["lorenz"], ["ball", "robertson", "predators"], NETS[1:])
+)
 def test_nvrtc_compiles_each_benchmark_model(name):
     for source, shared_bytes in benchmark_models.for_a_gpu(name).values():
         assert (shared_bytes > 0) == (name in NETS)
@@ -47,7 +50,7 @@ def test_benchmark_models_are_right_on_the_host_under_the_sanitizers():
     assert devices.run_under_sanitizers("benchmark_models", *SANITIZED).split() == SANITIZED
 
 
-@pytest.mark.parametrize("name", slow_except(["lorenz"], ["lorenz", "residual", "flow"]))
+@pytest.mark.parametrize("name", in_suites(["lorenz"], ["residual", "flow"], []))
 def test_the_other_benchmark_models_are_right_on_the_host(name):
     benchmark_models.check_on_the_host(name)
 

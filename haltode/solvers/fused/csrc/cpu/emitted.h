@@ -3,7 +3,7 @@
 
 #include "../instructions.h"
 
-#define HALTODE_ROUTINE static __attribute__((noinline))
+#define HALTODE_ROUTINE static HALTODE_OUTLINED
 #define HALTODE_ENTRIES frame.entries.data
 #define HALTODE_EACH_VECTOR _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v)
 

@@ -83,7 +83,8 @@ HALTODE_INLINE void multiply_pair(const Real* panel, const Vec* x, Vec* out, int
 // `kPanels` of the tallest panels times a few lanes, with the rows along the vectors. Each sum is
 // taken in the same order as in `multiply_panel`, so the result has the same bits.
 template <int kPanels, int kLanes>
-HALTODE_INLINE void multiply_lanes(const Real* w, Entries x, Entries out, int columns, const int* lanes) {
+HALTODE_INLINE void multiply_lanes(const Real* w, Entries x, Entries out, int columns,
+                                   const int* lanes) {
   constexpr int kHeight = kTallestPanel / kWidth, kSums = kPanels * kHeight;
   const Vec* column = reinterpret_cast<const Vec*>(w);
   const ptrdiff_t panel = kHeight * (columns + ptrdiff_t{1});
@@ -100,12 +101,14 @@ HALTODE_INLINE void multiply_lanes(const Real* w, Entries x, Entries out, int co
   }
   Real results[kLanes][kSums * kWidth];
 #pragma GCC unroll 16
-  for (int s = 0; s < kLanes * kSums; ++s) store_unaligned(results[0] + s * kWidth, sums[s / kSums][s % kSums]);
+  for (int s = 0; s < kLanes * kSums; ++s)
+    store_unaligned(results[0] + s * kWidth, sums[s / kSums][s % kSums]);
   for (int i = 0; i < kLanes; ++i) out.read_in(lanes[i], results[i], kSums * kWidth);
 }
 
 // All the tallest panels times some lanes, two at a time so that enough sums are in flight.
-HALTODE_NOINLINE inline void multiply_by_lane(const Real* w, Entries x, Entries out, int panels, int columns, Lanes wanted) {
+HALTODE_NOINLINE inline void multiply_by_lane(const Real* w, Entries x, Entries out, int panels,
+                                              int columns, Lanes wanted) {
   constexpr int kPanels = std::max(4 * kWidth / kTallestPanel, 1);
   const ptrdiff_t panel = kTallestPanel * (columns + ptrdiff_t{1});
   int lanes[kMostLanes], count = 0;
@@ -115,7 +118,8 @@ HALTODE_NOINLINE inline void multiply_by_lane(const Real* w, Entries x, Entries 
     for (; p + kPanels <= panels; p += kPanels) {
       multiply_lanes<kPanels, few()>(w + p * panel, x, out.from(p * kTallestPanel), columns, own);
     }
-    for (; p < panels; ++p) multiply_lanes<1, few()>(w + p * panel, x, out.from(p * kTallestPanel), columns, own);
+    for (; p < panels; ++p)
+      multiply_lanes<1, few()>(w + p * panel, x, out.from(p * kTallestPanel), columns, own);
   };
   for (int i = 0; i + 1 < count; i += 2) each_panel(std::integral_constant<int, 2>{}, lanes + i);
   if (count % 2) each_panel(std::integral_constant<int, 1>{}, lanes + count - 1);
@@ -128,17 +132,22 @@ HALTODE_NOINLINE void multiply(const Real* w, Entries x, Entries out, int rows, 
   const int panels = rows / kRows;
   const ptrdiff_t panel = kRows * (columns + ptrdiff_t{1});
   // So many of a vector's lanes are quicker one by one.
-  const int few = kRows < kTallestPanel ? 0 : panels >= 4 && columns >= 32 ? kWidth * 5 / 8 : columns >= 16 ? kWidth / 4 : kWidth / 8;
+  const int few = kRows < kTallestPanel          ? 0
+                  : panels >= 4 && columns >= 32 ? kWidth * 5 / 8
+                  : columns >= 16                ? kWidth / 4
+                                                 : kWidth / 8;
   auto count = [&](int v) { return v < x.stride ? how_many(in_vector(lanes, v)) : 0; };
   Lanes by_lane = 0;
   for (int v = 0; panels > 0 && v < x.stride; ++v) {
     if (count(v) <= few) {
       by_lane |= in_vector(lanes, v) << v * kWidth;
     } else if (kRows == kTallestPanel && count(v + 1) > few) {
-      for (int p = 0; p < panels; ++p) multiply_pair(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.stride);
+      for (int p = 0; p < panels; ++p)
+        multiply_pair(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.stride);
       ++v;
     } else {
-      for (int p = 0; p < panels; ++p) multiply_panel<kRows>(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.stride);
+      for (int p = 0; p < panels; ++p)
+        multiply_panel<kRows>(w + p * panel, x.data + v, out[p * kRows] + v, columns, x.stride);
     }
   }
   if (by_lane) multiply_by_lane(w, x, out, panels, columns, by_lane);

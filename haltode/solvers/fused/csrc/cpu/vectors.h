@@ -10,9 +10,14 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __OPTIMIZE__
 #define HALTODE_INLINE inline __attribute__((always_inline))
+#else
+#define HALTODE_INLINE inline
+#endif
 // For what has a whole tile to work on, or is rare. Copies of it would only slow the build.
 #define HALTODE_NOINLINE __attribute__((noinline))
+#define HALTODE_OUTLINED HALTODE_NOINLINE
 #define HALTODE_UNROLL
 
 constexpr bool kDouble = sizeof(Real) == 8;

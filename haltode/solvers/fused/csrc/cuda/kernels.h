@@ -48,7 +48,10 @@ HALTODE_INLINE void set_up(Frame& frame, Vec* memory, const Launch& launch, cons
   frame.entries.read_in(0, lasting, frame.program().lasting);
 }
 
-extern "C" __global__ void __launch_bounds__(HALTODE_BLOCK_THREADS)
+// That a processor is to hold. A lone thread may have all the registers that a thread can.
+constexpr int kLeastBlocks = kWorkerThreads == 1 ? 1 : 16;
+
+extern "C" __global__ void __launch_bounds__(HALTODE_BLOCK_THREADS, kLeastBlocks)
     haltode_pass(const Launch launch) {
   const int64_t worker = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWorkerThreads;
   if (worker >= launch.workers) return;

@@ -1,11 +1,14 @@
 // The little of C++'s standard library that the solver uses, which NVRTC does not have.
 #pragma once
 
+#ifndef __CUDACC_RTC__  // The tests build this text for the host too.
+#define HALTODE_INLINE inline
+#define HALTODE_NOINLINE
+#else
 // All the control flow is inlined, so that a worker's variables stay in registers.
 #define HALTODE_INLINE inline __attribute__((always_inline))
 #define HALTODE_NOINLINE __attribute__((always_inline))
 
-#ifdef __CUDACC_RTC__
 using int32_t = int;
 using uint32_t = unsigned;
 using int64_t = long;

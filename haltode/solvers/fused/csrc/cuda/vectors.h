@@ -29,8 +29,10 @@ HALTODE_INLINE T across_worker(T value, Join join) {
 // A lone thread's frame stays in registers only if every index into it is a constant.
 #if HALTODE_WORKER_THREADS == 1 && defined(__CUDACC_RTC__)
 #define HALTODE_UNROLL _Pragma("unroll")
+#define HALTODE_OUTLINED HALTODE_INLINE
 #else
 #define HALTODE_UNROLL
+#define HALTODE_OUTLINED __attribute__((noinline))
 #endif
 
 using Unsigned = std::conditional_t<kDouble, uint64_t, uint32_t>;
