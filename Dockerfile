@@ -3,7 +3,7 @@ ARG VARIANT=cpu
 
 FROM python:3.12-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
-# The compiler builds the native kernel. It stays, since Triton and `train.compile` call it.
+# The compiler builds the native kernel. It stays, since `solver.compile` and `train.compile` call it.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*

@@ -16,6 +16,7 @@ import torchdiffeq
 import with_diffrax
 import with_haltode
 import with_torchdiffeq
+from compare import FIRST_STEPS
 from timing import describe_machine, take_turns
 from workloads import WORKLOADS, Workload
 
@@ -37,10 +38,12 @@ ADJOINTS = {
 def halting(w: Workload) -> Contenders:
     """diffrax has no backsolve with events."""
     return {
-        "fused: gauss": with_haltode.build(w, "fused"),
+        **{f"fused: {k}": with_haltode.build(w, "fused", k) for k in ("gauss", "backprop")},
         **{f"batched: {k}": with_haltode.build(w, "batched", v) for k, v in ADJOINTS.items()},
         "torchdiffeq engine: gauss": with_haltode.build(w, "torchdiffeq"),
-        "diffrax: backprop": with_diffrax.build(w, max_steps=DIFFRAX_STEP_BOUND[w.tol]),
+        "diffrax: backprop": with_diffrax.build(
+            w, max_steps=DIFFRAX_STEP_BOUND[w.tol], first_step=FIRST_STEPS["latent"]
+        ),
         "torchdiffeq loop: `odeint`": with_torchdiffeq.build(w, events=True),
         "torchdiffeq loop: `odeint_adjoint`": with_torchdiffeq.build(w, events=True, adjoint=True),
     }
@@ -49,7 +52,7 @@ def halting(w: Workload) -> Contenders:
 def converging(w: Workload) -> Contenders:
     bound = DIFFRAX_STEP_BOUND[w.tol]
     return {
-        "fused: gauss": damped.with_solve(w, "fused", "gauss"),
+        **{f"fused: {k}": damped.with_solve(w, "fused", k) for k in ("gauss", "backprop")},
         **{f"batched: {k}": damped.with_solve(w, "batched", v) for k, v in ADJOINTS.items()},
         "torchdiffeq engine: gauss": damped.with_solve(w, "torchdiffeq", "gauss"),
         "`haltode.odeint_adjoint`": damped.with_odeint(w, haltode.odeint_adjoint),

@@ -136,10 +136,7 @@ def main() -> int:
             table(names, options, verdict)
     if options.device == "cpu":
         print(f"\nLarge float32 matrix products (sgemm) run at {sgemm_rate():.0f} GFLOP/s.")
-    for line in verdict.below_target:
-        print(f"Below its target: {line}")
-    print(*verdict.faults or ["Every gradient agrees."], sep="\n")
-    return bool(verdict.faults)
+    return verdict.report()
 
 
 if __name__ == "__main__":

@@ -23,6 +23,12 @@ class Verdict(NamedTuple):
     faults: list[str]
     below_target: list[str]
 
+    def report(self) -> int:
+        """Print it, and return the exit code."""
+        print("", *(f"Below its target: {line}" for line in self.below_target), sep="\n")
+        print(*self.faults or ["Every result agrees."], sep="\n")
+        return bool(self.faults)
+
 
 def take_turns(
     contenders: Mapping[str, Callable[[], object]], rounds: int, seconds: float

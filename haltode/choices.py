@@ -1,10 +1,6 @@
 """The names that the solver accepts, apart from torch so that the config schema can share them."""
 
-import difflib
-import reprlib
-import unicodedata
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
 from haltode.core.tableaus import TABLEAUS
 
@@ -81,22 +77,3 @@ def conflicts(
         ),
     ]
     return [(name, text) for broken, name, text in rules if broken]
-
-
-def fold(name: object) -> str:
-    """The one spelling of a key or of a choice."""
-    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
-
-
-def suggest(given: object, valid: Sequence[str]) -> str:
-    """A sentence or two that offer the valid name nearest to `given`, and list the rest."""
-    nearest = isinstance(given, str) and difflib.get_close_matches(given.lower(), valid, 1, 0.5)
-    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{hint}Valid names: {', '.join(valid)}."
-
-
-def check_choice(name: str, given: object, choices: object) -> None:
-    """Raise unless `given` is one of the `Literal` type's names."""
-    valid = get_args(choices)
-    if given not in valid:
-        raise ValueError(f"Unknown `{name}` {reprlib.repr(given)}. {suggest(given, valid)}")

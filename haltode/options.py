@@ -15,11 +15,11 @@ from haltode.choices import (
     Default,
     EngineName,
     MethodName,
-    check_choice,
     conflicts,
 )
 from haltode.core.tableaus import TABLEAUS, THREE_EIGHTHS, Tableau
 from haltode.errors import EngineError
+from haltode.spelling import check_choice
 
 # They are typed loosely so that they can stand as the defaults of `Literal` arguments.
 DEFAULT_METHOD: Any = Default("tsit5")

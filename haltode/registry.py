@@ -14,8 +14,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
-from haltode.choices import check_choice, fold, suggest
 from haltode.errors import PluginError
+from haltode.spelling import check_choice, fold, suggest
 
 PluginKind = Literal["field", "halting", "stem", "model", "loss", "metric", "dataset"]
 Maker = TypeVar("Maker", bound=Callable[..., Any])

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from haltode.choices import fold
 from haltode.errors import ConfigError
 from haltode.imports import lasting_imports
+from haltode.spelling import fold
 from haltode.training.config.documents import absolute_paths, overridden, read
 from haltode.training.config.schema import Config
 from haltode.training.config.sections import DataConfig

@@ -12,11 +12,11 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from haltode.choices import suggest
 from haltode.cli import display
 from haltode.cli.configs import config_from, is_data_file
 from haltode.errors import ConfigError, HaltodeError
 from haltode.imports import lasting_imports
+from haltode.spelling import suggest
 from haltode.training.config.documents import parse, read, shipped, shipped_text
 from haltode.training.config.schema import Config, json_schema
 from haltode.training.files import keep_as, partial_file

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from haltode._torch import unwrapped
-from haltode.choices import check_choice
+from haltode.spelling import check_choice
 
 Kind = Literal["linear", "cubic", "hold"]
 # (signal, argument, whether its derivative is wanted) → the argument to use

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from haltode.choices import suggest
+from haltode.spelling import suggest
 
 _TENSOR_GRAD: Any = Tensor.grad  # The slot that autograd fills, which our `grad` property hides.
 

@@ -10,13 +10,14 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from haltode._torch import never_compiled, tree_map
-from haltode.choices import AdjointName, EngineName, MethodName, Readout, check_choice
+from haltode.choices import AdjointName, EngineName, MethodName, Readout
 from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.solution import Stats, Status
 from haltode.core.system import Threshold
 from haltode.frontend.arguments import build_problem, read_args, read_state
 from haltode.frontend.solve import run_engine, solver_mode
 from haltode.options import DEFAULT_ADJOINT, DEFAULT_METHOD, Adjoint, Settings, check_number
+from haltode.spelling import check_choice
 
 _EVENT = Status.EVENT.value
 _SOLVER_OPTIONS = "engine", "rtol", "atol", "dt", "dt_max", "max_steps", "throw"

@@ -10,9 +10,9 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from haltode.choices import fold, suggest
 from haltode.errors import ConfigError
 from haltode.service.search import Point, Range, Search, first_point
+from haltode.spelling import fold, suggest
 from haltode.training.config.documents import with_key
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config

@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
-from haltode.choices import check_choice
 from haltode.core.solution import Status
 from haltode.errors import ModelError, SolveError
 from haltode.models.effort import with_effort
 from haltode.models.network import Network, Result
 from haltode.models.trajectory import Trajectory
 from haltode.options import check_count, check_number
+from haltode.spelling import check_choice
 from haltode.training.artifacts import model_file
 from haltode.training.data import readers
 from haltode.training.data.features import inputs_for

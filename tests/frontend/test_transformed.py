@@ -46,7 +46,7 @@ def decay(options):
             params=[rate, level],
             **options,
         )
-        assert sol.stats.engine == options["engine"]
+        assert options["engine"] in (sol.stats.engine, "auto")
         return torch.cat([sol.t, sol.y, sol.ys[:, 0], sol.evaluate(0.1)])
 
     return run
@@ -66,7 +66,9 @@ def exact_decay(k, y0):
 def test_each_transform_through_an_impulse_and_a_stop(setup, tensor, name):
     inputs, transform = (tensor(0.5), tensor([1.5, 4.0])), TRANSFORMS[name]
     options = setup.loose | {"rtol": 1e-9, "atol": 1e-10}
-    if (setup.engine, setup.adjoint) == ("fused", "backprop"):
+    if (setup.engine, setup.adjoint) == ("fused", "backprop") and name.startswith(
+        ("jvp", "jacfwd")
+    ):
         options["engine"] = "auto"  # which leaves forward mode to batched
     for got, want in zip(
         transform(decay(options))(*inputs), transform(exact_decay)(*inputs), strict=True

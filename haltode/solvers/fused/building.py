@@ -1,5 +1,6 @@
 """Building a program's emitted code, once, in a cache that many processes share."""
 
+import ctypes
 import hashlib
 import os
 import subprocess
@@ -30,8 +31,8 @@ _INSTRUCTIONS = {
 
 def build_for_cpu(
     program: EncodedProgram, dtype: torch.dtype, vectors: int, instructions: str
-) -> Path:
-    """The path of a library whose `haltode_routines` are the program's, for so wide a tile."""
+) -> ctypes.CDLL:
+    """A library whose `haltode_routines` are the program's, for so wide a tile."""
     compiler = os.environ.get("CXX", "c++")
     version = _run([compiler, "--version"])
     command = [compiler, *_FLAGS, *_INSTRUCTIONS[instructions]]
@@ -46,7 +47,10 @@ def build_for_cpu(
     def build(target: Path) -> None:
         _run([*command, f"-I{SOURCES}", "-x", "c++", "-", "-o", str(target)], text)
 
-    return cached([text, version, *command], ".so", build)
+    try:
+        return ctypes.CDLL(str(cached([text, version, *command], ".so", build)))
+    except OSError as error:
+        raise EngineError(f"it cannot load what it built ({error}). Delete that file") from None
 
 
 def _run(command: Sequence[str], text: str = "") -> str:

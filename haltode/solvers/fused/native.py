@@ -164,13 +164,13 @@ class _Program:
 
     def compile(self, vectors: int) -> None:
         """Raises `EngineError` if it has to be interpreted after all."""
-        self.compiled[vectors] = None
         build = _BUILD_OF_SIZE[self._library.vector_bytes]
-        path = build_for_cpu(self._encoded, self._dtype, vectors, build)
         try:
-            routines = c_void_p.in_dll(ctypes.CDLL(str(path)), "haltode_routines")
-        except OSError as error:
-            raise EngineError(f"it cannot load what it built ({error}). Delete that file") from None
+            library = build_for_cpu(self._encoded, self._dtype, vectors, build)
+        except EngineError:
+            self.compiled[vectors] = None
+            raise
+        routines = c_void_p.in_dll(library, "haltode_routines")
         self.compiled[vectors] = ctypes.addressof(routines)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from haltode.choices import fold, suggest
 from haltode.errors import ConfigError
+from haltode.spelling import fold, suggest
 from haltode.training.files import decode_text
 
 UPLOAD = "upload:"  # A path of the form upload:ID names a file that was sent to a server.

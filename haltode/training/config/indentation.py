@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import yaml
 
-from haltode.choices import fold
+from haltode.spelling import fold
 from haltode.training.config import sections
 from haltode.training.config.values import ConfigSection
 from haltode.training.records import counted

@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from haltode import registry
-from haltode.choices import fold, suggest
+from haltode.spelling import fold, suggest
 
 
 def worded(text: str) -> PydanticCustomError:

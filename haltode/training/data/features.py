@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltode.choices import suggest
 from haltode.errors import DataError
+from haltode.spelling import suggest
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.quantities import NOT_A_NUMBER
 from haltode.training.data.remarks import Remarks, known_extent

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsIndex, TypeAlia
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from haltode.choices import suggest
 from haltode.errors import DataError
+from haltode.spelling import suggest
 from haltode.training.data import numerals, quantities
 from haltode.training.data.signature import Mark, Notation, Numbers, TimeForm
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from haltode.choices import fold
 from haltode.service import grid
 from haltode.service.api.bodies import Document, parsed
 from haltode.service.api.dependencies import ServiceDep
@@ -15,6 +14,7 @@ from haltode.service.api.views import (
     ShippedConfig,
     document_body,
 )
+from haltode.spelling import fold
 from haltode.training.config.documents import shipped, shipped_text
 from haltode.training.config.schema import Config
 
