@@ -1,0 +1,26 @@
+"""Reading a name as a user typed it, and offering the nearest when it is unknown."""
+
+import difflib
+import reprlib
+import unicodedata
+from collections.abc import Sequence
+from typing import get_args
+
+
+def fold(name: object) -> str:
+    """The one spelling of a key or of a choice."""
+    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
+
+
+def suggest(given: object, valid: Sequence[str]) -> str:
+    """A sentence or two that offer the valid name nearest to `given`, and list the rest."""
+    nearest = isinstance(given, str) and difflib.get_close_matches(given.lower(), valid, 1, 0.5)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}Valid names: {', '.join(valid)}."
+
+
+def check_choice(name: str, given: object, choices: object) -> None:
+    """Raise unless `given` is one of the `Literal` type's names."""
+    valid = get_args(choices)
+    if given not in valid:
+        raise ValueError(f"Unknown `{name}` {reprlib.repr(given)}. {suggest(given, valid)}")
