@@ -1,4 +1,4 @@
-"""The fixed costs of the fused engine: of a call on one row, and of the first call of a large net."""
+"""The fixed costs of the fused engine: of a call on one row, and of a large net's first call."""
 
 import statistics
 import time
@@ -75,9 +75,7 @@ def main() -> None:
         print(f"| {name} | {' | '.join(f'{ms:.2f}' for ms in cells)} |", flush=True)
         above += [f"{name} takes over {MOST_MS} ms beyond the kernel"] * (cells[-1] > MOST_MS)
     first, second = large_net()
-    print(
-        f"\nA net of {LAYERS} layers, {WIDTH} wide: {first:.2f} s at first, and then {second:.2f} s."
-    )
+    print(f"\n{LAYERS} layers, {WIDTH} wide: {first:.2f} s at first, and then {second:.2f} s.")
     above += [f"the net takes over {MOST_SECONDS} s to trace"] * (first - second > MOST_SECONDS)
     for line in above:
         print(f"Below its target: {line}")
