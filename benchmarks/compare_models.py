@@ -6,7 +6,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import models
@@ -31,22 +31,10 @@ NAMES = [*models.MODELS, "convolutional"]
 COMPILED, MOST_BUILD_SECONDS = "compile=True", 3
 
 
-def in_haltode(model: models.Model, **options: Any) -> Callable[[], dict]:
-    names, weights = zip(*model.named_parameters(), strict=True)
-
-    def run() -> dict:
-        gradients = torch.autograd.grad(model(**options), weights)
-        if weights[0].is_cuda:
-            torch.cuda.synchronize()
-        return dict(zip(names, gradients, strict=True))
-
-    return run
-
-
 def exact_gradient(model: models.Model) -> dict:
     """On the batched engine, in float64 at tight tolerances. diffrax's small error checks it."""
     options = {"rtol": 1e-9, "atol": 1e-9 * model.atol / model.rtol, "engine": "batched"}
-    return in_haltode(copy.deepcopy(model).double(), **options)()
+    return models.gradients_of(copy.deepcopy(model).double(), **options)()
 
 
 def worst_error(gradient: Mapping[str, Any], exact: Mapping[str, Any]) -> float:
@@ -65,11 +53,11 @@ def compare(name: str, options: argparse.Namespace, verdict: Verdict) -> dict[st
     batch = options.batch or (None if on_cpu or name not in ON_CUDA else ON_CUDA[name][0])
     model = models.make(name, batch, device=options.device)
     runs = {
-        "haltode": in_haltode(model),
+        "haltode": models.gradients_of(model),
         "diffrax": models_in_diffrax.build(name, model, options.device),
     }
     if on_cpu and COMPILED not in options.skip:
-        runs[COMPILED] = in_haltode(model, compile=True)
+        runs[COMPILED] = models.gradients_of(model, compile=True)
     first, gradients, programs = {}, {}, {}
     for who, run in runs.items():
         start = time.perf_counter()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-import compare_models
 import models
 import torch
 from torch import nn
@@ -70,7 +69,7 @@ def main() -> None:
         model = models.make(name, batch=1)
         cells = (
             *beyond_the_kernel(torch.no_grad()(model)),
-            *beyond_the_kernel(compare_models.in_haltode(model)),
+            *beyond_the_kernel(models.gradients_of(model)),
         )
         print(f"| {name} | {' | '.join(f'{ms:.2f}' for ms in cells)} |", flush=True)
         above += [f"{name} takes over {MOST_MS} ms beyond the kernel"] * (cells[-1] > MOST_MS)

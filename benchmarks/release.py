@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 
-import compare_models
 import models
 import with_haltode
 from workloads import WORKLOADS
@@ -23,7 +22,7 @@ def serve(engine: str) -> None:
     """For each name that comes in, answer with the median of a short turn at that workload."""
     runs = {name: with_haltode.build(w, engine) for name, w in WORKLOADS.items()}
     for name in models.MODELS:
-        runs[name] = compare_models.in_haltode(models.make(name), engine=engine)
+        runs[name] = models.gradients_of(models.make(name), engine=engine)
     for line in sys.stdin:
         run, seconds = runs[line.strip()], []
         while len(seconds) < 3 or sum(seconds) < 0.15:
