@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 SparseRow = tuple[float, int, tuple[tuple[int, float], ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Each solve hashes its tableau, which is quick by identity.
 class Tableau:
     """A method in Butcher's letters.
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from haltode._torch import Gradients
 from haltode.core.problem import Problem, TimeTable
+from haltode.core.tableaus import EULER
 from haltode.errors import EngineError
 from haltode.solvers.fused import interface
 from haltode.solvers.fused.building import build_for_cpu
@@ -91,7 +92,7 @@ class NativeLibrary:
         of_shared = torch.zeros_like(shared, dtype=torch.float64)
         places = map(address, (*given, values, of_shared, of_rows, of_inputs))
         points = interface.Points(function, *cotangents.shape, *places)
-        recipe = Recipe("euler", "gauss", shared.dtype, atol_count=1, threshold_column=-1)
+        recipe = Recipe(EULER, "gauss", shared.dtype, atol_count=1, threshold_column=-1)
         program = model.build_once(_Program, self, recipe, "points")
         spec = interface.PassSpec(program.handle, vectors=1, threads=1)
         self.run_once(self._points(byref(spec), byref(points)))
@@ -205,6 +206,7 @@ class NativeProblem(KernelProblem):
             compact(problem.jump_t),
             problem.span.ends,
         )
+        grid = None if problem.grid is None else in_plain_memory(problem.grid)
         pointers = array("Q", [x.data_ptr() for x in tensors])
         numbers = array("d", trace.numbers + self.model.literals)
         given = self.settings.atol
@@ -221,6 +223,7 @@ class NativeProblem(KernelProblem):
             number_count=len(numbers),
             atol=atol.buffer_info()[0],
             atol_count=len(atol),
+            grid=address(grid),
             impulses=impulses.buffer_info()[0],
             jumps=_time_table(jumps),
         )
@@ -284,9 +287,9 @@ class _NativePasses(KernelPasses):
             self._handle, times.shape[1], times.data_ptr(), events.data_ptr()
         )
 
-    def _backward(self, upstream: Any, gradients: Gradients, status: Tensor) -> bool:
+    def _backward(self, upstream: Any, gradients: Gradients, counts: Tensor) -> bool:
         library, tensors = self.problem.library, array("Q", map(address, gradients[5:]))
-        spec = self.problem.spec_of("backward", upstream, status)
+        spec = self.problem.spec_of("backward", upstream, counts)
         spec.inputs = as_inputs(gradients)
         return library.run_once(
             library.backward(self._handle, byref(spec), tensors.buffer_info()[0])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,7 @@ from haltode.solvers.fused.steps.frame import Recipe
 from haltode.solvers.fused.tracing.trace import Trace
 
 _RESOLUTIONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
-_COUNTS = interface.constant("counts")
+_COUNTS, _STATUS, _EVALUATIONS = map(interface.constant, ("counts", "status", "evaluations"))
 Tensors = Sequence[Tensor | None]
 
 
@@ -74,6 +74,7 @@ class KernelProblem(ABC):
             max_events=min(settings.max_events, 2**60),
             detach_time=problem.detach_time,
             impulse_count=len(impulses) // 2,
+            grid_count=0 if problem.grid is None else len(problem.grid),
             threshold=events.threshold.value if events and events.threshold else 0,
             rtol=settings.rtol,
             adjoint_rtol=settings.adjoint_rtol,
@@ -119,7 +120,7 @@ class KernelProblem(ABC):
 def recipe_for(problem: Problem) -> Recipe:
     settings, events = problem.settings, problem.system.events
     return Recipe(
-        settings.method,
+        None if settings.implicit else settings.tableau,
         settings.adjoint.name,
         problem.y0.dtype,
         atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
@@ -137,6 +138,9 @@ class KernelPasses(ABC):
         tangents: In forward mode, those of the first five inputs.
     """
 
+    # A continuous adjoint calls this after each backward pass, with `backward_evaluations`.
+    after_backward: Callable[[Tensor], None] | None = None
+
     def __init__(
         self, problem: KernelProblem, t_eval: TimeTable | None, tangents: Tensors | None
     ) -> None:
@@ -151,8 +155,8 @@ class KernelPasses(ABC):
     def _write_resets(self, times: Tensor, events: Tensor) -> None: ...
 
     @abstractmethod
-    def _backward(self, upstream: Any, gradients: Gradients, status: Tensor) -> bool:
-        """Fill in the gradients that are not None, and `status`. Returns whether a row failed."""
+    def _backward(self, upstream: Any, gradients: Gradients, counts: Tensor) -> bool:
+        """Fill in the gradients that are not None, and `counts`. Returns whether a row failed."""
 
     @abstractmethod
     def _tangent(self, results: Any, tangents: Any, status: Tensor) -> bool: ...
@@ -190,6 +194,8 @@ class KernelPasses(ABC):
         return interface.Request(record, time_gradients, address(self._velocities))
 
     def backward(self, needed: Sequence[bool], *upstream: Tensor | None) -> Gradients:
+        """Also sets `backward_evaluations`: how often each row's continuous adjoint evaluated the
+        field, for its stages and for the parameters' integral."""
         problem, batch = self.problem, self.problem.batch
         given = [None if g is None else in_plain_memory(g) for g in upstream]
         shapes = [(batch, problem.part_sizes[0]), (batch,), (batch,), (0,), (batch, problem.jumps)]
@@ -198,8 +204,14 @@ class KernelPasses(ABC):
             problem.examples[dtype].new_empty(shape) if need else None
             for shape, dtype, need in zip(shapes + problem.shapes, types, needed, strict=False)
         ]
-        status = problem.examples[torch.int64].new_empty(batch)
-        if self._backward(as_results(given, self._most_resets), gradients, status):
+        counts = problem.examples[torch.int64].new_empty(_COUNTS, batch)
+        failed = self._backward(as_results(given, self._most_resets), gradients, counts)
+        if not problem.recipe.discrete:
+            self.backward_evaluations = counts[_EVALUATIONS]
+            if self.after_backward is not None:
+                self.after_backward(self.backward_evaluations)
+        if failed:
+            status = counts[_STATUS]
             if flat := (status == Status.GRAZING).nonzero()[:, 0].tolist():
                 raise no_slope(flat)
             raise_for_failures(status, None, problem.settings.max_steps)

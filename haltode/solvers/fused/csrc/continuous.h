@@ -86,6 +86,7 @@ class ContinuousAdjoint : public Integral {
   HALTODE_NOINLINE void restart(Lanes lanes) {
     while (lanes) {
       frame.run_masked(kRestart, lanes);
+      count_evaluations(lanes, 1);
       const Lanes doubtful = std::exchange(lanes, 0) & not_finite() & ~singular_stop_;
       for (int lane : each(doubtful))
         lanes |= Lanes{clocks_.t[lane] == rows_[lane].segment->stop} << lane;
@@ -110,7 +111,10 @@ class ContinuousAdjoint : public Integral {
     if (const Lanes singular = going & (singular_start_ | singular_stop_))
       avoid_singular_ends(singular);
     if (jumped_) restart(std::exchange(jumped_, 0) & going);
-    const Lanes accepted = attempt(going, [](Lanes) {}), arrived = accepted & arriving;
+    const Lanes accepted =
+        attempt(going, [&](Lanes iterating) { count_evaluations(iterating, 3); });
+    count_evaluations(going, program().evaluations);
+    const Lanes arrived = accepted & arriving;
     const Lanes exhausted = going & count_attempts();
     const Lanes retried = find_singular_starts(going & ~accepted);
     const Lanes stuck = going & ~arrived & ~retried & (program().adaptive ? adapt_steps() : going);

@@ -27,7 +27,7 @@ class ForwardTile : public Events {
     int64_t index;
     double direction, segment_start;
     int64_t evaluations;  // other than one for each stage of an attempt
-    int64_t resets, next_save, next_jump;
+    int64_t resets, next_save, next_jump, next_in_grid;
     Segment* segment;
     const Reset* last_reset;
   };
@@ -192,6 +192,20 @@ class ForwardTile : public Events {
     return landing;
   }
 
+  // The same for fixed steps that end at the times of the grid. None of them is empty.
+  HALTODE_NOINLINE Lanes plan_steps_on_grid() {
+    const int64_t last = settings().grid_count - 1;
+    Lanes landing = 0;
+    for (int lane : each(going_)) {
+      int64_t& next = rows_[lane].next_in_grid;
+      while (next < last && solve().grid[next] == clocks_.t[lane]) ++next;
+      clocks_.end[lane] = next < last ? solve().grid[next] : clocks_.limit[lane];
+      landing |= Lanes{clocks_.end[lane] == clocks_.limit[lane]} << lane;
+    }
+    show_steps();
+    return landing;
+  }
+
   // Returns the lanes whose next step would be too short.
   HALTODE_INLINE Lanes adapt_steps(Lanes landed) {
     const Real* const factor = frame[kFactor].lanes();
@@ -222,7 +236,8 @@ class ForwardTile : public Events {
   }
 
   HALTODE_NOINLINE void step() {
-    const Lanes going = going_, landing = plan_steps();
+    const Lanes going = going_;
+    const Lanes landing = settings().grid_count > 0 ? plan_steps_on_grid() : plan_steps();
     const Lanes accepted = attempt(going, [&](Lanes iterating) {
       for (int lane : each(iterating)) rows_[lane].evaluations += 3;
     });

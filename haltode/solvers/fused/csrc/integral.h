@@ -75,12 +75,20 @@ class Integral : public BackwardTile {
   // Hands on the integrals of the rows that these lanes have had.
   HALTODE_INLINE void release(Lanes lanes) {
     for (int lane : each(BackwardTile::release(lanes))) {
-      if (!program().checked) return;
+      add_evaluations(frame.rows[lane], std::exchange(evaluations_[lane], 0));
+      if (!program().checked) continue;
       RowIntegral& row = pass().integrals[frame.rows[lane]];
       put(row.total, std::exchange(total_[lane], 0));
       put(row.size, std::exchange(size_[lane], 0));
       length_[lane] = 0;
     }
+  }
+
+  // Each of these lanes has evaluated the field so many more times.
+  HALTODE_INLINE void count_evaluations(Lanes lanes, double count) {
+    for_clocks([&](int i) {
+      evaluations_.from(i) += mask_from<TimeMask>(lanes >> i) ? splat_time(count) : Times{};
+    });
   }
 
   // Takes the steps that these lanes have just accepted.
@@ -91,6 +99,7 @@ class Integral : public BackwardTile {
       return;
     }
     frame.run(kIntegrateStep, lanes);
+    count_evaluations(lanes, program().nodes);
     Lanes deferred = 0;
     const Lanes inaccurate = program().checked ? judge_steps(lanes, deferred) : 0;
     gradient.add(frame, kField, lanes & ~(inaccurate & ~deferred));
@@ -132,6 +141,11 @@ class Integral : public BackwardTile {
 
   int kept_numbers() const { return (program().dense_terms - 1) * program().x_size + size(); }
   RecordSize<AdjointStep> step_size() const { return RecordSize<AdjointStep>(kept_numbers()); }
+
+  HALTODE_INLINE void add_evaluations(int64_t row, int64_t count) const {
+    int64_t& total = pass().counts[kEvaluations * settings().batch + row];
+    put(total, total + count);
+  }
 
   // The error that a panel may have, given its row's integrals of s and of |s|.
   HALTODE_INLINE Vec allowed_error(Vec total, Vec size) const {
@@ -268,6 +282,7 @@ class Integral : public BackwardTile {
     for (int lane : each(lanes)) {
       const Panel& panel = panels_[lane];
       frame.bind(lane, panel.row);
+      add_evaluations(panel.row, program().nodes);
       clocks_.t[lane] = panel.start;
       clocks_.end[lane] = panel.end;
       frame[kIntegrandAtStart].set(0, lane, panel.s_start);
@@ -346,11 +361,13 @@ class Integral : public BackwardTile {
       }
     }
     for (int lane : each(lanes)) {
+      add_evaluations(panels_[lane].row, program().nodes);
       if (2 * larger[lane] > program().nodes) frame[kPanelError].set(0, lane, 0);
     }
   }
 
   LaneValues total_, size_, length_;  // each lane's integrals of s, of |s| and of 1 so far
+  LaneTimes evaluations_;
   PanelQueue waiting_, deferred_;
   Panel panels_[kMostLanes] = {};  // the one that each lane is extending, or integrating
   int steps_in_panel_[kMostLanes] = {};

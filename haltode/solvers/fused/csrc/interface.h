@@ -256,6 +256,7 @@ struct Settings {
   int64_t max_events;
   int64_t detach_time;
   int64_t impulse_count;  // So many of the first columns of the jumps each have an impulse.
+  int64_t grid_count;     // of the times at which fixed steps end, or 0 if they end after `dt`
   double threshold;
   double rtol;
   double adjoint_rtol;
@@ -307,6 +308,7 @@ struct Solve {
   const Real* row_data;  // each row's part of each tensor of `args`
   const double* t0;
   const double* t1;
+  const double* grid;
   const Change* impulses;
   SortedTimes jumps;
   SortedTimes saved;
@@ -341,7 +343,8 @@ struct Inputs {
   double* jumps;
 };
 
-// The rows of a forward pass's `counts`.
+// The rows of `counts`. A backward pass has only kStatus and kEvaluations, and a tangent pass only
+// kStatus.
 enum Count {
   kStatus,
   kFiredEvent,
@@ -367,7 +370,7 @@ struct Pass {
   Code code;
   Results results;
   Inputs inputs;
-  int64_t* counts;  // (kCounts, batch) in a forward pass, and otherwise only the status
+  int64_t* counts;  // (kCounts, batch)
   RowIntegral* integrals;
   Real* row_gradients;  // laid out as the rows' data is
 };
@@ -416,6 +419,7 @@ struct ProblemSpec {
   const double* each_t1;
   double t0;
   double t1;
+  const double* grid;
   const Change* impulses;
   TimeTable jumps;
 };

@@ -88,6 +88,8 @@ class DeviceProblem(KernelProblem):
             "t1": span.t1.detach().clone(memory_format=torch.contiguous_format),
             "impulses": upload(impulses, torch.int64, device),
         }
+        if problem.grid is not None:
+            arrays["grid"] = problem.grid.clone(memory_format=torch.contiguous_format)
         self._kept = arrays, in_order
         self.fields = {name: address(x) for name, x in arrays.items()}
         self.fields |= {"settings": settings, "jumps": jumps}
@@ -128,20 +130,20 @@ class _DevicePasses(KernelPasses):
     def _write_resets(self, times: Tensor, events: Tensor) -> None:
         self.problem.kernels["forward"].write_resets(self._paths, times, events)
 
-    def _backward(self, upstream: Any, gradients: Gradients, status: Tensor) -> bool:
+    def _backward(self, upstream: Any, gradients: Gradients, counts: Tensor) -> bool:
         problem = self.problem
-        for x in (status, *gradients):
+        for x in (counts, *gradients):
             if x is not None:
                 x.zero_()
         if problem.batch == 0:
             return False
         of_rows = torch.zeros_like(problem.row_data)
-        integrals = status.new_zeros(problem.batch, ctypes.sizeof(interface.RowIntegral) // 8)
+        integrals = counts.new_zeros(problem.batch, ctypes.sizeof(interface.RowIntegral) // 8)
         struct = interface.Pass(
             self._solve,
             results=upstream,
             inputs=as_inputs(gradients),
-            counts=address(status),
+            counts=address(counts),
             integrals=address(integrals),
             row_gradients=address(of_rows),
         )
@@ -152,7 +154,7 @@ class _DevicePasses(KernelPasses):
         for i, (part, device) in enumerate(zip(parts, problem.devices, strict=True), 5):
             if (gradient := gradients[i]) is not None:
                 gradients[i] = gradient.copy_(part.reshape(gradient.shape)).to(device)
-        return bool(status.any())
+        return bool(counts[_STATUS].any())
 
     def _tangent(self, results: Any, tangents: Any, status: Tensor) -> bool:
         if self.problem.batch:

@@ -65,7 +65,8 @@ def _first_rows(problem: Problem, trace: Trace, device: torch.device) -> tuple[P
     small, atol = problem.map_tensors(few), problem.settings.atol
     atol = few(atol, False) if isinstance(atol, Tensor) else atol
     settings = replace(problem.settings, throw=False, compile=False, atol=atol)
-    small = replace(small, settings=settings, span=replace(small.span, device=device))
+    grid = None if problem.grid is None else few(problem.grid, False)
+    small = replace(small, settings=settings, span=replace(small.span, device=device), grid=grid)
     return small, trace._replace(
         row_data=list(map(few, trace.row_data)), shared=[few(x, False) for x in trace.shared]
     )

@@ -6,7 +6,6 @@ outputs are y₁, and the dense output's coefficients y and h (D k)ⱼ. So, with
     k̄ᵢ = h (bᵢ ȳ₁ + Σⱼ Dⱼᵢ c̄ⱼ + Σₘ aₘᵢ Ȳₘ),    Ȳᵢ = k̄ᵢ ∂f/∂y,    ȳ = ȳ₁ + c̄₀ + Σᵢ Ȳᵢ.
 """
 
-from haltode.core.tableaus import TABLEAUS
 from haltode.solvers.fused.program.builder import Array, combine
 from haltode.solvers.fused.program.encoding import EncodedProgram
 from haltode.solvers.fused.program.model import TracedModel
@@ -26,7 +25,8 @@ def discrete_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
 
 class _Step:
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.tableau = frame, TABLEAUS[frame.recipe.method]
+        assert frame.recipe.tableau is not None
+        self.frame, self.tableau = frame, frame.recipe.tableau
         self.terms = Terms(frame, FIELD, in_time=frame.reads_time, points=self.tableau.stages)
         self.y = frame.slot("recorded", frame.x_size, is_record=True)
         self.x = slice(frame.x_size)

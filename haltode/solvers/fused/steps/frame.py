@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from haltode.core.tableaus import TABLEAUS
+from haltode.core.tableaus import Tableau
 from haltode.solvers.fused import interface
 from haltode.solvers.fused.program import functions
 from haltode.solvers.fused.program.builder import Array, Builder, Lifetime
@@ -24,7 +24,7 @@ _LASTING |= {"integrand_at_start", "shift_gradient"}
 class Recipe(NamedTuple):
     """What a program depends on, beside the traced model."""
 
-    method: str
+    tableau: Tableau | None  # None for radau5
     adjoint: str
     dtype: torch.dtype
     atol_count: int  # 1, or the size of the state
@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
 
     @property
     def implicit(self) -> bool:
-        return self.method not in TABLEAUS
+        return self.tableau is None
 
     @property
     def discrete(self) -> bool:
@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
 
     @property
     def dense_terms(self) -> int:
-        return 4 if self.implicit else 1 + len(TABLEAUS[self.method].dense)
+        return 4 if self.tableau is None else 1 + len(self.tableau.dense)
 
 
 class Frame(Builder):

@@ -6,7 +6,6 @@ The `batched` engine's own gives the reasons. `csrc/integral.h` chooses the pane
 import numpy as np
 
 from haltode.core import quadrature
-from haltode.core.tableaus import TABLEAUS
 from haltode.solvers.fused.program.builder import Array, combine
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.following import LinearEquation
@@ -19,7 +18,7 @@ from haltode.solvers.fused.steps.terms import Terms
 def rule_for(recipe: Recipe) -> quadrature.QuadratureRule:
     if recipe.adjoint == "quadrature":
         return quadrature.gauss_kronrod()
-    method = RadauStepper if recipe.implicit else TABLEAUS[recipe.method]
+    method = recipe.tableau or RadauStepper
     return quadrature.gauss(method.order, method.adaptive)
 
 

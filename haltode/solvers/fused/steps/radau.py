@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltode.core import radau
-from haltode.core.tableaus import TABLEAUS
 from haltode.solvers.fused.program.builder import Array, combine
 from haltode.solvers.fused.program.instructions import Instruction
 from haltode.solvers.fused.steps.frame import Frame
@@ -34,9 +33,9 @@ _GAMMA, _LAMBDA, _TO_BASIS, _FROM_BASIS = _eigenbasis()
 
 
 def stepper_for(frame: Frame, equation: Equation) -> Stepper:
-    if frame.recipe.implicit:
+    if frame.recipe.tableau is None:
         return RadauStepper(frame, equation)
-    return ExplicitStepper(frame, equation, TABLEAUS[frame.recipe.method])
+    return ExplicitStepper(frame, equation, frame.recipe.tableau)
 
 
 class RadauStepper(Stepper):

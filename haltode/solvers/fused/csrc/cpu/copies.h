@@ -75,7 +75,7 @@ class TimesCopy {
 struct ProblemCopy {
   const Settings settings;
   const std::vector<int64_t> row_sizes, shared_sizes;
-  const std::vector<double> t0, t1;
+  const std::vector<double> t0, t1, grid;
   const TimesCopy jumps;
   const std::vector<Change> impulses;
   const std::vector<Real> y0;
@@ -88,6 +88,7 @@ struct ProblemCopy {
                      spec.sizes + spec.row_tensors + spec.shared_tensors),
         t0(each_row(spec.each_t0, spec.t0)),
         t1(each_row(spec.each_t1, spec.t1)),
+        grid(spec.grid, spec.grid + settings.grid_count),
         jumps(spec.jumps, t0, t1),
         impulses(spec.impulses, spec.impulses + settings.impulse_count),
         y0(spec.y0, spec.y0 + settings.batch * spec.y0_size) {

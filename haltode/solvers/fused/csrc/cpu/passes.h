@@ -120,10 +120,11 @@ class ForwardPass final : public QueuedPass<ForwardTile> {
  public:
   ForwardPass(const ProblemCopy& problem, const Request& request, const TimeTable& saved,
               const PassSpec& spec)
-      : QueuedPass({problem.settings, request, problem.y0.data(), problem.atol.data(),
-                    problem.shared.data(), problem.row_data.data(), problem.t0.data(),
-                    problem.t1.data(), problem.impulses.data(), problem.jumps.sorted()},
-                   spec),
+      : QueuedPass(
+            {problem.settings, request, problem.y0.data(), problem.atol.data(),
+             problem.shared.data(), problem.row_data.data(), problem.t0.data(), problem.t1.data(),
+             problem.grid.data(), problem.impulses.data(), problem.jumps.sorted()},
+            spec),
         problem(problem),
         saved_(saved, problem.t0, problem.t1),
         paths_(new Path[problem.settings.batch]) {
@@ -164,7 +165,8 @@ class BackwardPass final : public CpuPass {
     auto clear = [](auto* gradient, int64_t count) {
       std::fill_n(gradient, gradient ? count : 0, 0);
     };
-    clear(pass_.counts, batch);
+    clear(pass_.counts + kStatus * batch, batch);
+    clear(pass_.counts + kEvaluations * batch, batch);
     clear(gradients.y0, problem_.y0.size());
     clear(gradients.t0, batch);
     clear(gradients.t1, batch);
