@@ -21,8 +21,8 @@ from haltode.errors import EngineError
 from haltode.solvers.engine import EngineResult
 from haltode.solvers.fused.native import NativeLibrary
 from haltode.solvers.fused.tracing.functions import each_function
+from haltode.solvers.fused.tracing.record import ROWS
 from haltode.solvers.fused.tracing.session import history_of
-from haltode.solvers.fused.tracing.symbolic import ROWS
 from haltode.solvers.fused.tracing.trace import Trace
 
 # A weight of zero can hide a fault, so a program is checked again after so many solves.

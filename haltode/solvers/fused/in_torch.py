@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -240,7 +239,8 @@ class Plan:
 
     def _table(self, table: LookupTable) -> Callable[..., Tensor]:
         if table.per_row:
-            return itemgetter(self._source(True, table.offset)[0])
+            block, first = self._source(True, table.offset)
+            return lambda blocks: blocks[block][:, first : first + table.length * table.stride]
         return self._gather(-table.offset - np.arange(table.length * table.stride)).read
 
     def _gather(self, scalars: Scalars) -> _Gather:

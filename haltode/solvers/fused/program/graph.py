@@ -61,11 +61,12 @@ class Graph:
     Args:
         first_literal: How many shared numbers come before the literals.
         most_work: Where to give up, in the units of `spend`.
+        rows: How many the tensors have that it is traced from.
     """
 
-    def __init__(self, first_literal: int, most_work: float) -> None:
+    def __init__(self, first_literal: int, most_work: float, rows: int) -> None:
         self.nodes = [Node("zero")]
-        self.first_literal = first_literal
+        self.first_literal, self.rows = first_literal, rows
         self.work, self._most_work = 0.0, most_work
         # What must be true for the function that is being built to give what torch does.
         self.requirements: set[int] = set()

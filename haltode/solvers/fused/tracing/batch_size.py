@@ -19,8 +19,7 @@ from haltode.core.nested import map_tensors, numbers_in, tensors_in
 from haltode.core.problem import Problem
 from haltode.errors import EngineError
 from haltode.solvers.fused.tracing.functions import each_function
-from haltode.solvers.fused.tracing.record import Call
-from haltode.solvers.fused.tracing.symbolic import ROWS
+from haltode.solvers.fused.tracing.record import ROWS, Call
 from haltode.solvers.fused.tracing.traits import traits_of
 
 # A function, the shape of a result of it, and the axis of that which grows with the batch.

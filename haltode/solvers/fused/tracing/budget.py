@@ -11,9 +11,9 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
-from haltode.solvers.fused.tracing.record import Call
+from haltode.solvers.fused.tracing.record import ROWS, Call
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
-from haltode.solvers.fused.tracing.symbolic import ROWS, WORK_OF_A_WEIGHT
+from haltode.solvers.fused.tracing.symbolic import WORK_OF_A_WEIGHT
 from haltode.solvers.fused.tracing.traits import traits_of
 
 # So much is built at once. Beyond the most, torch's own kernels hide the cost of calling them.

@@ -18,7 +18,7 @@ from haltode.solvers.fused.tracing import elementwise, products, reductions  # n
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes, check_type, is_integer
 from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind
-from haltode.solvers.fused.tracing.symbolic import ROWS, Symbolic
+from haltode.solvers.fused.tracing.symbolic import Symbolic
 
 # Views that their schemas do not declare, and changes of a tensor's shape in place.
 _OTHER_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "as_strided_"}
@@ -251,7 +251,9 @@ class Expansion(_dispatch.DispatchMode):
             place = name == "copy"
             operands[place] = types.convert(operands[place], source, result)
         if rule.kind is RuleKind.SUMMING and is_integer(result) and source != torch.bool:
-            types.require_small(operands[0], result, terms=args[0].numel() // ROWS)
+            types.require_small(
+                operands[0], result, terms=args[0].numel() // self._memory.graph.rows
+            )
         out = rule.function(*operands, **kwargs)
         first, *others = out if isinstance(out, list | tuple) else [out]
         # What only moves numbers of its own type about changes none.

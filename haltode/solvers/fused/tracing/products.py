@@ -9,7 +9,7 @@ import numpy as np
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.rearranging import cat, pad, stack
 from haltode.solvers.fused.tracing.rules import rule
-from haltode.solvers.fused.tracing.symbolic import ROWS, Symbolic, common_mark, pack
+from haltode.solvers.fused.tracing.symbolic import Symbolic, common_mark
 
 _MOST_WRITTEN_OUT = 40_000  # products of one sample's numbers, in one call
 _LARGEST_SYSTEM = 8
@@ -23,7 +23,7 @@ def matmul(a: Symbolic, b: Symbolic) -> Symbolic:
         return _times_shared(rows, columns)
     if (rows.scalars <= 0).all():
         return _times_shared(columns, rows).transpose(-1, -2)
-    if math.prod((*a.shape, b.shape[-1])) > ROWS * _MOST_WRITTEN_OUT:
+    if math.prod((*a.shape, b.shape[-1])) > a.graph.rows * _MOST_WRITTEN_OUT:
         raise UntraceableError("multiplies large matrices that both depend on the sample")
     return (rows[..., :, None, :] * columns[..., None, :, :]).sum_of_last_axis()
 
@@ -32,9 +32,8 @@ def _times_shared(x: Symbolic, weights: Symbolic) -> Symbolic:
     """x weightsᵀ. Shared numbers have the marks of rows if they were repeated for the batch."""
     if x.ndim > 2:
         return stack([_times_shared(x[i], weights[i]) for i in range(x.shape[0])])
-    product = x.times_matrix(weights)
-    marks = np.broadcast_arrays(product.marks, common_mark(weights.marks, -1))
-    return x.like(pack(product.scalars, common_mark(np.stack(marks), 0)))
+    marks = common_mark(weights.marks, -1)
+    return x.times_matrix(weights).in_rows(marks)
 
 
 @rule("mv dot")

@@ -11,7 +11,7 @@ from haltode._torch import tree_leaves, tree_map
 from haltode.core.interpolant import interpolate
 from haltode.solvers.fused.program.graph import LookupTable, UntraceableError
 from haltode.solvers.fused.tracing.rules import RuleKind, add_rule, first_symbolic, rule
-from haltode.solvers.fused.tracing.symbolic import Symbolic
+from haltode.solvers.fused.tracing.symbolic import Symbolic, own_marks
 
 aten = torch.ops.aten
 SELECTING = RuleKind.SELECTING
@@ -181,13 +181,16 @@ def call_interpolant(
     """`Interpolant._sample`, with the knots and the values as tables."""
     t = t.reshape(t.shape + (1,) * len(item_shape))
 
+    if times.per_row:
+        t = t.in_rows(own_marks(t.graph.rows, t.ndim))
+
     def time_at(i: Symbolic) -> Symbolic:
         return i.look_up(times)[..., 0]
 
     def value_at(i: Symbolic) -> Symbolic:
         return i.look_up(values).reshape(t.shape[: t.ndim - len(item_shape)] + item_shape)
 
-    zero = t.lift(0).expand(t.shape)
+    zero = t.lift(0).expand(t.shape).in_rows(t.marks)
     last_knot = (zero + np.inf).look_up(times, "knot")[..., 0]
     piece = t.look_up(times, "knot")[..., 0]
     if kind == "hold":

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+# Functions of a batch are recorded on this many rows, which few other axes are a multiple of.
+ROWS = 11
+
 
 class Reference(NamedTuple):
     """An argument that is not part of the record itself."""

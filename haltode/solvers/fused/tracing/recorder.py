@@ -26,6 +26,7 @@ from haltode.core.nested import map_tensors, numbers_in, shares_memory, tensors_
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.number_types import check_type
 from haltode.solvers.fused.tracing.record import (
+    ROWS,
     Call,
     Container,
     Indices,
@@ -33,7 +34,6 @@ from haltode.solvers.fused.tracing.record import (
     Reference,
     references_in,
 )
-from haltode.solvers.fused.tracing.symbolic import ROWS
 from haltode.solvers.fused.tracing.traits import Traits, traits_of
 
 _PLAIN, _SEQUENCES = (Tensor, nn.Parameter), (list, tuple)

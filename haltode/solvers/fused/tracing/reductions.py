@@ -11,7 +11,14 @@ import numpy as np
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.rearranging import SELECTING, cat, stack
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind, add_rule, rule
-from haltode.solvers.fused.tracing.symbolic import ALL_ROWS, MIXES_ROWS, Symbolic
+from haltode.solvers.fused.tracing.symbolic import (
+    EVERY_ROW,
+    GREATEST,
+    LEAST,
+    SOME_ROW,
+    MixesRowsError,
+    Symbolic,
+)
 
 Axes = int | Sequence[int] | None
 _MOST_EDGES = 256  # A search compares with every one.
@@ -45,14 +52,21 @@ def _fold(operation: str, x: Symbolic) -> Symbolic:
 
 
 def _mean(x: Symbolic) -> Symbolic:
-    total = x.sum_of_last_axis()
-    if (total.marks == ALL_ROWS).any():
-        raise UntraceableError(MIXES_ROWS)
-    return total / x.shape[-1]
+    if x.has_rows_along_last_axis:
+        raise MixesRowsError
+    return x.sum_of_last_axis() / x.shape[-1]
+
+
+def _truth(operation: str, mark: int, x: Symbolic) -> Symbolic:
+    fold, x = partial(_fold, operation), x.ne(0)
+    return x.across_rows(fold, mark) if x.has_rows_along_last_axis else fold(x)
 
 
 def _extreme(operation: str, x: Symbolic) -> Symbolic:
     """As in torch, entries that tie share the gradient equally."""
+    if x.has_rows_along_last_axis:
+        mark = GREATEST if operation == "maximum" else LEAST
+        return x.across_rows(partial(_fold, operation), mark)
     value = _fold(operation, x.detach())
     ties = x.eq(value[..., None])
     change = ties.choose(x.detach() - x, 0).sum_of_last_axis() / ties.sum_of_last_axis()
@@ -97,8 +111,8 @@ mean = _reduction(_mean)
 add_rule("sum", total, RuleKind.SUMMING)
 add_rule("mean", mean)
 add_rule("prod", _reduction(partial(_fold, "mul")))
-add_rule("all", _reduction(lambda x: _fold("mul", x.ne(0))), SELECTING)
-add_rule("any", _reduction(lambda x: _fold("maximum", x.ne(0))), SELECTING)
+add_rule("all", _reduction(partial(_truth, "mul", EVERY_ROW)), SELECTING)
+add_rule("any", _reduction(partial(_truth, "maximum", SOME_ROW)), SELECTING)
 add_rule("logsumexp", _reduction(_log_sum_exp))
 for _name, _operation in (("max", "maximum"), ("min", "minimum")):
     add_rule(_name, partial(_max_or_min, _operation), SELECTING)

@@ -23,13 +23,12 @@ from haltode.solvers.fused.tracing.expansion import Expansion, NoRuleError
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes
 from haltode.solvers.fused.tracing.rearranging import call_interpolant
-from haltode.solvers.fused.tracing.record import Call, Container, Indices, Reference
+from haltode.solvers.fused.tracing.record import ROWS, Call, Container, Indices, Reference
 from haltode.solvers.fused.tracing.symbolic import (
-    ALL_ROWS,
     ANY_ROW,
-    MIXES_ROWS,
-    ROWS,
+    SUM_OF_ROWS,
     WORK_OF_A_WEIGHT,
+    MixesRowsError,
     Symbolic,
     own_marks,
     pack,
@@ -77,7 +76,7 @@ class _Replay:
         self.shared_at = _offsets(recording.shared, 1)
         self.columns_at = _offsets(recording.row_data, 0)
         first_literal = self.shared_at[-1] + recording.numbers
-        self.graph = Graph(first_literal, recording.most_work)
+        self.graph = Graph(first_literal, recording.most_work, ROWS)
         self.zero = Symbolic(self.graph, pack(ZERO, ANY_ROW))
         self.types = NumberTypes(recording.dtype)
         self.memory = Memory(self.graph, self.types)
@@ -158,12 +157,12 @@ class _Replay:
         Otherwise a sum over the batch would be taken for a sum of eleven.
         """
         elements = self.memory.elements(stand_in)
-        if not (unmarked := elements & 15 == ANY_ROW).any():
+        if not (unmarked := self.zero.like(elements).marks == ANY_ROW).any():
             return stand_in
         if stand_in.stride(axis) == 0:
             stand_in = self._copy_of(stand_in, self.memory.read(stand_in))
             elements = self.memory.elements(stand_in)
-        marks = own_marks(stand_in.ndim - axis).repeat(stand_in.shape[axis] // ROWS, 0)
+        marks = own_marks(ROWS, stand_in.ndim - axis).repeat(stand_in.shape[axis] // ROWS, 0)
         elements[...] = elements + unmarked * marks
         return stand_in
 
@@ -212,10 +211,10 @@ class _Replay:
             index = self.graph.add_node("y", (), sum(self.recording.state_sizes))
             length = self.recording.row_data[place].shape[0]
             table = LookupTable(True, self.columns_at[place], shape[1:].numel(), length)
-            return self.zero.like(pack(index, own_marks(1))).look_up(table).reshape(shape)
+            return self.zero.like(pack(index, own_marks(ROWS, 1))).look_up(table).reshape(shape)
         first = self.columns_at[place] if source == "row" else place
         scalars = [self.graph.add_node(source, (), first + i) for i in range(shape[1:].numel())]
-        return self.zero.like(pack(np.reshape(scalars, shape[1:]), own_marks(len(shape))))
+        return self.zero.like(pack(np.reshape(scalars, shape[1:]), own_marks(ROWS, len(shape))))
 
     def _tables(self, times: Any, values: Any) -> tuple[LookupTable, LookupTable, tuple[int, ...]]:
         """An interpolant's two tables, and the shape of one value."""
@@ -267,9 +266,9 @@ class _Replay:
             cotangent = output.lift(1 if cotangent is None else cotangent)
             marks = (output * cotangent).marks  # The product checks that their rows agree.
             pairs = np.stack(np.broadcast_arrays(output.scalars, cotangent.scalars), -1)
-            if ((marks == ALL_ROWS) & (output.marks != ALL_ROWS)).any():
-                raise UntraceableError(MIXES_ROWS)
-            in_one_row = marks != ALL_ROWS
+            if ((marks == SUM_OF_ROWS) & (output.marks != SUM_OF_ROWS)).any():
+                raise MixesRowsError
+            in_one_row = marks != SUM_OF_ROWS
             flat = output.like(pack(pairs[in_one_row], marks[in_one_row][:, None])).in_each_row()
             seeds += [
                 *zip(flat[::2], flat[1::2], strict=True),
@@ -289,8 +288,10 @@ class _Replay:
     def _add_output(self, value: Symbolic, name: str, number: int) -> None:
         value = value.reshape(ROWS, -1)
         marks, scalars = value.marks, value.scalars
-        if ((marks != ANY_ROW) & (marks != own_marks(2))).any() or (scalars != scalars[0]).any():
-            raise UntraceableError(MIXES_ROWS)
+        if ((marks != ANY_ROW) & (marks != own_marks(ROWS, 2))).any() or (
+            scalars != scalars[0]
+        ).any():
+            raise MixesRowsError
         first, *others = scalars[0].tolist()
         if conditions := sorted(self.graph.requirements):
             graph, self.has_requirements = self.graph, True

@@ -17,9 +17,8 @@ from haltode.core.system import ImpulseTable
 from haltode.errors import EngineError, VaryingLayerError
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.counters import Counters
-from haltode.solvers.fused.tracing.record import Memo, Reference
+from haltode.solvers.fused.tracing.record import ROWS, Memo, Reference
 from haltode.solvers.fused.tracing.recorder import Recorder, StopTracing
-from haltode.solvers.fused.tracing.symbolic import ROWS
 
 _MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY = 64, 4096
 

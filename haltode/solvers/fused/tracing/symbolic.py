@@ -1,12 +1,14 @@
 """Tensors whose elements are scalars of a graph, each marked with the row that it belongs to.
 
-An element is one integer, 16 × scalar + mark. So any function of torch that only moves elements
-about can be applied to these integers as it is, and views share them as they share real memory.
+An element is one integer, the scalar above the mark. So any function of torch that only moves
+elements about can be applied to these integers as it is, and views share them as they share memory.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,42 +18,60 @@ from torch import Tensor
 from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, Scalars, UntraceableError
 from haltode.solvers.fused.program.operations import Arithmetic
 
-# Functions are traced on this many rows, which few other axes are a multiple of.
-ROWS = 11
-# Row r has the mark r + 1. A sum over all rows may only be differentiated: Σ f(row) has the
-# gradient of f in each row, which is how a field gets the gradient of its energy.
-ANY_ROW, ALL_ROWS = 0, 15
-MIXES_ROWS = "mixes the rows of the batch, or uses data of each sample that is not in `args`"
+_MARK_BITS = 24
+_MARKS = (1 << _MARK_BITS) - 1
+# Row r has the mark r + 1. What is taken over all the rows has the scalar of one row's part, and
+# may only be used where that is enough. A sum may be differentiated: Σ f(row) has the gradient of f
+# in each row, which is how a field gets the gradient of its energy. An extreme may be compared, and
+# a truth value may be a guard: no row has a NaN if each has none.
+ANY_ROW = 0
+GREATEST, LEAST, SOME_ROW, EVERY_ROW, SUM_OF_ROWS = range(_MARKS - 4, _MARKS + 1)
+MOST_ROWS = GREATEST - 1
+# The mark of a result, by the operation and the marks of its operands.
+_ACROSS_ROWS = {
+    **{(less, GREATEST, ANY_ROW): EVERY_ROW for less in ("lt", "le")},
+    **{(less, ANY_ROW, GREATEST): SOME_ROW for less in ("lt", "le")},
+    **{(less, LEAST, ANY_ROW): SOME_ROW for less in ("lt", "le")},
+    **{(less, ANY_ROW, LEAST): EVERY_ROW for less in ("lt", "le")},
+    ("ne", SOME_ROW, ANY_ROW): SOME_ROW,
+    ("ne", EVERY_ROW, ANY_ROW): EVERY_ROW,
+    ("eq", SOME_ROW, ANY_ROW): EVERY_ROW,
+    ("eq", EVERY_ROW, ANY_ROW): SOME_ROW,
+    ("maximum", SOME_ROW, SOME_ROW): SOME_ROW,
+    ("mul", EVERY_ROW, EVERY_ROW): EVERY_ROW,
+}
 
 # The work of building, beside that of one operation on one number. A weight counts when it is first
 # read, and again for each vector that it multiplies.
 _WORK_OF_A_TERM, WORK_OF_A_WEIGHT = 0.25, 0.0007
 
 
+class MixesRowsError(UntraceableError):
+    def __init__(self) -> None:
+        super().__init__(
+            "mixes the rows of the batch, or uses data of each sample that is not in `args`"
+        )
+
+
 def pack(scalars: Any, marks: Any) -> Scalars:
-    return np.asarray(np.asarray(scalars, np.int64) * 16 + marks)
+    return np.asarray((np.asarray(scalars, np.int64) << _MARK_BITS) + marks)
 
 
-def own_marks(ndim: int) -> Scalars:
+def own_marks(rows: int, ndim: int) -> Scalars:
     """Those of a tensor whose first axis is the batch."""
-    return np.arange(1, ROWS + 1).reshape(ROWS, *[1] * (ndim - 1))
+    return np.arange(1, rows + 1).reshape(rows, *[1] * (ndim - 1))
 
 
 def common_mark(marks: Scalars, axis: int) -> Scalars:
     """Of results that each combine the elements along `axis`."""
     highest = marks.max(axis, keepdims=True, initial=ANY_ROW)
-    if ((marks != highest) & (marks != ANY_ROW)).any():
-        raise UntraceableError(MIXES_ROWS)
+    if ((marks != highest) & (marks != ANY_ROW)).any() or _has_extremes(highest):
+        raise MixesRowsError
     return highest.squeeze(axis)
 
 
-def once_each(function: Callable[[tuple[int, ...]], Any], scalars: Scalars) -> Scalars:
-    """The function of each line along the last axis. Most lines are the same in every row."""
-    count = math.prod(scalars.shape[:-1])
-    lines = list(map(tuple, scalars.reshape(count, scalars.shape[-1]).tolist()))
-    results = {line: function(line) for line in dict.fromkeys(lines)}
-    out = np.array([results[line] for line in lines], np.int64)
-    return out.reshape(scalars.shape[:-1] + out.shape[1:])
+def _has_extremes(marks: Scalars) -> bool:
+    return bool(((marks >= GREATEST) & (marks != SUM_OF_ROWS)).any())
 
 
 class Symbolic(Arithmetic):
@@ -72,11 +92,11 @@ class Symbolic(Arithmetic):
 
     @property
     def scalars(self) -> Scalars:
-        return self.elements >> 4
+        return self.elements >> _MARK_BITS
 
     @property
     def marks(self) -> Scalars:
-        return self.elements & 15
+        return self.elements & _MARKS
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,7 +109,7 @@ class Symbolic(Arithmetic):
     @property
     def is_shared(self) -> bool:
         """Whether it is made of shared numbers alone, as a weight is."""
-        any_marks = np.bitwise_or.reduce(self.elements, axis=None) & 15
+        any_marks = np.bitwise_or.reduce(self.elements, axis=None) & _MARKS
         return bool(not any_marks and self.elements.max(initial=0) <= 0)
 
     def as_indices(self) -> "Tensor | Symbolic":
@@ -98,6 +118,12 @@ class Symbolic(Arithmetic):
         if not ((places >= 0) | (self.scalars == ZERO)).all():
             return self
         return torch.as_tensor(np.array([*self.graph.literals, 0])[np.maximum(places, -1)]).long()
+
+    def in_rows(self, marks: Scalars) -> "Symbolic":
+        """With these marks too. Its own must agree with them."""
+        return self.like(
+            pack(self.scalars, common_mark(np.stack(np.broadcast_arrays(self.marks, marks)), 0))
+        )
 
     def require(self) -> None:
         """Where any of these truth values is false, the function being built gives NaN."""
@@ -114,13 +140,49 @@ class Symbolic(Arithmetic):
 
     def apply(self, operation: str, *operands: Any) -> "Symbolic":
         broadcast = np.broadcast_arrays(*(self.lift(x).elements for x in operands))
-        self.graph.spend(broadcast[0].size / ROWS)
-        elements = np.stack(broadcast, -1)
-        summed = elements & 15 == ALL_ROWS
-        if summed.any() and not _keeps_sums(operation, summed):
-            raise UntraceableError(MIXES_ROWS)
-        scalars = once_each(lambda line: self.graph.apply(operation, *line), elements >> 4)
-        return self.like(pack(scalars, common_mark(elements & 15, -1)))
+        joined = self.like(np.moveaxis(np.stack(broadcast), 0, -1))
+        marks = joined._marks_of_result(operation)
+        self.graph.spend(broadcast[0].size / self._repeats(marks))
+        scalars = joined.once_each(lambda line: self.graph.apply(operation, *line))
+        return self.like(pack(scalars, marks))
+
+    def _marks_of_result(self, operation: str) -> Scalars:
+        """Given its operands along the last axis."""
+        marks = self.marks
+        if marks.max(initial=ANY_ROW) <= MOST_ROWS:
+            return common_mark(marks, -1)
+        if not _has_extremes(marks):
+            if not _keeps_sums(operation, marks == SUM_OF_ROWS):
+                raise MixesRowsError
+            return common_mark(marks, -1)
+        first, *others = np.unique(marks.reshape(-1, self.shape[-1]), axis=0).tolist()
+        is_with_a_number = operation in ("eq", "ne") and self.scalars[..., -1].any()
+        if others or is_with_a_number or (operation, *first) not in _ACROSS_ROWS:
+            raise MixesRowsError
+        return np.full(self.shape[:-1], _ACROSS_ROWS[operation, *first])
+
+    def _repeats(self, marks: Scalars) -> int:
+        """How often each scalar is among elements with these marks, as far as the work goes."""
+        return self.graph.rows if marks.any() else 1
+
+    def once_each(self, function: Callable[[tuple[int, ...]], Any]) -> Scalars:
+        """The function of the scalars of each line along the last axis, once for equal lines."""
+        (*outer, width), rows = self.shape, self.graph.rows
+        count, scalars = math.prod(outer), self.scalars
+        blocks = scalars.reshape(1, 1, count, width)
+        # Most lines are the same in every row. The rows are along some axis, or a part of one.
+        for before in accumulate(outer[:-1], mul, initial=1):
+            if count and count // before % rows == 0:
+                by_row = scalars.reshape(before, rows, count // before // rows, width)
+                if (by_row == by_row[:, :1]).all():
+                    blocks = by_row
+                    break
+        before, repeats, after, _ = blocks.shape
+        lines = list(map(tuple, blocks[:, 0].reshape(before * after, width).tolist()))
+        results = {line: function(line) for line in dict.fromkeys(lines)}
+        out = np.array([results[line] for line in lines], np.int64)
+        item = out.shape[1:]
+        return out.reshape(before, 1, after, *item).repeat(repeats, 1).reshape((*outer, *item))
 
     def with_axes_last(self, axes: Sequence[int]) -> "Symbolic":
         """With these axes flattened into one, after the others."""
@@ -128,45 +190,62 @@ class Symbolic(Arithmetic):
         kept = moved.shape[: self.ndim - len(axes)]
         return self.like(moved.reshape(*kept, math.prod(moved.shape[len(kept) :])))
 
-    def sum_of_last_axis(self) -> "Symbolic":
-        self.graph.spend(self.elements.size / ROWS * _WORK_OF_A_TERM)
+    @property
+    def has_rows_along_last_axis(self) -> bool:
         marks = self.marks
-        lowest = np.where(marks == ANY_ROW, ALL_ROWS, marks).min(-1, initial=ALL_ROWS)
-        if (lowest >= marks.max(-1, initial=ANY_ROW)).all():
-            sums = once_each(partial(self.graph.total, from_zero=True), self.scalars)
-            return self.like(pack(sums, common_mark(marks, -1)))
+        lowest = np.where(marks == ANY_ROW, _MARKS, marks).min(-1, initial=_MARKS)
+        return bool((lowest < marks.max(-1, initial=ANY_ROW)).any())
+
+    def sum_of_last_axis(self) -> "Symbolic":
+        if self.has_rows_along_last_axis:
+            return self.across_rows(Symbolic.sum_of_last_axis, SUM_OF_ROWS)
+        marks = common_mark(self.marks, -1)
+        self.graph.spend(self.elements.size / self._repeats(marks) * _WORK_OF_A_TERM)
+        return self.like(pack(self.once_each(partial(self.graph.total, from_zero=True)), marks))
+
+    def across_rows(self, reduce: Callable[["Symbolic"], "Symbolic"], mark: int) -> "Symbolic":
+        """Reduce the last axis, which has all the rows, by reducing one row's part of it."""
         lines = self.elements.reshape(-1, self.shape[-1])
-        totals = [self.graph.total(self.like(line).in_each_row()) for line in lines]
-        return self.like(pack(totals, ALL_ROWS).reshape(self.shape[:-1]))
+        parts = [self.like(pack(self.like(line).in_each_row(), ANY_ROW)) for line in lines]
+        return self.like(pack([reduce(x).scalars for x in parts], mark).reshape(self.shape[:-1]))
 
     def in_each_row(self) -> list[int]:
         """The scalars that belong to one row, in order, which must be the same for every row."""
-        first, *others = (self.scalars[self.marks == row + 1].tolist() for row in range(ROWS))
-        if any(scalars != first for scalars in others) or (self.marks == ALL_ROWS).any():
-            raise UntraceableError(MIXES_ROWS)
-        return first
+        marks, rows = self.marks.ravel(), self.graph.rows
+        if marks.max(initial=ANY_ROW) > MOST_ROWS:
+            raise MixesRowsError
+        in_any, *counts = np.bincount(marks, minlength=rows + 1).tolist()
+        scalars = self.scalars.ravel()[marks.argsort(kind="stable")]
+        if min(counts) != max(counts):
+            raise MixesRowsError
+        by_row = scalars[in_any:].reshape(rows, counts[0])
+        if (by_row != by_row[0]).any():
+            raise MixesRowsError
+        return [*by_row[0].tolist(), *scalars[:in_any].tolist()]
 
     def times_matrix(self, weights: "Symbolic", biases: "Symbolic | None" = None) -> "Symbolic":
         """As `F.linear`, for shared weights and biases."""
         graph, (outputs, inputs) = self.graph, weights.shape
-        lines = math.prod(self.shape[:-1]) / ROWS
+        marks = common_mark(self.marks, -1)
+        lines = marks.size / self._repeats(marks)
         graph.spend(lines * (outputs + inputs * _WORK_OF_A_TERM))
         graph.spend(max(lines, 1) * weights.elements.size * WORK_OF_A_WEIGHT)
         matrix = graph.add_matrix(weights.scalars, None if biases is None else biases.scalars)
-        scalars = once_each(lambda line: graph.linear(matrix, line, from_zero=True), self.scalars)
-        return self.like(pack(scalars, common_mark(self.marks, -1)[..., None]))
+        scalars = self.once_each(lambda line: graph.linear(matrix, line, from_zero=True))
+        return self.like(pack(scalars, marks[..., None]))
 
     def look_up(self, table: LookupTable, operation: str = "lookup") -> "Symbolic":
-        """The items of a table at these indices, along a new last axis. See `Node`."""
-        self.graph.spend(self.elements.size / ROWS * table.stride)
-        marks = self.marks
-        if table.per_row:
-            marks = common_mark(np.stack(np.broadcast_arrays(marks, own_marks(self.ndim))), 0)
+        """The items of a table at these indices, along a new last axis. See `Node`.
+
+        The indices into a table of each row must have the marks of their rows.
+        """
+        marks = common_mark(self.marks[..., None], -1)
+        self.graph.spend(marks.size / self._repeats(marks) * table.stride)
 
         def item(index: tuple[int, ...]) -> list[int]:
             return [self.graph.add_node(operation, index, (table, j)) for j in range(table.stride)]
 
-        return self.like(pack(once_each(item, self.scalars[..., None]), marks[..., None]))
+        return self.like(pack(self[..., None].once_each(item), marks[..., None]))
 
 
 def _keeps_sums(operation: str, summed: Any) -> bool:
