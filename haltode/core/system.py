@@ -16,12 +16,16 @@ from haltode.core.functions import States as States
 from haltode.core.functions import Times as Times
 from haltode.core.functions import UserFunction, Wrapper, as_event_values
 from haltode.core.interpolant import Interpolant
+from haltode.core.scalar_time import Flatten as Flatten
+from haltode.core.scalar_time import (
+    expects_scalar_time,
+    may_come_from_shapes,
+    with_scalar_time_hint,
+)
 
 Rows = Int64[Tensor, " rows"]
 Rhs = Callable[[Times, States], States]
 Stage = Callable[[States], States]  # the field at one stage's time
-# (function, what it returned, the states that it got) → one tensor, with a row for each state
-Flatten = Callable[[UserFunction, Any, States], Tensor]
 
 
 class VectorField(Protocol):
@@ -279,15 +283,23 @@ class System:
         self, function: UserFunction, flatten: Flatten, t: Times, y: States, values: Any = ()
     ) -> Tensor:
         guard, size = self.guard, y.shape[0]
-        if (
-            guard is None
-            or size <= guard.free_up_to.get(function, 0)
-            or isinstance(function.function, Threshold)
-        ):
-            return _without_own_graph(
-                flatten(function, function(t, y, values + self.selected_args), y)
-            )
-        return _without_own_graph(guard.call(self, function, flatten, t, y, values))
+        try:
+            if (
+                guard is None
+                or size <= guard.free_up_to.get(function, 0)
+                or isinstance(function.function, Threshold)
+            ):
+                out = flatten(function, function(t, y, values + self.selected_args), y)
+            else:
+                out = guard.call(self, function, flatten, t, y, values)
+        except Exception as error:
+            suspect = may_come_from_shapes(error) and not self.field.one_system
+            if suspect and expects_scalar_time(
+                function, flatten, t, y, values + self.selected_args
+            ):
+                raise with_scalar_time_hint(function.name, error) from error
+            raise
+        return _without_own_graph(out)
 
     @cached_property
     def is_whole_and_in_step(self) -> bool:

@@ -206,7 +206,8 @@ class _HaltingIntegrand:
         self.__wrapped__, self.h_min, self.timed, self.layout = halting, h_min, timed, layout
 
     def __call__(self, t: Tensor, x: Any, *args: Any) -> Tensor:
-        layout, rows = self.layout, t.shape[0]
+        layout = self.layout
+        rows = (x if layout.tree is None else layout.parts("x", x)[0]).shape[0]
         flat = x if layout.flat else layout.flatten("x", x, rows, t.dtype)
         # The unit may change its input in place.
         copy = x.clone() if layout.tree is None else tree_map(torch.clone, x)

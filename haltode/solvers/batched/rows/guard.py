@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from haltode.core.functions import UserFunction
+from haltode.core.scalar_time import SCALAR_TIME_HINT
 from haltode.core.system import Flatten, States, System, Times
 from haltode.errors import UnsuitableLayerError
 from haltode.solvers.batched.rows.call import FunctionCall
 from haltode.solvers.batched.rows.spot_check import SpotCheck, choose_places
-from haltode.solvers.batched.rows.verdict import Verdict, judge
+from haltode.solvers.batched.rows.verdict import Verdict, judge, takes_time_for_a_scalar
 from haltode.solvers.batched.rows.watch import ScalarReads, Watch
 
 # Where a function singles out a row, as `y[0]` does, any one of the others may be the one that it
@@ -88,6 +89,7 @@ class RowGuard:
             example = call if batches is None else call.take(batches[0])
             out = self._first_call(example)
             known = self._known[call.function]
+            self._refuse_scalar_time(known, in_step, out)
             if free:
                 known.unchecked = call.detached()
                 return out
@@ -127,6 +129,19 @@ class RowGuard:
         if self._one_system and not watch.reads_values:
             self.free_up_to[call.function] = torch.inf
         return out.clone()
+
+    def _refuse_scalar_time(self, known: _Known, in_step: bool, out: Tensor) -> None:
+        """`out` is the first call's result. With one row, `t` may be used as a scalar."""
+        if self._batch == 1 or self._one_system or not known.first.uses_time:
+            return
+        # Rows in step may need no verdict, which costs several calls.
+        suspect = known.first.has_square if in_step else not self._verdict(known).row_wise
+        if suspect and takes_time_for_a_scalar(known.example, known.first, out.shape[1]):
+            raise UnsuitableLayerError(
+                f"`{known.example.function.name}` mixes the rows of the batch: it spreads their "
+                "times along another axis, as `y * t` does when there are as many rows as columns. "
+                f"{SCALAR_TIME_HINT}"
+            )
 
     def _verdict(self, known: _Known) -> Verdict:
         if known.verdict is None:

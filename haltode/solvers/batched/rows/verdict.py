@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from haltode import _torch
+from haltode.core.scalar_time import expects_scalar_time
 from haltode.solvers.batched.rows.call import FunctionCall
 from haltode.solvers.batched.rows.flow import RowFlow, unmistakable_rows
 from haltode.solvers.batched.rows.watch import Watch
@@ -35,9 +36,9 @@ class Verdict:
 
 def judge(call: FunctionCall, first: Watch) -> Verdict:
     """`first` has watched the function's first `call`, which is known to suit it."""
-    size, call = len(call.y), call.detached()
+    call = call.detached()
     with _unnoticed(call, first):
-        probe = call.take([i % size for i in range(unmistakable_rows(first.sizes))])
+        probe = _probe(call, first)
         flow = RowFlow(probe)
         try:
             out = flow.run(probe).clone()
@@ -55,6 +56,22 @@ def judge(call: FunctionCall, first: Watch) -> Verdict:
         if verdict.row_wise and not flow.is_random:
             verdict.row_wise = _same_alone(probe, out)
     return verdict
+
+
+def takes_time_for_a_scalar(call: FunctionCall, first: Watch, columns: int) -> bool:
+    """Whether the first `call` ran only because `t` had the length of another axis.
+
+    That is so for `y * t` when there are as many rows as `columns`.
+    """
+    with _unnoticed(call, first):
+        probe = _probe(call, first)
+        args = probe.values + probe.args
+        return expects_scalar_time(probe.function, probe.flatten, probe.t, probe.y, args, columns)
+
+
+def _probe(call: FunctionCall, first: Watch) -> FunctionCall:
+    """The call on a number of rows that no other axis has."""
+    return call.take([i % len(call.y) for i in range(unmistakable_rows(first.sizes))])
 
 
 def _same_alone(call: FunctionCall, out: Tensor) -> bool:

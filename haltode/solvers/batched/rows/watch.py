@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from haltode import _torch
-from haltode._dispatch import OperationMode, named_arguments, operation_name
+from haltode._dispatch import OperationMode, named_arguments, operation_name, view_key
 from haltode.core.nested import tensors_in
 from haltode.solvers.batched.rows.call import FunctionCall
 
@@ -49,6 +49,10 @@ class Watch:
         self.is_random = False
         # Unless it reads values, a function does the same at every time and state.
         self.reads_values = False
+        self.uses_time = False
+        # If some tensor has two axes as long as the rows, `t` may have been broadcast along either.
+        self.has_square = False
+        self._time = view_key(call.t)
         self._within_read = False
 
     def run(self, call: FunctionCall) -> Tensor:
@@ -61,11 +65,21 @@ class Watch:
     def note_read(self, tensors: list[Tensor], scalar: object = None) -> None:
         """`scalar` is what Python got, if `ScalarReads` would see that."""
         self.reads_values = True
+        self._note_operands(tensors)
 
     def note_operation(self, operation: Any, arguments: dict[str, Any], out: Any) -> None:
         for x in tensors_in([*arguments.values(), out]):
-            self.sizes.update(() if x.is_nested else x.shape)
+            shape = () if x.is_nested else x.shape
+            self.sizes.update(shape)
+            self.has_square |= shape.count(self.rows) > 1
             self.types.add(x.dtype)
+        if operation_name(operation) != "detach":
+            self._note_operands(tensors_in(arguments))
+
+    def _note_operands(self, tensors: list[Tensor]) -> None:
+        if not self.uses_time:
+            like_time = (x for x in tensors if not x.is_nested and x.shape == (self.rows,))
+            self.uses_time = self._time in map(view_key, like_time)
 
     def function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
