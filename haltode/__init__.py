@@ -6,6 +6,8 @@ The names load on first use, so that the command line and the server start witho
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from haltode.imports import explaining_missing_packages, missing_packages
+
 if TYPE_CHECKING:
     from haltode.client.api import Client
     from haltode.compat import odeint, odeint_adjoint, odeint_event
@@ -66,9 +68,12 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'haltode' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    with explaining_missing_packages(f"`haltode.{name}`"):
+        globals()[name] = value = getattr(import_module(_HOMES[name]), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    # `help` fetches every name that is listed, and these two would fail beside the solver alone.
+    absent = ("Client", "load") if missing_packages() else ()
+    return [name for name in (*__all__, "__version__") if name not in absent]

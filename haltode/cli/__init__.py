@@ -3,12 +3,13 @@
 import io
 import os
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from haltode.cli.arguments import parser
 from haltode.errors import ConfigError, HaltodeError, UnreachableError
-from haltode.imports import lasting_imports
+from haltode.imports import explaining_missing_packages, lasting_imports
 
 FAILED, BAD_INPUT, UNREACHABLE, INTERRUPTED = 1, 2, 3, 130
 
@@ -21,13 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
-        with lasting_imports():
-            if hasattr(options, "plugin"):
-                from haltode.registry import use_plugins
-
-                use_plugins(options.plugin)
-            command = getattr(import_module(f"haltode.cli.{options.module}"), options.command)
-        return 0 if command(options) else FAILED
+        with explaining_missing_packages("This command"):
+            return 0 if _load_command(options)(options) else FAILED
     except ConfigError as error:
         print(f"haltode: invalid input\n{error}", file=sys.stderr)
         return BAD_INPUT
@@ -40,3 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return UNREACHABLE if isinstance(error, UnreachableError) else FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _load_command(options: Namespace) -> Callable[[Namespace], object]:
+    with lasting_imports():
+        if hasattr(options, "plugin"):
+            from haltode.registry import use_plugins
+
+            use_plugins(options.plugin)
+        return getattr(import_module(f"haltode.cli.{options.module}"), options.command)
