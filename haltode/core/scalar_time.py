@@ -9,6 +9,7 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.functions import SUBSET_HINT, States, Times, UserFunction
+from haltode.core.interpolant import Interpolant, listening
 from haltode.errors import HaltodeError
 
 # (function, what it returned, the states that it got) → one tensor, with a row for each state
@@ -38,8 +39,12 @@ def expects_scalar_time(
         columns: If given, a result with another number of them counts as a failure.
     """
 
+    def for_signal(signal: Interpolant, time: Tensor, derivative: bool) -> Tensor:
+        """A signal for each row takes no scalar, which is no fault of the function's."""
+        return time.expand(len(t)) if signal.times.ndim > 1 and not time.ndim else time
+
     def result_shape(time: Tensor) -> tuple[int, ...] | None:
-        with suppress(Exception), _torch.run_eagerly():
+        with suppress(Exception), _torch.run_eagerly(), listening(for_signal):
             out = function(time.detach().clone(), y.detach().clone(), args)
             if isinstance(out, Tensor) and out.numel() == 1:  # as torchdiffeq's events return
                 return ()

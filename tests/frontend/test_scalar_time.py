@@ -142,6 +142,13 @@ def test_dropout_args_and_a_tuple_state_do_not_hide_the_cause():
         haltode.solve(field, (states(), states()), t1=1.0, args=states())
 
 
+@each_batch
+def test_a_signal_for_each_row_does_not_hide_the_cause(batch):
+    signal = haltode.Interpolant(torch.arange(2.0).repeat(batch, 1), torch.ones(batch, 2, WIDTH))
+    with pytest.raises(Exception, match="works with a scalar `t`"):
+        haltode.solve(lambda t, y, u: u(t) + y * t, states(batch), t1=1.0, args=signal)
+
+
 def test_a_branch_that_is_taken_late_gets_the_hint():
     with pytest.raises(RuntimeError, match=HINT):
         haltode.solve(lambda t, y: y * t if y.max() > 3 else y, states(), t1=1.0)

@@ -223,7 +223,8 @@ class RowGuard:
         raise UnsuitableLayerError(
             f"`{call.function.name}` mixes the rows of the batch or uses their number, as "
             "`y - y.mean(0)`, `t[0]` and `y / len(y)` do. But the rows must be independent, "
-            "because each is solved on its own clock. Use each row's own time and state, as in "
-            "`torch.where(t > 1, ...)`. If the rows are meant to interact, make them one row, as "
-            "`y0[None]`, or use `haltode.odeint`, where the whole state is one system."
+            "because each is solved on its own clock. Use each row's own state and time: `t` has "
+            "shape (B,), as in `torch.where(t[:, None] > 1, ...)`. If the rows are meant to "
+            "interact, make them one row, as `y0[None]`, or use `haltode.odeint`, where the whole "
+            "state is one system."
         )
