@@ -39,11 +39,24 @@ class OperationMode(DispatchMode):
         return True  # Otherwise `torch.cond`, which always compiles, would fail from then on.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            out = func(*args, **kwargs)
-            self._note(func, args, kwargs, out)
+            return self.run(func, args, kwargs or {})
+
+    def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        out = operation(*args, **kwargs)
+        self._note(operation, args, kwargs, out)
         return out
+
+
+class HandlingMode(OperationMode):
+    """Has `handle(operation, args, kwargs)` give the result of each ATen operation."""
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        DispatchMode.__init__(self)
+        self._handle = handle
+
+    def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._handle(operation, args, kwargs)
 
 
 # This is `torch.compiler.disable` without loading the compiler, which `torch.cond` may do midway.
@@ -57,6 +70,20 @@ eval_frame.set_code_exec_strategy(
 def operation_name(operation: Any) -> str:
     """Such as "add", for any overload of it, in place or not."""
     return str(operation.__name__).partition(".")[0].removesuffix("_")
+
+
+def is_aten(function: Any) -> bool:
+    """Whether it is one overload of one of torch's own operators."""
+    return isinstance(function, torch._ops.OpOverload) and function.namespace == "aten"
+
+
+@cache
+def out_of_place_view(operation: Any) -> Any:
+    """For one that changes a tensor's shape in place, as `squeeze_` does; and otherwise None."""
+    name, _, overload = operation.__name__.partition(".")
+    if name not in ("squeeze_", "unsqueeze_", "transpose_", "t_"):
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1]), overload)
 
 
 class Argument(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
+from torch.overrides import handle_torch_function
 from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -41,6 +42,13 @@ def version(tensor: Tensor) -> int:
 def tensor_stores(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dictionaries that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # Every module has these.
 
 
 def parameters_of(modules: Sequence[nn.Module]) -> list[Tensor]:
@@ -179,6 +187,52 @@ def nothing_saved_for_backward() -> Iterator[None]:
 
 
 without_function_modes = torch._C.DisableTorchFunction
+
+
+# Autograd Functions, which torch shows to no mode.
+
+_BaseFunction: Any = torch.autograd.function._SingleLevelFunction
+
+
+def apply_unseen(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return super(_BaseFunction, function).apply(*args, **kwargs)
+
+
+def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """What a `TorchFunctionMode` sees of `function.apply(*args)`, within `showing_functions`."""
+    if threading.get_ident() in _showing_functions and torch._C._is_torch_function_mode_enabled():
+        return handle_torch_function(apply_function, (), function, *args, **kwargs)
+    return apply_unseen(function, *args, **kwargs)
+
+
+_showing_functions: list[int] = []  # the threads that are
+_showing_lock = threading.Lock()
+
+
+@contextmanager
+def showing_functions() -> Iterator[None]:
+    """Every `apply` ends in that of the base class, even one that was bound beforehand."""
+    with _showing_lock:
+        _showing_functions.append(threading.get_ident())
+        _BaseFunction.apply = classmethod(apply_function)
+    try:
+        yield
+    finally:
+        with _showing_lock:
+            _showing_functions.remove(threading.get_ident())
+            if not _showing_functions:
+                del _BaseFunction.apply
+
+
+def has_setup_context(function: Any) -> bool:
+    return function.setup_context is not _BaseFunction.setup_context
+
+
+def backward_of(function: Any) -> Callable[..., Any]:
+    """Without any `once_differentiable`, which would turn autograd off."""
+    backward = function.vjp if function.backward is _BaseFunction.backward else function.backward
+    is_of_torch = backward.__code__.co_filename == torch.autograd.function.__file__
+    return getattr(backward, "__wrapped__", backward) if is_of_torch else backward
 
 
 # The transforms of `torch.func`, which wrap a tensor once for each of them.

@@ -35,6 +35,18 @@ class EngineError(HaltodeError, ValueError):
     """The engine that was asked for cannot do this work."""
 
 
+class TracingError(EngineError):
+    """The fused engine cannot take something that a user's function does, at this `line` if known."""
+
+    def __init__(self, message: str, line: tuple[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class SlowEngineWarning(UserWarning):
+    """`engine="auto"` passed over `fused` for something in the user's functions."""
+
+
 class UnsuitableLayerError(HaltodeError, ValueError):
     """A field has batch statistics or random layers, so it is not one function of each row."""
 

@@ -1,15 +1,18 @@
 """The signatures, and the choice between haltode's solver and torchdiffeq's."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from haltode._torch import in_forward_mode, is_replica, never_compiled
+from haltode._torch import in_forward_mode, is_any_autocast_enabled, is_replica, never_compiled
 from haltode.choices import AdjointName
+from haltode.compat import handing_on
 from haltode.compat.knots import JUMPING_METHODS, adjoint_options_for, landing_on_knots
 from haltode.compat.one_system import (
     Function,
@@ -20,9 +23,14 @@ from haltode.compat.one_system import (
     with_moving_root,
 )
 from haltode.core.interpolant import listening
-from haltode.errors import SolveError, UnsuitableLayerError
+from haltode.errors import EngineError, SolveError, UnsuitableLayerError
 from haltode.frontend.signals import SignalCalled, stop_at_signal
 from haltode.options import Adjoint
+from haltode.solvers.fused.tracing.branches import GuardError
+from haltode.solvers.fused.tracing.budget import NotYetError
+from haltode.source import Line
+
+_logger = logging.getLogger("haltode")
 
 
 @never_compiled
@@ -40,9 +48,6 @@ def odeint(
 ) -> Any:
     """`torchdiffeq.odeint`, which differentiates by backprop unless another `adjoint` is named."""
     call = OdeintCall(func, y0, t, rtol, atol, method, options, event_fn)
-    # For one system, haltode's backprop would add nothing but its second pass over the steps.
-    if adjoint is None and not call.method_is_only_ours:
-        return _hand_on(call, "odeint")
     chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backprop")
     return _solve(call, chosen, None, call.obstacle(), named=adjoint is not None, extra={})
 
@@ -65,7 +70,7 @@ def odeint_adjoint(
     adjoint_params: Iterable[Tensor] | None = None,
     adjoint: AdjointName | Adjoint | None = None,
 ) -> Any:
-    """`torchdiffeq.odeint_adjoint`, which uses backsolve unless another `adjoint` is named."""
+    """`torchdiffeq.odeint_adjoint`, which uses the Gauss adjoint unless another `adjoint` is named."""
     if adjoint_params is None and not isinstance(func, nn.Module):
         raise ValueError(
             "`func` must be an nn.Module, or else its tensors must be listed in `adjoint_params`, "
@@ -86,7 +91,7 @@ def odeint_adjoint(
             **vars(call.in_real_numbers()), **settings, adjoint_params=listed, adjoint=adjoint
         )
         return as_complex(out) if event_fn is None else (out[0], as_complex(out[1]))
-    chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backsolve")
+    chosen = _as_adjoint(adjoint, "gauss")
     tolerances = {"rtol": adjoint_rtol, "atol": adjoint_atol}
     given = {name: value for name, value in tolerances.items() if value is not None}
     # The parameters are never in haltode's error norm, which is what "seminorm" asks for.
@@ -111,8 +116,6 @@ def odeint_adjoint(
         "adjoint_options": adjoint_options,
         "adjoint_params": params,
     }
-    if adjoint is None and call.differs_in_haltode and not call.method_is_only_ours:
-        return _hand_on(call, "odeint_adjoint", **extra)
     return _solve(call, chosen, listed, obstacle, named=adjoint is not None, extra=extra)
 
 
@@ -157,22 +160,50 @@ def _solve(
     named: bool,
     extra: dict[str, Any],
 ) -> Any:
+    name = "odeint" if adjoint.name == "backprop" else "odeint_adjoint"
+    extra = extra if name == "odeint_adjoint" else {}
+    if not (named or call.method_is_only_ours):
+        return _fastest(call, adjoint, params, obstacle, partial(_hand_on, call, name, **extra))
     if obstacle is None:
-        try:
-            return call.solve(adjoint, params)
-        except (SolveError, UnsuitableLayerError):
-            # Code written for torchdiffeq expects its exceptions, and its NaNs from a fixed step.
-            if named or call.method_is_only_ours:
-                raise
-    elif call.method_is_only_ours or adjoint.name in ("gauss", "quadrature"):
+        return call.solve(adjoint, params)
+    if call.method_is_only_ours or adjoint.name in ("gauss", "quadrature"):
         ours = f"method {call.method!r}" if call.method_is_only_ours else f"{adjoint.name} adjoint"
         raise ValueError(
             f"Only haltode has the {ours}, and only torchdiffeq takes {obstacle}. Do without one "
             "of them."
         )
-    if adjoint.name == "backprop":
-        return _hand_on(call, "odeint")
-    return _hand_on(call, "odeint_adjoint", **extra)
+    return _hand_on(call, name, **extra)
+
+
+def _fastest(
+    call: OdeintCall,
+    adjoint: Adjoint,
+    params: tuple[Tensor, ...] | None,
+    obstacle: str | None,
+    hand_on: Callable[[], Any],
+) -> Any:
+    """On the fused engine if that gives torchdiffeq's answer sooner, and otherwise by torchdiffeq.
+
+    A solve that fails is torchdiffeq's too, since the code expects its exceptions and its NaNs.
+    """
+    watching: AbstractContextManager[None] = nullcontext()
+    reason = f"it has {obstacle}" if obstacle else call.why_not_by_default(adjoint)
+    if reason is None and not handing_on.is_paused(call.func):
+        try:
+            solution = call.solve(adjoint, params, only_fused=True)
+        except (EngineError, UnsuitableLayerError) as error:
+            line = getattr(error, "line", None)
+            reason = f"{error} ({Line(*line)})" if line else str(error)
+            if not isinstance(error, NotYetError):
+                handing_on.note_refusal(call.func)
+            if isinstance(error, GuardError) and error.may_teach:
+                watching = error.branches.learning()
+        else:
+            handing_on.note_success(call.func)
+            return solution
+    _logger.info("torchdiffeq solves this call: %s.", reason or "so it did the last ones")
+    with watching:
+        return hand_on()
 
 
 def _hand_on(call: OdeintCall, name: str, **extra: Any) -> Any:
@@ -186,7 +217,7 @@ def _hand_on(call: OdeintCall, name: str, **extra: Any) -> Any:
     except SignalCalled as stop:
         first_call = stop.call
     # Only haltode's solver gives the times of a signal their gradient.
-    if name == "odeint" and call.obstacle() is None and not call.differs_in_haltode:
+    if name == "odeint" and call.obstacle() is None and not is_any_autocast_enabled():
         with suppress(SolveError, UnsuitableLayerError):
             return call.solve(Adjoint("backprop"), None)
     landing = landing_on_knots(call, first_call)

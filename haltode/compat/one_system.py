@@ -1,6 +1,7 @@
 """A call in torchdiffeq's terms, solved by haltode as a batch of one row."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltode._torch import is_any_autocast_enabled
+from haltode import _torch
 from haltode.choices import FIXED_STEP_METHODS, MethodName
 from haltode.frontend.arguments import build_problem, read_atol, read_state
-from haltode.frontend.solve import solve_problem, solver_mode
+from haltode.frontend.solve import run_engine, solver_mode
 from haltode.options import Adjoint, Settings
 from haltode.sensitivity.failures import no_slope
 from haltode.solvers.batched.adjoints.backprop import follow_root, taylor_step
@@ -30,6 +31,11 @@ _SHARED_METHODS: dict[str | None, MethodName] = {
 _OUR_METHODS: dict[str | None, MethodName] = {"tsit5": "tsit5", "heun": "heun", "radau5": "radau5"}
 _METHODS = _SHARED_METHODS | _OUR_METHODS
 _ADAPTIVE_OPTIONS = {"first_step", "max_step", "max_num_steps", "jump_t"}
+_CALLBACKS = {
+    f"callback_{step}{of}"
+    for step in ("step", "accept_step", "reject_step")
+    for of in ("", "_adjoint")
+}
 # torchdiffeq's limits.
 _MOST_STEPS, _MOST_FIXED_STEPS_TO_AN_EVENT = 2**31 - 1, 20_000
 
@@ -61,20 +67,24 @@ class _RowByRow:
 
     def __init__(self, function: Function, is_event: bool = False) -> None:
         self.function, self.is_event = function, is_event
+        # What tells one function's recordings from another's. A wrapper may be new at each solve.
+        self.__code__ = getattr(function, "__code__", type(function))
 
     def __call__(self, t: Tensor, y: Any) -> Any:
-        results = []
-        for row, time in enumerate(t.unbind()):
-            state = _each(lambda part: part[row], y)  # noqa: B023
-            out = self.function(time, state)
-            out = out.reshape(-1) if self.is_event else _each(_shaped_like, state, out)
-            # The next call may write into the same buffer.
-            results.append(out if row == len(t) - 1 else _each(torch.clone, out))
-        return _each(lambda *rows: rows[0][None] if len(rows) == 1 else torch.stack(rows), *results)
+        if (count := t.shape[0]) == 1:
+            return self._on_row(0, t, y)
+        # The next call may write into the same buffer.
+        rows = [_each(torch.clone, self._on_row(row, t, y)) for row in range(count)]
+        return _each(lambda *parts: torch.cat(parts), *rows)
+
+    def _on_row(self, row: int, t: Tensor, y: Any) -> Any:
+        out = self.function(t[row], _each(lambda part: part[row], y))
+        return out.reshape(1, -1) if self.is_event else _each(_as_one_row, y, out)
 
 
-def _shaped_like(state: Tensor, slope: Tensor) -> Tensor:
-    return slope.reshape(state.shape) if slope.numel() == state.numel() else slope.expand_as(state)
+def _as_one_row(states: Tensor, slope: Tensor) -> Tensor:
+    shape = states.shape[1:]
+    return slope.reshape(1, *shape) if slope.numel() == shape.numel() else slope.expand(1, *shape)
 
 
 @dataclass(frozen=True)
@@ -95,14 +105,26 @@ class OdeintCall:
         return self.method in _OUR_METHODS
 
     @property
-    def differs_in_haltode(self) -> bool:
-        """Whether haltode's answer, although as right, would be noticeably another.
+    def has_fixed_steps(self) -> bool:
+        return _METHODS.get(self.method) in FIXED_STEP_METHODS
 
-        torchdiffeq runs the field under autocast. With a fixed step, its adjoint lays out a new
-        grid between each two times, and integrates the parameters by the same steps.
-        """
-        fixed = _METHODS.get(self.method) in FIXED_STEP_METHODS
-        return fixed or is_any_autocast_enabled()
+    def why_not_by_default(self, adjoint: Adjoint) -> str | None:
+        """Why torchdiffeq is to run this call, though haltode's solver has no `obstacle`."""
+        if _torch.is_any_autocast_enabled():
+            return "torchdiffeq runs the field under autocast"
+        if _torch.in_forward_mode() or _torch.are_transforms_active() or _torch.is_being_traced():
+            return "a transform of torch's is active"
+        if not _torch.tree_leaves(self.y0)[0].is_cpu or not self.t.is_cpu:
+            return "the state is not on a CPU"
+        if len(self.t) == 1:
+            return "there is nothing to solve"
+        if self.has_fixed_steps and self.t.requires_grad and torch.is_grad_enabled():
+            return "the times of fixed steps require grad"
+        if self.has_fixed_steps and self.event_fn is not None:
+            return "torchdiffeq finds an event on a straight line between two fixed steps"
+        if self.has_fixed_steps and adjoint.name != "backprop" and torch.is_grad_enabled():
+            return "torchdiffeq's adjoint takes fixed steps of its own, and so has another gradient"
+        return None
 
     def in_real_numbers(self) -> "OdeintCall":
         """The same call, with the two parts of each complex number along a last axis."""
@@ -124,32 +146,37 @@ class OdeintCall:
         """What haltode's solver does not implement in this call, if anything."""
         if self.method not in _METHODS:
             return f"the method {self.method!r}"
-        fixed, t, options = _METHODS[self.method] in FIXED_STEP_METHODS, self.t, self.options or {}
+        fixed, t, options = self.has_fixed_steps, self.t, self.options or {}
         if others := set(options) - ({"step_size"} if fixed else _ADAPTIVE_OPTIONS):
             return f"the options {sorted(others)}"
         if not is_real(self.y0):
             return "states that are empty, or not all float32 or all float64"
-        if any(name.startswith("callback_") for name in dir(self.func)):
+        if _has_callbacks(self.func):
             return "callbacks"
         atols = self.atol if isinstance(self.atol, tuple | list) else [self.atol]
-        one_rtol = torch.as_tensor(self.rtol).ndim == 0
-        tolerances = map(torch.as_tensor, (self.rtol, *atols))
-        if not one_rtol or not all(((x > 0) & x.isfinite()).all() for x in tolerances):
+        one_rtol = isinstance(self.rtol, float) or torch.as_tensor(self.rtol).ndim == 0
+        if not one_rtol or not all(map(_is_positive, (self.rtol, *atols))):
             return "a tolerance of zero or infinity, or an `rtol` for each component"
-        ordered = isinstance(t, Tensor) and t.ndim == 1 and len(t) and t.is_floating_point()
-        if not (ordered and t.isfinite().all() and t.diff().sign().sum().abs() == len(t) - 1):
+        if not _is_monotonic(t):
             return "a `t` that is not a strictly monotonic vector"
         if self.event_fn is not None and (len(t) != 2 or (fixed and not options.get("step_size"))):
             return "an event without two times in `t`, or without `step_size` for a fixed step"
         return None
 
-    def solve(self, adjoint: Adjoint, params: tuple[Tensor, ...] | None) -> Any:
+    def solve(
+        self, adjoint: Adjoint, params: tuple[Tensor, ...] | None, only_fused: bool = False
+    ) -> Any:
         """If `params` is given, no other tensor of the field's gets a gradient."""
         method, options = _METHODS[self.method], self.options or {}
         fixed = method in FIXED_STEP_METHODS
         y0, t = _each(lambda part: part[None], self.y0), self.t
         event = grid = weights = None
-        t1: Tensor | float = t[-1]
+        ends: Any = (
+            (t[0], t[-1])
+            if _torch.is_tracked(t) or _torch.is_wrapped(t)
+            else t[:: max(len(t) - 1, 1)].tolist()
+        )
+        t0, t1 = ends[0], ends[-1]
         dt = options.get("step_size" if fixed else "first_step")
         dt = None if dt is None else float(dt)
         max_steps = int(options.get("max_num_steps", _MOST_STEPS)) * max(len(t) - 1, 1)
@@ -170,10 +197,12 @@ class OdeintCall:
 
         jump_t, longest = options.get("jump_t"), float(options.get("max_step", math.inf))
         flat, layout = read_state(y0)
+        # The kernel's grid has no gradient, and its results are not shaped for a transform.
+        needs_autograd = (fixed and _torch.is_tracked(t)) or _torch.are_transforms_active()
         settings = Settings.check(
             method,
             adjoint,
-            engine="batched",
+            engine="batched" if needs_autograd else "auto",
             rtol=float(self.rtol),
             atol=read_atol(self.atol, layout, flat),
             dt=dt,
@@ -186,7 +215,7 @@ class OdeintCall:
                 _RowByRow(self.func),
                 flat,
                 layout,
-                t[0],
+                t0,
                 t1,
                 settings,
                 event=event,
@@ -194,24 +223,46 @@ class OdeintCall:
                 t_eval=saved,
                 params=params,
                 one_system=True,
+                only_fused=only_fused,
                 detach_time=True,
                 time_dtype=t.dtype,
                 only_params=params is not None and adjoint.name != "backprop",
             )
             if grid is not None:
                 problem = replace(problem, grid=grid[1:].detach().to(problem.span.t0))
-            sol = solve_problem(problem)
+            _, result = run_engine(problem)
 
         if self.event_fn is not None:
-            return sol.t[0].to(t), _each(lambda first, last: torch.cat([first, last]), y0, sol.y)
-        if weights is None:
-            return _each(lambda part: part[0], sol.ys)
+            return result.t[0].to(t), layout.unflatten(torch.cat([flat, result.y]))
+        assert result.ys is not None
+        states = result.ys.squeeze(0)
+        if weights is not None:
+            before, after = states.chunk(2)
+            states = before.lerp(after, weights.to(states)[:, None])
+        return layout.unflatten(states)
 
-        def join(part: Tensor) -> Tensor:
-            before, after = part[0].chunk(2)
-            return before.lerp(after, weights.to(part).view(-1, *[1] * (before.ndim - 1)))
 
-        return _each(join, sol.ys)
+def _has_callbacks(func: Function) -> bool:
+    return not _CALLBACKS.isdisjoint(getattr(func, "__dict__", ())) or any(
+        not _CALLBACKS.isdisjoint(vars(kind)) for kind in type(func).__mro__
+    )
+
+
+def _is_positive(tolerance: Any) -> bool:
+    if isinstance(tolerance, float):
+        return 0 < tolerance < math.inf
+    each = torch.as_tensor(tolerance)
+    return bool(((each > 0) & each.isfinite()).all())
+
+
+def _is_monotonic(t: Any) -> bool:
+    if not (isinstance(t, Tensor) and t.ndim == 1 and len(t) and t.is_floating_point()):
+        return False
+    if _torch.is_wrapped(t):
+        return bool(t.isfinite().all() and t.diff().sign().sum().abs() == len(t) - 1)
+    times = t.tolist()
+    in_order = operator.lt if times[0] < times[-1] else operator.gt
+    return math.isfinite(times[-1] - times[0]) and all(map(in_order, times, times[1:]))
 
 
 def _grid(t: Tensor, dt: float) -> Tensor:

@@ -80,8 +80,9 @@ class Problem:
     quadrature_sizes: tuple[int, ...] = ()  # of the tensors that those are handed back in
     detach_time: bool = False  # Treat each event's time as a constant.
     ties: Ties = Ties.HARMLESS
-    # These three are for the functions that stand in for torchdiffeq's.
+    # These four are for the functions that stand in for torchdiffeq's.
     only_params: bool = False  # A continuous adjoint gives no other tensor a gradient.
+    only_fused: bool = False  # Where `fused` would be passed over or would not gain, raise why.
     grid: Tensor | None = None  # where each fixed step ends, if not after `dt`
     time_dtype: torch.dtype | None = None  # of the stop times, if not the state's
 

@@ -25,12 +25,16 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Stats:
-    """The work of the forward pass: accepted steps, rejected steps and calls of the field."""
+    """The work of the forward pass: accepted steps, rejected steps and calls of the field.
+
+    `reason` is why `auto` passed over the fused engine, if it did.
+    """
 
     steps: Int64[Tensor, " batch"]
     rejected: Int64[Tensor, " batch"]
     evaluations: Int64[Tensor, " batch"]
     engine: str
+    reason: str | None = None
 
 
 @dataclass(frozen=True)

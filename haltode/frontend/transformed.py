@@ -52,7 +52,7 @@ class TransformedEngine:
             t=t,
             event=event,
             status=status,
-            stats=Stats(steps, rejected, evaluations, solve.engine),
+            stats=Stats(steps, rejected, evaluations, solve.engine, solve.reason),
             ys=None if problem.t_eval is None else ys,
             resets=Resets(reset_t, reset_event, resets),
             h_at_failure=None,
@@ -67,6 +67,7 @@ class _PlainSolve(PlainFunction):
     ) -> None:
         self.problem, self.closure, self.weights, self.solver = problem, closure, weights, solver
         self.engine, self._most_resets = "", 0
+        self.reason: str | None = None
         own: list[tuple[Tensor, bool]] = []
         problem.map_tensors(lambda x, has_rows: own.append((x, has_rows)) or x)  # type: ignore[func-returns-value]
         self.inputs = [*(x for x, _ in own), *closure]
@@ -101,7 +102,7 @@ class _PlainSolve(PlainFunction):
         with self.weights.restored(substitute):
             result = self.solver(problem)
         stats, resets = result.stats, result.resets
-        self.engine = stats.engine
+        self.engine, self.reason = stats.engine, stats.reason
         self._most_resets = max(self._most_resets, resets.t.shape[1])
         padding = 0, self._most_resets - resets.t.shape[1]
         return (

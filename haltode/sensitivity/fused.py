@@ -1,7 +1,7 @@
 """The fused engine's adjoints, as one autograd Function over a whole solve in a kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,12 +9,17 @@ from torch import Tensor
 from haltode import _torch
 from haltode._torch import Gradients
 from haltode.core.solution import Status
+from haltode.errors import SolveError
 from haltode.sensitivity.failures import without_failed_rows, zero_rows
 from haltode.sensitivity.first_order import first_order
 
 Tensors = Sequence[Tensor | None]
-# From a kernel's inputs to its results, by operations that autograd can differentiate twice.
-SolveAgain = Callable[[Tensors], Tensors]
+
+
+class SolveAgain(NamedTuple):
+    # From a kernel's inputs to its results, by operations that autograd can differentiate twice.
+    function: Callable[[Tensors], Tensors]
+    on_failure: bool  # Where the kernel meets a NaN, give whatever autograd does, and no error.
 
 
 class KernelSolve(Protocol):
@@ -57,7 +62,14 @@ class FusedAdjoint(torch.autograd.Function):
             failed = None if solve.throw else solve.status > Status.EVENT
             gradients = ctx.in_torch.backward(needed, upstream, failed)
         else:
-            gradients = first_order(derivative, [g for g in upstream if g is not None], ctx.inputs)
+            try:
+                gradients = first_order(
+                    derivative, [g for g in upstream if g is not None], ctx.inputs
+                )
+            except SolveError:
+                if ctx.in_torch is None or not ctx.in_torch.again.on_failure:
+                    raise
+                gradients = ctx.in_torch.backward(needed, upstream, None)
         pairs = zip((*gradients, *map(torch.zeros_like, ctx.unused)), needed, strict=True)
         return None, None, None, *[g if need else None for g, need in pairs]
 
@@ -70,7 +82,7 @@ class _SolveInTorch:
     """The same solve under autograd. It is made by the first backward pass that needs it."""
 
     def __init__(self, again: SolveAgain, inputs: Tensors) -> None:
-        self._again, self._inputs, self._versions = again, inputs, _versions(inputs)
+        self.again, self._inputs, self._versions = again, inputs, _versions(inputs)
         self._graph: tuple[list[Tensor], Tensors] | None = None
 
     def backward(
@@ -117,7 +129,7 @@ class _SolveInTorch:
                     x = x.view_as(x).requires_grad_() if need else x.detach()
                     variables += [x] if need else []
                 inputs.append(x)
-            return variables, self._again(inputs)
+            return variables, self.again.function(inputs)
 
 
 def _versions(tensors: Tensors) -> list[int]:

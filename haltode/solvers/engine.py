@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from haltode.core.problem import Problem, TimeTable
+from haltode.core.problem import TimeTable
 from haltode.core.solution import Resets, Stats
 from haltode.core.system import States, Times
 
@@ -32,9 +32,6 @@ class Engine(Protocol):
     The backward pass is not a method here, because autograd is what calls it: an engine joins its
     results to the graph through autograd Functions of its own.
     """
-
-    def __init__(self, problem: Problem) -> None:
-        """Raise `EngineError`, with the reason, if this engine cannot take the problem."""
 
     def solve(self) -> EngineResult: ...
 

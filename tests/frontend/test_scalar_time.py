@@ -68,8 +68,8 @@ def test_each_way_works_where_the_hint_says_so(function):
 @each_batch
 @pytest.mark.parametrize(
     "options",
-    [{}, {"method": "rk4", "dt": 0.5}, {"engine": "torchdiffeq"}],
-    ids=["own clocks", "fixed step", "one clock"],
+    [{}, {"method": "rk4", "dt": 0.5}, {"engine": "torchdiffeq"}, {"engine": "fused"}],
+    ids=["own clocks", "fixed step", "one clock", "fused"],
 )
 def test_a_field_gets_the_hint(function, batch, options):
     with pytest.raises(Exception, match=HINT):

@@ -17,13 +17,14 @@ from haltode.core.problem import Problem
 from haltode.core.solution import Status
 from haltode.core.substitution import Substituting
 from haltode.core.system import Rows
-from haltode.errors import EngineError
+from haltode.errors import TracingError
 from haltode.solvers.engine import EngineResult
 from haltode.solvers.fused.native import NativeLibrary
-from haltode.solvers.fused.tracing.functions import each_function
+from haltode.solvers.fused.tracing.functions import Function, each_function
 from haltode.solvers.fused.tracing.record import ROWS
+from haltode.solvers.fused.tracing.rows import RowLayout
 from haltode.solvers.fused.tracing.session import history_of
-from haltode.solvers.fused.tracing.trace import Trace
+from haltode.solvers.fused.tracing.trace import Trace, tensors_of
 
 # A weight of zero can hide a fault, so a program is checked again after so many solves.
 _SOLVES_BEFORE_A_CHECK = {0, *(8**n for n in range(1, 10))}
@@ -36,15 +37,15 @@ _PERTURBED_PAIRS = 4
 def check_when_due(
     library: NativeLibrary, problem: Problem, trace: Trace, result: EngineResult
 ) -> None:
-    """Raises `EngineError` if the program that gave the `result` is not the user's model."""
+    """Raises `TracingError` if the program that gave the `result` is not the user's model."""
     batch, findings = len(problem.y0), trace.findings
     # A batch of fewer rows than the recording's is a case of its own, if the functions know of it.
-    case = trace.model, min(batch, ROWS + 1) if trace.asked_size else batch > 0
+    case = trace.model, min(batch, ROWS + 1) if trace.recorded.recorder.asked_size else batch > 0
     if batch and findings.solves[case] in _SOLVES_BEFORE_A_CHECK:
         try:
-            with _torch.run_eagerly(), torch.enable_grad():
+            with _torch.run_eagerly(), torch.enable_grad(), _torch.showing_functions():
                 _compare(library, problem, trace, result)
-        except EngineError as reason:
+        except TracingError as reason:
             findings.refusal = str(reason)
             raise
         # What a function stores at each call, such as a weight, is then as a solve leaves it.
@@ -64,18 +65,26 @@ class _Leaves:
 
     def of(self, x: Tensor, has_rows: bool = False) -> Tensor:
         with _torch.without_function_modes():
-            if id(x) not in self._of and x.requires_grad:
-                self.all.append(leaf := x.detach().requires_grad_())
+            if id(x) not in self._of and x.requires_grad and not _torch.is_wrapped(x):
+                with _torch.outside_transforms():
+                    self.all.append(leaf := x.detach().requires_grad_())
                 self._of |= {id(x): (x, leaf), id(leaf): (leaf, leaf)}
         return self._of[id(x)][1] if id(x) in self._of else x
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             own: dict[int, Tensor] = {}
+            first_node = _torch.next_node_number()
+
+            def substitute(x: Tensor) -> Tensor:
+                """TorchScript and `torch.func` make tensors that `own` does not get."""
+                with _torch.without_function_modes():
+                    node = x.grad_fn
+                is_new = node is not None and first_node <= _torch.node_number(node) < _torch.next_node_number()
+                return x if id(x) in own or is_new else self.of(x)
+
             try:
-                return Substituting(lambda x: x if id(x) in own else self.of(x), function, own)(
-                    *args
-                )
+                return Substituting(substitute, function, own)(*args)
             finally:
                 own.clear()
 
@@ -87,24 +96,33 @@ def _compare(library: NativeLibrary, problem: Problem, trace: Trace, result: Eng
     leaves = _Leaves()
     problem = problem.map_tensors(leaves.of)
     problem = replace(problem, system=problem.system.wrapped_in(leaves.around))
-    recorder, row_data = history_of(problem).record(problem, watch=True)
+    history = history_of(problem)
+    history.habits.hide_calls = True
+    recorded = history.record(problem)
+    history.habits.hide_calls, recorder = trace.findings.hides_calls, recorded.recorder
     if recorder.path[-1].known is not trace.findings:
-        raise EngineError("its functions change between calls")
+        raise TracingError("its functions change between calls")
     with _torch.set_forward_mode_enabled(False):
-        rows, t, y = _points(problem, result)
-        shared = [*recorder.shared, *trace.shared[len(recorder.shared) :]]
-        row_data += trace.row_data[len(row_data) :]
+        if trace.rows.count > 1 and problem.system.field.one_system:
+            rows, t, y, functions = _whole_system(problem, trace.rows, result)
+        else:
+            rows, t, y = _points(problem, result)
+            functions = each_function(problem.system.take(rows))
+        shared, row_data = tensors_of(recorded, trace.rows)
+        shared = [*shared, *trace.shared[len(shared) :]]
+        row_data = [*row_data, *trace.row_data[len(row_data) :]]
         numbers = y.new_tensor([*recorder.numbers, *trace.model.literals])
         program = _Program(
             partial(library.apply, trace.model),
             shared=_joined([y.new_zeros(1), *shared, numbers], y, 0),
             row_data=_joined([y[:, :0], *(x[rows.repeat(2)] for x in row_data)], y, 1),
             resolution=trace.model.resolution,
+            is_narrowed=trace.model.is_narrowed,
         )
-        for number, name, function, items in each_function(problem.system.take(rows)):
+        for number, name, function, items in functions:
             inputs = torch.cat([y, items.repeat(2)[:, None].to(y), t[:, None]], 1)
             if difference := program.difference(number, function, inputs, leaves.all):
-                raise EngineError(f"`{name}` {difference}")
+                raise TracingError(f"`{name}` {difference}")
 
 
 def _points(problem: Problem, result: EngineResult) -> tuple[Rows, Tensor, Tensor]:
@@ -117,6 +135,21 @@ def _points(problem: Problem, result: EngineResult) -> tuple[Rows, Tensor, Tenso
     succeeded = result.status[rows] <= Status.EVENT
     t1, y1 = result.t[rows].to(dtype).where(succeeded, t0), stop.where(succeeded[:, None], y0)
     return rows, torch.cat([t0, t1]).detach(), torch.cat([y0, y1]).detach()
+
+
+def _whole_system(
+    problem: Problem, layout: RowLayout, result: EngineResult
+) -> tuple[Rows, Tensor, Tensor, list[Function]]:
+    """The same for one system, with its field as a function of all its rows at one time."""
+    system, sizes = problem.system, problem.system.field.layout.sizes
+    rows = torch.arange(layout.count, device=problem.y0.device)
+
+    def field(t: Tensor, y: Tensor) -> Tensor:
+        return layout.split_state(system(t[:1], layout.join_state(y[:, None], sizes)[0]), sizes)
+
+    t = torch.cat([problem.span.t0.to(result.t).expand(len(rows)), result.t]).detach()
+    y = torch.cat([layout.split_state(problem.y0, sizes), result.y]).detach()
+    return rows, t, y, [Function(0, "field", field, 0 * rows)]
 
 
 def _joined(tensors: Sequence[Tensor], like: Tensor, axis: int) -> Tensor:
@@ -132,6 +165,7 @@ class _Program:
     shared: Tensor
     row_data: Tensor
     resolution: float
+    is_narrowed: bool  # as in `TracedModel`
 
     def difference(
         self, number: int, function: Callable[..., Tensor], inputs: Tensor, leaves: list[Tensor]
@@ -163,6 +197,11 @@ class _Program:
         perturbed = self._perturbed(given)
         if found[0].isfinite().gt(value.isfinite()).any():
             return "has no finite value on real rows where its trace has one"
+        # What rounding explains is no excuse, where torch would have had the digits.
+        if self.is_narrowed and not self._agree(
+            found[0], wanted[0], spread[0], _PERTURBATION * self.resolution
+        ):
+            return "needs its float64 for more than a constant"
         while not all(agree := list(map(self._agree, found, wanted, spread))):
             if (moved := next(perturbed, None)) is None:
                 what = "gradient" if agree[0] else "value"
@@ -190,11 +229,12 @@ class _Program:
                     for x, move in zip(given, moves, strict=True)
                 ]
 
-    def _agree(self, found: Tensor, wanted: Tensor, spread: Tensor) -> bool:
+    def _agree(self, found: Tensor, wanted: Tensor, spread: Tensor, relative: float = 0) -> bool:
         if not wanted.numel():
             return True
         size = wanted.nan_to_num(0.0, 0.0, 0.0).abs_()
-        relative = max(self.resolution**0.5, 1e-7)  # torch has float32 constants in some slopes.
+        # torch has float32 constants in some slopes.
+        relative = relative or max(self.resolution**0.5, 1e-7)
         least = relative * size.max() / 10 + _ABSOLUTE_ERROR * self.resolution
         error = (found - wanted).abs_()
         if error.max() <= least:  # This is the usual case, and spares some passes over the weights.

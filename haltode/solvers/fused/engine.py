@@ -10,17 +10,21 @@ from torch import Tensor
 from haltode import _torch
 from haltode.core.problem import Problem, TimeTable
 from haltode.core.solution import Resets, Stats
-from haltode.errors import EngineError
+from haltode.errors import EngineError, TracingError
 from haltode.sensitivity.first_order import with_tangents
-from haltode.sensitivity.fused import run_kernel
+from haltode.sensitivity.fused import SolveAgain, run_kernel
 from haltode.solvers.engine import Engine, EngineResult
 from haltode.solvers.fused import native
 from haltode.solvers.fused.comparison import check_when_due
 from haltode.solvers.fused.gpu import nvrtc
 from haltode.solvers.fused.gpu.first_use import device_problem
 from haltode.solvers.fused.in_torch import solve_in_torch
+from haltode.solvers.fused.one_system import as_rows, joined, with_gradients_only_for
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
 from haltode.solvers.fused.threads import safe_threads
+from haltode.solvers.fused.tracing.branches import GuardError
+from haltode.solvers.fused.tracing.kept import call_at
+from haltode.solvers.fused.tracing.session import history_of
 from haltode.solvers.fused.tracing.trace import Trace, trace
 
 MOST_STIFF_STATE = 128  # Its factorisations are not blocked, so their matrices must fit in cache.
@@ -31,18 +35,56 @@ _NOT_BUILT = (
 
 
 def solve_fused(problem: Problem) -> tuple[Engine, EngineResult]:
-    """Raises `EngineError`, with the reason, if there is no result that can be trusted."""
+    """Raises `EngineError`, with the reason, if there is no result that can be trusted.
+
+    Of one system that has rows, only the saved states are the system's. The rest is each row's.
+    """
     library = _kernel_for(problem)
+    _check_settings(problem)
     with safe_threads():
-        engine = _engine_for(problem)
-        result, traced = engine.solve(), engine.trace
-        failed = result.h_at_failure is not None
-        if failed and traced.model.has_requirements and problem.settings.engine == "auto":
-            raise EngineError("a row may have met an index or an integer that is out of range")
-        check_when_due(library, problem, traced, result)
-    if traced.counters is not None:
-        traced.counters.settle(result.stats.evaluations)
+        traced = trace(problem)
+        try:
+            engine, result = _solve_traced(library, problem, traced)
+        except BaseException:
+            if traced.effects is not None:
+                traced.effects.undo()
+            raise
+    if traced.effects is not None and traced.effects.any_found:
+        evaluations = max(result.stats.evaluations.tolist(), default=0)
+        # torchdiffeq's fixed steps have no closing stage.
+        spare = problem.system.field.one_system and not problem.settings.adaptive
+        traced.effects.count(evaluations - spare)
     return engine, result
+
+
+def _solve_traced(
+    library: native.NativeLibrary, problem: Problem, traced: Trace
+) -> tuple[Engine, EngineResult]:
+    one_system, settings = problem.system.field.one_system, problem.settings
+    given = with_gradients_only_for(problem.params, traced) if problem.only_params else traced
+    engine = KernelEngine(as_rows(problem, traced) if one_system else problem, given)
+    result = engine.solve()
+    may_differ = traced.model.has_requirements and settings.engine == "auto"
+    if result.h_at_failure is not None and (one_system or may_differ):
+        raise _why_it_failed(problem, traced)
+    check_when_due(library, problem, traced, result)
+    if traced.recorded.recorder.keeps_tensors:
+        t, y = result.t, torch.cat([result.y, *result.quadratures], 1)
+        if one_system:
+            t, y = t[:1], joined(y[:, None], problem, traced.rows)[0]
+        call_at(problem, t, y)
+    if one_system and result.ys is not None:
+        result = result._replace(ys=joined(result.ys, problem, traced.rows))
+    return engine, result
+
+
+def _why_it_failed(problem: Problem, traced: Trace) -> EngineError:
+    """The next solver shows whether it was the program's fault, and words the error if not."""
+    if sites := traced.recorded.sites:
+        return GuardError(history_of(problem).branches, sites)
+    if traced.model.has_requirements:
+        return TracingError("a row may have met a number that is out of the program's range")
+    return EngineError("the solve failed")
 
 
 def _kernel_for(problem: Problem) -> native.NativeLibrary:
@@ -54,7 +96,7 @@ def _kernel_for(problem: Problem) -> native.NativeLibrary:
     return library
 
 
-def _engine_for(problem: Problem) -> "KernelEngine":
+def _check_settings(problem: Problem) -> None:
     adjoint = problem.settings.adjoint
     if adjoint.name == "backsolve":
         raise EngineError("it has the gauss, quadrature and backprop adjoints, not backsolve")
@@ -68,7 +110,10 @@ def _engine_for(problem: Problem) -> "KernelEngine":
         raise EngineError("it takes plain tensors")
     if not _is_native(problem.y0) and (obstacle := nvrtc.why_not(problem.y0.device)):
         raise EngineError(obstacle)
-    return KernelEngine(problem)
+    if problem.settings.implicit and problem.y0.shape[1] > MOST_STIFF_STATE:
+        raise EngineError(f"it has radau5 for states of up to {MOST_STIFF_STATE} numbers")
+    if problem.system.events and (problem.time_dtype or problem.y0.dtype) != problem.y0.dtype:
+        raise EngineError("it gives the time of an event in the state's type")
 
 
 def _is_native(y0: Tensor) -> bool:
@@ -76,12 +121,9 @@ def _is_native(y0: Tensor) -> bool:
 
 
 class KernelEngine:
-    def __init__(self, problem: Problem) -> None:
-        settings = problem.settings
-        if settings.implicit and problem.y0.shape[1] > MOST_STIFF_STATE:
-            raise EngineError(f"it has radau5 for states of up to {MOST_STIFF_STATE} numbers")
+    def __init__(self, problem: Problem, traced: Trace) -> None:
         library = _kernel_for(problem)
-        self.problem, self.trace = problem, trace(problem)
+        self.problem, self.trace = problem, traced
         self.copy: KernelProblem
         if not _is_native(problem.y0):
             self.copy = device_problem(library, problem, self.trace)
@@ -105,7 +147,7 @@ class KernelEngine:
         """The kernel solves its copy of the problem again, and so need not keep the steps."""
         if _torch.tangent_of(times) is not None and not self.trace.model.forward_mode:
             if not self.copy.recipe.discrete:
-                return KernelEngine(self.problem).evaluate(times)
+                return KernelEngine(self.problem, trace(self.problem)).evaluate(times)
             states = solve_in_torch(self.problem, self.trace, self._inputs(times, self.trace))[1]
             assert states is not None
             return states
@@ -121,7 +163,13 @@ class KernelEngine:
         problem, inputs = self.problem, self._inputs(t_eval, traced)
         if not _torch.in_forward_mode() or all(_torch.tangent_of(x) is None for x in inputs):
             run = self.copy.passes(t_eval)
-            again = partial(solve_in_torch, problem, traced) if self.copy.recipe.discrete else None
+            one_system, again = problem.system.field.one_system, None
+            if self.copy.recipe.discrete:
+                again = SolveAgain(partial(solve_in_torch, problem, traced), on_failure=one_system)
+            if one_system and (effects := traced.effects) is not None and effects.any_found:
+                run.after_backward = lambda each: effects.count(
+                    int(each.max()), since_the_start=False
+                )
             return run, run_kernel(run, inputs, self.parameters, again=again)
         run = self.copy.passes(t_eval, list(map(_torch.tangent_of, inputs[:5])))
         with _torch.set_forward_mode_enabled(False):

@@ -29,6 +29,25 @@ from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.operations import OPERATIONS
 from haltode.solvers.fused.tracing.trace import Trace
 
+
+class _WithSlope(torch.autograd.Function):
+    """The value `a`, with the slope `c` in `b` beside its own derivative."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        return a.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient * ctx.saved_tensors[0], None
+
+
 # Any other operation is torch's function of the same name.
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "add_product": lambda a, b, c: c + a * b,
@@ -48,6 +67,7 @@ _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "gelu": F.gelu,
     "gelu_slope": lambda a: torch.special.ndtr(a) + a * (-a * a / 2).exp() / math.sqrt(math.tau),
     "alias": lambda a: a,
+    "with_slope": lambda *operands: _WithSlope.apply(*torch.broadcast_tensors(*operands)),
     "dot": lambda a, b: (a * b).sum(-1),
     "linear": lambda x, weights, biases: F.linear(x, weights[0], biases[0]).flatten(1),
 }
@@ -265,7 +285,9 @@ def _differentiated(graph: Graph, results: list[int]) -> set[int]:
     for scalar in sorted(graph.ancestors(results), reverse=True):
         operation, operands, _ = graph.node(scalar)
         if scalar in found and operation not in ("lookup", "knot"):
-            derivatives = OPERATIONS.get(operation, [True] * len(operands))
+            # A second derivative reaches a slope too.
+            every = [True] * len(operands)
+            derivatives = every if operation == "with_slope" else OPERATIONS.get(operation, every)
             found.update(s for s, has_one in zip(operands, derivatives, strict=True) if has_one)
     return found
 

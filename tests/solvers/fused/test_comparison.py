@@ -18,7 +18,7 @@ TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 def break_tanh(monkeypatch):
     """Puts a faulty rule in the place of tanh's, and keeps its programs from other tests."""
     monkeypatch.setattr(session, "_histories", type(session._histories)())
-    trace._build.cache_clear()
+    trace._replay.cache_clear()
     right = RULES["tanh"]
 
     def install(spoil):
@@ -26,7 +26,7 @@ def break_tanh(monkeypatch):
         monkeypatch.setitem(RULES, "tanh", wrong)
 
     yield install
-    trace._build.cache_clear()
+    trace._replay.cache_clear()
 
 
 FAULTS = {

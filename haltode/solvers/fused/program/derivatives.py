@@ -83,6 +83,11 @@ class Pullback:
         if term != ZERO and scalar in self._active:
             self._terms[scalar].append(term)
 
+    def _if_taken(self, gradient: int, term: int) -> int:
+        """The side of a fork that is not taken has a gradient of zero, but perhaps no slope."""
+        is_safe = not self._graph.has_forks or term == gradient
+        return term if is_safe else self._graph.apply("where", gradient, term, ZERO)
+
     def _propagate(self, scalar: int, gradient: int) -> None:
         graph = self._graph
         operation, operands, detail = graph.nodes[scalar]
@@ -90,12 +95,14 @@ class Pullback:
             arguments = [Scalar(graph, s) for s in (gradient, scalar, *operands)]
             for operand, derivative in zip(operands, OPERATIONS[operation], strict=True):
                 if derivative and operand in self._active:
-                    self._add(operand, derivative(*arguments).scalar)
+                    self._add(operand, self._if_taken(gradient, derivative(*arguments).scalar))
         elif operation == "dot":
             half = len(operands) // 2
             for operand, other in zip(operands, operands[half:] + operands[:half], strict=True):
                 if operand in self._active:
-                    self._add(operand, graph.apply("mul", gradient, other))
+                    self._add(
+                        operand, self._if_taken(gradient, graph.apply("mul", gradient, other))
+                    )
         elif operation == "lookup":
             self.table_terms.append(TableTerm(detail[0], detail[1], gradient, operands[0]))
         elif operation == "output":
@@ -111,7 +118,11 @@ class Pullback:
         for bias, gradient in zip(biases.tolist(), cotangent, strict=True):
             self._terms[bias].append(gradient)
         if self._wanted_weights(weights):
-            self.outer_terms.append(OuterTerm(weights, cotangent, inputs))
+            factors = inputs
+            if graph.has_forks:
+                each = (Scalar(graph, x) for x in inputs)
+                factors = tuple((x * 0).eq(0).choose(x, 0).scalar for x in each)
+            self.outer_terms.append(OuterTerm(weights, cotangent, factors))
         if columns := [j for j, scalar in enumerate(inputs) if scalar in self._active]:
             transpose = graph.add_matrix(_select(weights.T, columns))
             for j, gradient in zip(columns, graph.linear(transpose, cotangent), strict=True):

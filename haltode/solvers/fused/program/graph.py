@@ -15,14 +15,19 @@ ZERO = 0
 Scalars = NDArray[np.int64]
 
 COMPARISONS = ("lt", "le", "eq", "ne")
-# These pass their operand on. They matter only to differentiation, and become no instruction.
-TRANSPARENT = ("alias", "detach")
+# These pass their first operand on. They matter only to differentiation, and are no instruction.
+TRANSPARENT = ("alias", "detach", "with_slope")
 _LONGEST_CHAIN = 8  # A sum of more terms is one `dot`, and not a chain of additions.
 _SMALLEST_MATRIX = 25  # The product with a smaller one is written out.
 
 
 class UntraceableError(Exception):
     """The functions do something that a program cannot. The message says what, after their name."""
+
+
+class TooLargeError(UntraceableError):
+    def __init__(self) -> None:
+        super().__init__("would take too long to build")
 
 
 class Node(NamedTuple):
@@ -70,6 +75,8 @@ class Graph:
         self.work, self._most_work = 0.0, most_work
         # What must be true for the function that is being built to give what torch does.
         self.requirements: set[int] = set()
+        # Whether it computes both sides of a branch, of which the one not taken may have no value.
+        self.has_forks = False
         self.literals: list[float] = []
         self.matrices: list[Matrix] = []
         self._known: dict[object, int] = {}
@@ -80,7 +87,7 @@ class Graph:
         """Call this before the work. Its unit is that of building one operation on one number."""
         self.work += work
         if self.work > self._most_work:
-            raise UntraceableError("would take too long to build")
+            raise TooLargeError
 
     def add_node(self, operation: str, operands: tuple[int, ...] = (), detail: Any = None) -> int:
         node = Node(operation, operands, detail)
@@ -184,11 +191,16 @@ class Graph:
             sums.append(self.total([bias, *products], from_zero and bias == ZERO))
         return sums
 
-    def ancestors(self, scalars: Iterable[int]) -> set[int]:
-        """These scalars and all that they are computed from, short of the weights of matrices."""
+    def ancestors(self, scalars: Iterable[int], of_value: bool = False) -> set[int]:
+        """These scalars and all that they are computed from, short of the weights of matrices.
+
+        Args:
+            of_value: Leave out what only their derivatives need.
+        """
         found, pending = set(), list(scalars)
         while pending:
             if (scalar := pending.pop()) not in found:
                 found.add(scalar)
-                pending += self.node(scalar).operands
+                operation, operands, _ = self.node(scalar)
+                pending += operands[:1] if of_value and operation in TRANSPARENT else operands
         return found

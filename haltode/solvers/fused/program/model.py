@@ -35,9 +35,10 @@ class TracedModel:
     row_data: Sequence[TensorShape]
     literals: list[float]  # those among the shared numbers. Later ones are a program's constants.
     forward_mode: bool  # whether it has tangents
-    # Whether a function gives NaN where an index or an integer is out of the program's range.
+    # Whether a function gives NaN where a guard fails, or an index or an integer is out of range.
     has_requirements: bool
     resolution: float  # of the narrowest type of floating-point number that it computes in
+    is_narrowed: bool  # It computes in float32 what torch, given a float64 constant, does not.
     # What has been built from it. That adds to the graph, so it takes the lock.
     built: dict[Any, Any] = field(default_factory=dict)
     lock: threading.RLock = field(default_factory=threading.RLock)

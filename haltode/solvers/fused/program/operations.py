@@ -148,4 +148,5 @@ OPERATIONS: dict[str, tuple[Derivative, ...]] = {
     "gelu_slope": (lambda g, y, a: g * (_bell(a) * (2 - a * a)),),
     "alias": (lambda g, y, a: g,),
     "detach": (None,),
+    "with_slope": (lambda g, y, a, b, c: g, lambda g, y, a, b, c: g * c, None),  # a, with c in b
 }

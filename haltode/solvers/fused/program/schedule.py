@@ -47,9 +47,11 @@ class Schedule:
         self, graph: Graph, results: Sequence[int], terms: Sequence[int], last: Section
     ) -> None:
         self._graph = graph
+        # A slope of the user's own may read the time, though no value does.
+        self.reads_time = any(graph.node(s).operation == "t" for s in graph.ancestors(results))
         results, terms = [[self._resolve(s) for s in part] for part in (results, terms)]
-        for_results = graph.ancestors(results)
-        for_terms = graph.ancestors(terms)
+        for_results = graph.ancestors(results, of_value=True)
+        for_terms = graph.ancestors(terms, of_value=True)
         self._nodes = self._without_transparent(for_results | for_terms | {ZERO})
         self.sections: list[list[Instruction]] = [[] for _ in Section]
         self.results, self.size = len(results), 0  # The second is that of its working space.
@@ -91,7 +93,7 @@ class Schedule:
         }
 
     def _place_inputs(self) -> None:
-        """Set `reads` and `reads_time`; and `shared` and `row_data`, which list (entry, index)."""
+        """Set `reads`; and `shared` and `row_data`, which list (entry, index)."""
         by_kind: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for scalar, node in self._nodes.items():
             if not node.operands:
@@ -106,7 +108,6 @@ class Schedule:
         self.row_data = [(self._entry[s], index) for index, s in by_kind["row"]]
         read = [index for index, _ in by_kind["y"]]
         self.reads = (min(read), max(read) + 1) if read else (0, 0)
-        self.reads_time = bool(by_kind["t"])
 
     def _sort_into_sections(self, for_results: set[int], for_terms: set[int]) -> None:
         varying: set[int] = set()  # those that depend on the sample

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from haltode import _torch
 from haltode.core.nested import map_tensors, numbers_in, tensors_in
 from haltode.core.problem import Problem
-from haltode.errors import EngineError
+from haltode.errors import TracingError
 from haltode.solvers.fused.tracing.functions import each_function
 from haltode.solvers.fused.tracing.record import ROWS, Call
 from haltode.solvers.fused.tracing.traits import traits_of
@@ -74,32 +74,34 @@ class _Log(TorchFunctionMode):
         return logged
 
 
-def find_batch_axes(problem: Problem, calls: Sequence[Call]) -> BatchAxes:
-    """Raises `EngineError` if the functions depend on the size of the batch."""
+def find_batch_axes(problem: Problem, calls: Sequence[Call], hides_calls: bool) -> BatchAxes:
+    """Raises `TracingError` if the functions depend on the size of the batch."""
     rows = max(len(problem.y0), ROWS + 1)
-    differentiates = any(call.function is torch.autograd.grad for call in calls)
+    differentiates = hides_calls or any(call.function is torch.autograd.grad for call in calls)
     few, many = (_entries(problem, count, differentiates) for count in (ROWS, rows))
     if len(few) != len(many):
-        raise EngineError(_DEPENDS)
+        raise TracingError(_DEPENDS)
 
     def growing(small: Sequence[Any], large: Sequence[Any]) -> list[int]:
         """The places at which the two differ."""
         pairs = list(zip(small, large, strict=False))
         if len(small) != len(large) or any(a != b and a * rows != b * ROWS for a, b in pairs):
-            raise EngineError(_DEPENDS)
+            raise TracingError(_DEPENDS)
         return [i for i, (a, b) in enumerate(pairs) if a != b]
 
     found: set[tuple[Any, torch.Size, int]] = set()
     for a, b in zip(few, many, strict=True):
         if (a.function, a.values, len(a.results)) != (b.function, b.values, len(b.results)):
-            raise EngineError(_DEPENDS)
+            raise TracingError(_DEPENDS)
         axes = [growing(*shapes) for shapes in zip(a.results, b.results, strict=True)]
         may_grow = traits_of(a.function).may_be_for_the_batch or a.operand != b.operand
         if growing(a.sizes, b.sizes) and not (may_grow and any(axes)):
-            raise EngineError(_DEPENDS)
+            raise TracingError(_DEPENDS)
         for shape, grown in zip(a.results, axes, strict=True):
             if len(grown) > 1:
-                raise EngineError("its functions make a tensor with an entry for each pair of rows")
+                raise TracingError(
+                    "its functions make a tensor with an entry for each pair of rows"
+                )
             found.update((a.function, shape, axis) for axis in grown)
     return frozenset(found)
 
@@ -122,5 +124,5 @@ def _entries(problem: Problem, count: int, differentiates: bool) -> list[_Entry]
             for function in each_function(system):
                 function.call(t.to(y.dtype), y.requires_grad_(differentiates).clone())
         except Exception as error:  # If it fails in the solve too, that will show the error.
-            raise EngineError(f"its functions raised {error!r} on {count} rows") from None
+            raise TracingError(f"its functions raised {error!r} on {count} rows") from None
     return log.entries

@@ -11,6 +11,8 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
+from haltode.core.problem import Problem
+from haltode.errors import EngineError
 from haltode.solvers.fused.tracing.record import ROWS, Call
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 from haltode.solvers.fused.tracing.symbolic import WORK_OF_A_WEIGHT
@@ -36,23 +38,36 @@ def expecting_many_solves() -> Iterator[None]:
         _many_solves.reset(token)
 
 
+class NotYetError(EngineError):
+    """The program will be built once the solves without it have cost as much."""
+
+
 class Budget:
     """That of one recording."""
 
     def __init__(self, calls: Sequence[Call], shared: Sequence[Tensor]) -> None:
-        numbers = sum(call.results[0][1].numel() for call in calls if _is_elementwise(call)) / ROWS
-        weights = sum(x.numel() for x in shared)
-        # This much shows before the calls are expanded, so most large models are refused at once.
-        self.least_work = numbers + WORK_OF_A_WEIGHT * weights
+        # These are of all the rows that were recorded.
+        self._numbers = sum(call.results[0][1].numel() for call in calls if _is_elementwise(call))
+        self._weights = sum(x.numel() for x in shared)
         self._of_a_solve = _WORK_OF_A_SOLVE + _WORK_OF_A_CALL * len(calls)
-        self._of_a_row = _WORK_OF_A_NUMBER_IN_A_ROW * numbers + _WORK_OF_A_WEIGHT_IN_A_ROW * weights
         self._saved = float(WORK_AT_ONCE)
 
-    def after_a_solve_of(self, batch: int) -> float:
+    def least_work(self, rows: int) -> float:
+        """This much shows before the calls are expanded, so most large models are refused at once."""
+        return self._numbers / rows + WORK_OF_A_WEIGHT * self._weights
+
+    def after_a_solve(self, problem: Problem) -> float:
         """The work that is now allowed. It only doubles, so that few builds are given up."""
-        self._saved += self._of_a_solve + batch * self._of_a_row
+        recorded = 1 if problem.system.field.one_system else ROWS
+        of_a_row = _WORK_OF_A_NUMBER_IN_A_ROW * self._numbers / recorded
+        of_a_row += _WORK_OF_A_WEIGHT_IN_A_ROW * self._weights
+        self._saved += self._of_a_solve + len(problem.y0) * of_a_row
         allowed = WORK_AT_ONCE * 2 ** math.floor(math.log2(self._saved / WORK_AT_ONCE))
         return MOST_WORK if _many_solves.get() else min(allowed, MOST_WORK)
+
+    def exceeded(self, most_work: float) -> EngineError:
+        kind = NotYetError if most_work < MOST_WORK else EngineError
+        return kind("its functions would take too long to build")
 
 
 def _is_elementwise(call: Call) -> bool:

@@ -1,7 +1,8 @@
 """torch's types of number, in a program that computes everything in the state's type.
 
-A truth value is 0 or 1. A float32 in a float64 solve is rounded after each operation. An integer is
-exact only while it is small, which the program requires as it runs. Other types are refused.
+A truth value is 0 or 1. A float32 in a float64 solve is rounded after each operation. A float64 in
+a float32 solve is narrowed, and the program's check is then stricter. An integer is exact only
+while it is small, which the program requires as it runs. Other types are refused.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def check_type(dtype: torch.dtype, state_type: torch.dtype) -> None:
-    if dtype not in (state_type, torch.float32, torch.bool, *_INTEGERS):
+    if dtype not in (torch.float64, torch.float32, torch.bool, *_INTEGERS):
         raise UntraceableError(f"computes in {dtype}, which is not the state's type")
 
 
@@ -29,6 +30,7 @@ class NumberTypes:
     def __init__(self, state_type: torch.dtype) -> None:
         self.state_type = state_type
         self.resolution = torch.finfo(state_type).eps  # of the narrowest type that has been used
+        self.is_narrowed = False
         self._largest_integer = int(1 / self.resolution)  # A sum of two such is still exact.
 
     def convert(self, value: Symbolic, source: torch.dtype, target: torch.dtype) -> Symbolic:
@@ -57,7 +59,8 @@ class NumberTypes:
         if is_integer(dtype):
             self.require_small(value, dtype)
             return value + 0  # No integer is −0.
-        if dtype == self.state_type:
+        if dtype.itemsize >= self.state_type.itemsize:
+            self.is_narrowed |= dtype != self.state_type
             return value
         self.resolution = torch.finfo(dtype).eps
         return value.apply("to_float32", value)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from haltode.source import Line
+
 # Functions of a batch are recorded on this many rows, which few other axes are a multiple of.
 ROWS = 11
 
@@ -35,7 +37,7 @@ class Container(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`function` is one of torch's, or the word for an input or an output of a user's function."""
+    """`function` is one of torch's, or a word: "input", "output", "branch" or "slopes"."""
 
     function: Any
     args: tuple[Any, ...]
@@ -50,6 +52,7 @@ class Memo:
 
     def __init__(self) -> None:
         self.call: Call | None = None
+        self.line: Line | None = None  # where the user first made it
         self.new: list[Tensor] = []  # those of its results that no earlier call has returned
         self.container: Any = None  # the type that holds the results, or None for a single tensor
         self.next: dict[object, Memo] = {}

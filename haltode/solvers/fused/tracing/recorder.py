@@ -9,101 +9,102 @@ inputs of the program, as Python numbers do. A tensor that may have been made fo
 `zeros(len(y))`, is both: it is recorded, and it is real until a sample is written into it.
 """
 
-import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable
-from numbers import Integral, Real
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from haltode import _torch
+from haltode import _dispatch, _torch
 from haltode.core.functions import refuse_varying_layer
 from haltode.core.interpolant import Interpolant
 from haltode.core.nested import map_tensors, numbers_in, shares_memory, tensors_in
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.number_types import check_type
-from haltode.solvers.fused.tracing.record import (
-    ROWS,
-    Call,
-    Container,
-    Indices,
-    Memo,
-    Reference,
-    references_in,
-)
+from haltode.solvers.fused.tracing.branches import Path, is_branch
+from haltode.solvers.fused.tracing.call_log import SEQUENCES, CallLog
+from haltode.solvers.fused.tracing.custom_functions import Context, run_both_passes
+from haltode.solvers.fused.tracing.record import ROWS, Memo, Reference
 from haltode.solvers.fused.tracing.traits import Traits, traits_of
+from haltode.source import Line, current_line
 
-_PLAIN, _SEQUENCES = (Tensor, nn.Parameter), (list, tuple)
-_ITERABLES = (*_SEQUENCES, range)
-_LITERALS = str, torch.dtype, torch.device, torch.memory_format, torch.layout
-_PLAIN_ENDS, _WHOLE_SLICE = {int, type(None)}, Container(slice, (None, None, None))
-_TRUTHS = Container(bool, (False,)), Container(bool, (True,))
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor", "asarray", "new")
-
-
-def _count_with_two_lists() -> int:
-    lists = [[object()]]
-    lists.append(list(lists[0]))
-    return max(map(sys.getrefcount, lists[0]))
-
-
-_HELD_BY_TWO_LISTS = _count_with_two_lists()
 
 
 class StopTracing(BaseException):
     """Stops a user's function at once. It is no `Exception`, so their `except` lets it pass."""
 
 
-class Recorder(TorchFunctionMode):
+class RecordAgain(BaseException):
+    """Stops it too, after `Habits` has learnt something."""
+
+
+@dataclass
+class Habits:
+    """What some functions have been seen to do, which would cost others time to look out for."""
+
+    # They have calls that no `TorchFunctionMode` sees as they are: an autograd Function, TorchScript,
+    # or a transform of `torch.func`. Each recording that is new has been looked at for those.
+    hide_calls: bool = True
+    write_into_new_tensors: bool = False
+
+
+class Recorder(CallLog, TorchFunctionMode):
     """After the first thing that cannot be traced, it notes the `reason` and only passes calls on.
 
     Args:
-        memo, traced: The earlier recordings, and each of their tensors by its id.
+        one_system: The functions get the whole of their real state. They are then stopped at once,
+            and may draw random numbers, which the caller has to see that they do only once.
     """
 
-    def __init__(self, memo: Memo, traced: dict[int, Reference], dtype: torch.dtype) -> None:
-        self.path = [memo]
-        self.shared: list[Tensor] = []
-        self.numbers: list[float] = []
+    def __init__(
+        self,
+        memo: Memo,
+        traced: dict[int, Reference],
+        dtype: torch.dtype,
+        habits: Habits,
+        one_system: bool,
+    ) -> None:
+        super().__init__(memo, traced, dtype)
         self.reason: str | None = None
+        self.line: Line | None = None  # of the reason
+        self.branching: Path
+        self.before_a_draw: Callable[[], None] | None = None
+        self.has_drawn = self.saw_hidden_calls = self.keeps_tensors = False
         self.row_tables: dict[int, int] = {}  # where each interpolant of `args` is in the data
         # Once the functions know the size of the batch, it may be in any Python number. These are
         # the ones that they then pass to calls which are not recorded.
         self.asked_size = False
         self.other_numbers: list[object] = []
-        self._traced, self._dtype, self._dual_level = traced, dtype, _torch.dual_level()
-        self._tensors: list[Tensor] = []
-        self._shared: dict[int, Reference] = {}
+        self._habits, self._one_system, self._dual_level = habits, one_system, _torch.dual_level()
+        self._is_handling = False  # a call, whose operators are then no calls of the user's
         # The real tensors that are recorded too, by id; and the ids of those with no sample yet.
         self._real: dict[int, Tensor] = {}
         self._without_sample: set[int] = set()
-
-    def calls(self) -> tuple[Call, ...]:
-        return tuple(memo.call for memo in self.path if memo.call)
+        self._aliases: list[Tensor] = []
 
     def has_sample(self, tensor: Tensor) -> bool:
         return id(tensor) in self._traced and id(tensor) not in self._without_sample
 
-    def add_input(
-        self, source: tuple[object, ...], make: Callable[..., Tensor], *arguments: Any
-    ) -> Tensor:
-        """`source` says what `make(*arguments)` is, and must settle its shape and type."""
-        return self._remembered(("input", source, (), False), make, *arguments)
-
-    def add_output(self, tensor: Tensor, name: str, number: int) -> None:
-        reference = self._traced.get(id(tensor)) or self._encode(tensor)
-        self._remembered(("output", (reference, name, number), (), False), tuple)
+    @contextmanager
+    def seeing_hidden_calls(self) -> Iterator[None]:
+        with _torch.showing_functions(), _dispatch.HandlingMode(self._handle_operator):
+            yield
 
     def finish(self) -> None:
-        """Raises `UntraceableError` if the functions have kept a tensor that has stale values."""
+        """Sets `keeps_tensors`. Raises `UntraceableError` if they keep one to write into."""
+        aliases = list(map(weakref.ref, self._aliases))
+        for identity in map(id, self._aliases):
+            del self._traced[identity]
+        self._aliases.clear()
         wrote_and_kept = bool(self._real) and self._release_real_tensors()
-        if wrote_and_kept or max(map(sys.getrefcount, self._tensors)) > _HELD_BY_TWO_LISTS:
-            self._show_lost_gradients()
-            raise UntraceableError("keep a tensor for later, such as in a list or an attribute")
-        self._tensors.clear()
+        self.keeps_tensors = self.is_any_tensor_kept() or any(x() is not None for x in aliases)
+        if wrote_and_kept:
+            self.show_lost_gradients()
+            raise UntraceableError("keep a tensor for later, and write into it")
 
     def _release_real_tensors(self) -> bool:
         """Returns whether one that a sample was written into lives on."""
@@ -113,69 +114,106 @@ class Recorder(TorchFunctionMode):
         self._real.clear()
         return any(tensor() is not None for tensor in written)
 
-    def _show_lost_gradients(self) -> None:
-        """A kept tensor has no graph. If it should have one, let it require grad all the same.
-
-        Should a function use it again, the next engine then sees that it comes from outside.
-        """
-        tracked: set[int] = set()
-        for call in self.calls():
-            references = (x for x in references_in(call[1:3]) if not call.detached)
-            if any(
-                x.shape_and_type[-1]
-                if x.source == "shared"
-                else x.source == "traced" and x.number in tracked
-                for x in references
-            ):
-                tracked.update(
-                    number for number, _, dtype in call.results if dtype.is_floating_point
-                )
-        with torch.enable_grad():
-            for tensor in (self._tensors[number] for number in tracked):
-                tensor.data = tensor.detach().clone()  # Its entries may have shared memory.
-                tensor.add_(tensor.new_zeros((), requires_grad=True))
+    def refuse(self, reason: str, line: Line | None) -> None:
+        if self.reason is None:
+            self.reason, self.line = reason, line
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, traits_of(func)
         if traits.is_question or self.reason is not None:
             if traits.tells_size and args and id(args[0]) in self._traced:
-                self.asked_size = True
+                self.asked_size = not self._one_system
             return func(*args, **kwargs)
+        if func is _torch.apply_function:
+            return self._apply_function(*args, **kwargs)
+        if _torch.are_transforms_active() or (self._aliases and _is_any_wrapped(args, kwargs)):
+            self._note_hidden_call()
+            return func(*args, **kwargs)
+        self._is_handling = True
+        try:
+            return self._handle(func, traits, args, kwargs)
+        finally:
+            self._is_handling = False
+
+    def _note_hidden_call(self) -> None:
+        self.saw_hidden_calls = True
+        # Its sizes may be the batch's, without a call that could show it.
+        self.asked_size = not self._one_system
+        if not self._habits.hide_calls:
+            self._habits.hide_calls = True
+            raise RecordAgain
+
+    def _handle_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One of the core operators, on plain tensors."""
+        if self._is_handling or self.reason is not None:
+            return operator(*args, **kwargs)
+        traits = traits_of(operator)
+        if not self._any_traced((args, tuple(kwargs.values()))):
+            if traits.is_random:
+                self.refuse(f"draws random numbers, by `{traits.name}`", current_line())
+            return operator(*args, **kwargs)
+        self._note_hidden_call()
+        if (view := _dispatch.out_of_place_view(operator)) and any(
+            x is args[0] for x in self._aliases
+        ):
+            self._traced[id(args[0])] = self._encode(
+                self._handle(view, traits_of(view), args, kwargs)
+            )
+            return operator(*args, **kwargs)
+        out = self._handle(operator, traits, args, kwargs)
+        return out if traits.writes or self.reason is not None else map_tensors(self._alias, out)
+
+    def _alias(self, x: Tensor) -> Tensor:
+        """Autograd is about to give an operator's result a graph, which the memo's must not have."""
+        if id(x) in self._real or id(x) not in self._traced:
+            return x
+        self._aliases.append(alias := x.detach())
+        self._traced[id(alias)] = self._traced[id(x)]
+        return alias
+
+    def _handle(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             if traits.may_vary or "out" in kwargs or "max_norm" in kwargs:
                 _check_options(func, args, kwargs)
             if func is Interpolant._sample:
                 if id(args[0]) in self.row_tables or self._any_traced(args):
                     return self._interpolate(*args)
+            elif traits.is_random and self._may_draw(traits, args, kwargs):
+                return func(*args, **kwargs)
             elif self._any_traced(args[traits.value_arguments]) or (
                 kwargs and self._any_traced(kwargs.values())
             ):
                 return self._trace(func, traits, args, kwargs)
             self._check_shared_work(traits, args, kwargs)
         except UntraceableError as error:
-            self.reason = str(error)
+            self.refuse(str(error), current_line())
+            if self._one_system:
+                raise StopTracing from None
         out = func(*args, **kwargs)
+        may_be_written = traits.is_fresh and self._habits.write_into_new_tensors
+        if may_be_written and self.reason is None and out.numel() and not out.requires_grad:
+            return self._record_real(func, traits, args, kwargs, out)
         if self.asked_size and self.reason is None:
             if traits.may_be_for_the_batch and out.numel() and out.numel() % ROWS == 0:
                 return self._record_real(func, traits, args, kwargs, out)
             self.other_numbers += numbers_in((args, kwargs))
         return out
 
-    def _any_traced(self, values: Iterable[Any]) -> bool:
-        for value in values:
-            if id(value) in self._traced:
-                return True
-            if type(value) is slice:
-                value = (value.start, value.stop, value.step)
-            if isinstance(value, _SEQUENCES) and self._any_traced(value):
-                return True
-        return False
+    def _may_draw(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> bool:
+        """As a normalising flow does at the first call of a solve, for its estimate of a trace."""
+        values = args[1:] if traits.name.endswith("_like") else args
+        if self.before_a_draw is None or kwargs.get("generator") or self._any_traced(values):
+            return False
+        if not self.has_drawn:
+            self.before_a_draw()
+        self.has_drawn = True
+        return True
 
     def _check_shared_work(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
         if traits.is_random:
             raise UntraceableError(f"draws random numbers, by `{traits.name}`")
-        if _torch.are_transforms_active() or _torch.dual_level() != self._dual_level:
-            raise UntraceableError("uses `torch.func` or forward mode, not `autograd.grad`")
+        if _torch.dual_level() != self._dual_level:
+            raise UntraceableError("uses dual numbers, and not `torch.func.jvp`")
         if not (self.shared and (traits.writes or kwargs.get("inplace"))):
             return
         # The program reads each shared tensor once, after the functions have run.
@@ -189,30 +227,40 @@ class Recorder(TorchFunctionMode):
                 raise UntraceableError("changes a tensor that it also uses")
 
     def _trace(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not _torch.is_forward_mode_enabled():
-            raise UntraceableError("has a part with its own gradient, such as an autograd Function")
+        if not (_torch.is_forward_mode_enabled() or _dispatch.is_aten(func)):
+            self._note_hidden_call()
+            raise UntraceableError("has an autograd Function use a tensor that it is not given")
         if _torch.is_any_autocast_enabled():
             raise UntraceableError("turns on autocast")
         if traits.is_outside_the_graph:
             return self._outside_the_graph(func, traits, args, kwargs)
         writes = traits.writes or (kwargs and kwargs.get("inplace"))
         if writes and not (args and id(args[0]) in self._traced):
+            if self._one_system and not self._habits.write_into_new_tensors:
+                self._habits.write_into_new_tensors = True
+                raise RecordAgain
             raise StopTracing("writes into a tensor that is not its own")
         if self._without_sample:
             leaves = tensors_in((args[traits.value_arguments], kwargs))
             if not any(map(self.has_sample, leaves)):
+                if is_branch(func, args):
+                    return func(*args, **kwargs)
                 key = self._key(func, traits, args, kwargs)
                 return self._as_real(key, func(*args, **kwargs), args[0] if writes else None)
             if writes and id(args[0]) in self._without_sample:
                 self._without_sample -= {
                     id(x) for x in self._real.values() if shares_memory(x, args[0])
                 }
+        if is_branch(func, args):
+            answer = self.branching.answer(lambda: func(*args))
+            self._remembered(("branch", (self._traced[id(args[0])], answer), (), False), tuple)
+            return answer
         key = self._key(func, traits, args, kwargs)
         out = self._remembered(key, self._run, func, traits, args, kwargs)
         return out if not writes else None if traits.name == "setitem" else args[0]
 
     def _run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        if traits.name in _FROM_DATA and any(isinstance(x, _SEQUENCES) for x in args):
+        if traits.name in _FROM_DATA and any(isinstance(x, SEQUENCES) for x in args):
             raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
         if traits.name == "getitem" and any(
             x.dtype == torch.bool and self.has_sample(x) for x in tensors_in(args[1])
@@ -226,6 +274,10 @@ class Recorder(TorchFunctionMode):
             out = func(*args, **kwargs)
         if writes and layout != (args[0].shape, args[0].stride()):
             raise StopTracing(f"changes the shape of a tensor in place, by `{traits.name}_`")
+        # A float64 constant is often an accident, but a conversion asks for the digits.
+        is_wider = self._dtype != torch.float64 and _is_any_float64(out)
+        if is_wider and not _is_any_float64((args[traits.value_arguments], kwargs)):
+            raise UntraceableError("computes in torch.float64, which is not the state's type")
         return args[0] if writes else _checked(out, traits)
 
     def _twin(self, x: Tensor) -> Tensor:
@@ -235,7 +287,7 @@ class Recorder(TorchFunctionMode):
         try:
             return self._as_real(self._key(func, traits, args, kwargs), out)
         except UntraceableError as error:
-            self.reason = str(error)
+            self.refuse(str(error), current_line())
             return out
 
     def _as_real(self, key: tuple[Any, ...], out: Any, target: Tensor | None = None) -> Any:
@@ -252,117 +304,33 @@ class Recorder(TorchFunctionMode):
             self._without_sample.add(id(real))
         return out
 
-    def _key(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """A `Call` without its results."""
-        traced, numbers = self._traced, traits.input_numbers
-        # Integer tensors are indices or sizes, unless they are what the function works on.
-        as_indices = int not in numbers
-        encoded: list[Hashable] = []
-        for x in args:
-            encoded.append(
-                traced.get(id(x)) or self._encode(x, numbers, as_indices and bool(encoded))
+    def _apply_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of an autograd Function. Both its passes are recorded, and then how they belong together."""
+        with self:
+            if not self._any_traced(args):
+                return _torch.apply_unseen(function, *args, **kwargs)
+            self._note_hidden_call()
+            if kwargs:
+                raise StopTracing("passes an autograd Function an argument by name")
+            context = Context(
+                isinstance(x, Tensor) and x.is_floating_point() and x.requires_grad for x in args
             )
-        named = []
-        for name, x in kwargs.items():
-            named.append((name, self._encode(x, numbers, as_indices)))
-        return func, tuple(encoded), tuple(named), not torch.is_grad_enabled()
+            out, outputs, cotangents, pairs = run_both_passes(
+                function, args, context, self._cotangent
+            )
+        if self.reason is not None:
+            raise StopTracing  # Its result would have no gradient.
+        with _dispatch.without_modes():
+            listed = self._encode(cotangents), self._encode(pairs)
+            key = "slopes", listed, (), not torch.is_grad_enabled()
+            results = self._remembered(key, lambda: [x.clone() for x in outputs])
+        new = dict(zip(map(id, outputs), results, strict=True))
+        with self:
+            return map_tensors(lambda x: new[id(x)] if id(x) in new else x.detach(), out)
 
-    def _remembered(self, key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -> Any:
-        """The result of a call, from the memo if it has come at this place before."""
-        following = self.path[-1].next
-        if (memo := following.get(key)) is None:
-            memo = following[key] = self._remember(key, run(*arguments))
-        self.path.append(memo)
-        tensors, results = self._tensors, memo.call.results  # type: ignore[union-attr]
-        tensors += memo.new
-        if memo.container is None:
-            return tensors[results[0][0]]
-        return memo.container([tensors[result[0]] for result in results])
-
-    def _remember(self, key: tuple[Any, ...], out: Any) -> Memo:
-        is_one = isinstance(out, Tensor)
-        # Detached, no tensor refers to another, which `finish` relies on.
-        tensors = tuple(
-            x if id(x) in self._traced else x.detach() for x in ([out] if is_one else out)
-        )
-        for x in tensors:
-            check_type(x.dtype, self._dtype)
-        memo = Memo()
-        memo.container = None if is_one else type(out)
-        memo.new = [x for x in tensors if id(x) not in self._traced]
-        for index, x in enumerate(memo.new, len(self._tensors)):
-            self._traced[id(x)] = Reference("traced", index)
-        results = tuple((self._traced[id(x)].number, x.shape, x.dtype) for x in tensors)
-        memo.call = Call._make((*key, results))
-        return memo
-
-    def _encode(
-        self, value: Any, numbers: tuple[type, ...] = (), as_indices: bool = False
-    ) -> Hashable:
-        """An argument in a form that can be compared and hashed, and that holds no tensor.
-
-        Args:
-            numbers: The types of Python number that may become inputs.
-            as_indices: Whether the values of a shared tensor of integers are part of the record.
-        """
-        kind = type(value)
-        if value is None or value is ... or (kind is int and int not in numbers):
-            return value
-        if kind is slice:
-            ends = value.start, value.stop, value.step
-            if not _PLAIN_ENDS.issuperset(map(type, ends)):
-                return Container(slice, self._encode_each(ends, True))
-            return _WHOLE_SLICE if ends == _WHOLE_SLICE.items else Container(slice, ends)
-        if kind is bool:
-            return _TRUTHS[value]
-        if isinstance(value, Tensor):
-            if (reference := self._traced.get(id(value))) is not None:
-                return reference
-            if as_indices and not (value.dtype.is_floating_point or value.dtype.is_complex):
-                return Indices(value.dtype, value.shape, value.cpu().clone().numpy().tobytes())
-            return self._shared.get(id(value)) or self._share(value)
-        if isinstance(value, _ITERABLES):
-            items = self._encode_each(value, as_indices)
-            return Container(tuple if isinstance(value, tuple) else list, items)
-        if isinstance(value, (float, int, Real)):
-            return self._encode_number(value, numbers)
-        if isinstance(value, _LITERALS):
-            return value
-        raise UntraceableError(f"passes torch a {type(value).__name__}")
-
-    def _encode_each(self, values: Iterable[Any], as_indices: bool) -> tuple[Hashable, ...]:
-        items = []
-        for x in values:
-            items.append(self._traced.get(id(x)) or self._encode(x, (), as_indices))
-        return tuple(items)
-
-    def _encode_number(self, value: Any, numbers: tuple[type, ...]) -> Hashable:
-        """A round number, such as an exponent, is built into the program.
-
-        Any other is an input if it can be, so that one that changes builds nothing anew.
-        """
-        is_whole = type(value) is not float and isinstance(value, (int, Integral))
-        number = float(value)
-        is_round = (abs(number) <= 20 and number % 0.5 == 0) or not abs(number) < torch.inf
-        if is_round or (int if is_whole else float) not in numbers:
-            # As text, −0 is not 0, and NaN is itself.
-            return int(value) if is_whole else Container(float, (repr(number),))
-        self.numbers.append(number)
-        return Reference("number", len(self.numbers) - 1, is_whole)
-
-    def _share(self, tensor: Tensor) -> Reference:
-        dtype = tensor.dtype
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or dtype.is_complex:
-            raise UntraceableError("uses a tensor that is not a plain, dense, real one")
-        # NumPy may have this memory too, and may write to it unseen. Each use then gets a copy.
-        is_lent = not tensor.untyped_storage().resizable()
-        if is_lent:
-            with _torch.autograd_on():
-                tensor = tensor.clone()
-        shape_and_type = tensor.shape, tensor.stride(), dtype, tensor.requires_grad
-        reference = self._shared[id(tensor)] = Reference("shared", len(self.shared), shape_and_type)
-        self.shared.append(tensor)
-        return reference
+    def _cotangent(self, output: Tensor) -> Tensor:
+        with _dispatch.without_modes():
+            return self.add_input(("cotangent", self._encode(output)), torch.ones_like, output)
 
     def _outside_the_graph(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
         """Traced tensors claim a graph that they lack, and the replay does the differentiating."""
@@ -389,8 +357,16 @@ class Recorder(TorchFunctionMode):
         return self._remembered(key, signal._sample, t, derivative)
 
 
+def _is_any_wrapped(*values: Any) -> bool:
+    return any(map(_torch.is_wrapped, tensors_in(values)))
+
+
+def _is_any_float64(value: Any) -> bool:
+    return any(x.dtype in (torch.float64, torch.complex128) for x in tensors_in(value))
+
+
 def _checked(out: Any, traits: Traits) -> Any:
-    is_several = isinstance(out, _SEQUENCES) and all(isinstance(x, Tensor) for x in out)
+    is_several = isinstance(out, SEQUENCES) and all(isinstance(x, Tensor) for x in out)
     if not (is_several or isinstance(out, Tensor)):
         raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
     return out

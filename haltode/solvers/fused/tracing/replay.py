@@ -16,16 +16,32 @@ from haltode import _dispatch
 from haltode.core.interpolant import Interpolant
 from haltode.core.nested import map_tensors
 from haltode.solvers.fused.program.derivatives import Pullback
-from haltode.solvers.fused.program.graph import ZERO, Graph, LookupTable, UntraceableError
+from haltode.solvers.fused.program.graph import (
+    ZERO,
+    Graph,
+    LookupTable,
+    TooLargeError,
+    UntraceableError,
+)
 from haltode.solvers.fused.program.model import EventColumn, TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes
+from haltode.solvers.fused.tracing.custom_functions import with_slopes
 from haltode.solvers.fused.tracing.expansion import Expansion, NoRuleError
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes
 from haltode.solvers.fused.tracing.rearranging import call_interpolant
-from haltode.solvers.fused.tracing.record import ROWS, Call, Container, Indices, Reference
+from haltode.solvers.fused.tracing.record import (
+    ROWS,
+    Call,
+    Container,
+    Indices,
+    Reference,
+    references_in,
+)
+from haltode.solvers.fused.tracing.rows import RowLayout
 from haltode.solvers.fused.tracing.symbolic import (
     ANY_ROW,
+    EVERY_ROW,
     SUM_OF_ROWS,
     WORK_OF_A_WEIGHT,
     MixesRowsError,
@@ -35,16 +51,19 @@ from haltode.solvers.fused.tracing.symbolic import (
 )
 from haltode.solvers.fused.tracing.traits import traits_of
 
+_WORK_OF_AN_INPUT = 0.02  # as in `Graph.spend`
+
 
 class Recording(NamedTuple):
     """All that a program depends on. It holds no values of weights, and nothing of the user's."""
 
     calls: tuple[Call, ...]
+    rows: RowLayout
     batch_axes: BatchAxes
-    shared: tuple[TensorShape, ...]
+    shared: tuple[TensorShape, ...]  # without those that have rows, which are then the `row_data`
     row_data: tuple[TensorShape, ...]
     numbers: int
-    state_sizes: tuple[int, ...]
+    state_sizes: tuple[int, ...]  # in a row
     quadrature_sizes: tuple[int, ...]
     directions: tuple[int, ...]  # of the events
     dtype: torch.dtype
@@ -52,18 +71,31 @@ class Recording(NamedTuple):
     most_work: float  # as in `Graph`
 
 
-def replay(recording: Recording) -> TracedModel:
-    """Raises `UntraceableError`, whose message then begins with the name of the function."""
-    state = _Replay(recording)
+class Refusal(NamedTuple):
+    reason: str  # It begins with the name of the function.
+    kind: type[UntraceableError]
+    call: int  # its place in the recording
+    work: float  # that was spent until then
+
+
+def replay(recording: Recording) -> TracedModel | Refusal:
+    state, calls = _Replay(recording), recording.calls
     # The stand-ins are on the CPU whatever the default, and the recording has given any warning.
     with _dispatch.without_modes(), warnings.catch_warnings(action="ignore"):
-        for i, call in enumerate(recording.calls):
-            try:
-                state.apply(call)
-            except UntraceableError as error:
-                outputs = (later for later in recording.calls[i:] if later.function == "output")
-                raise UntraceableError(f"`{next(outputs).args[1]}` {error}") from None
-    return state.model()
+        try:
+            for place, call in enumerate(calls):
+                state.apply(place, call)
+            return state.model()
+        except UntraceableError as error:
+            name = next(x for x in calls[state.place :] if x.function == "output").args[1]
+            return Refusal(f"`{name}` {error}", type(error), state.place, state.graph.work)
+
+
+class _Way(NamedTuple):
+    """One way through a function's forks."""
+
+    results: list[int]
+    conditions: set[int]  # as `Graph.requirements`
 
 
 def _offsets(tensors: Sequence[TensorShape], first: int) -> list[int]:
@@ -76,7 +108,8 @@ class _Replay:
         self.shared_at = _offsets(recording.shared, 1)
         self.columns_at = _offsets(recording.row_data, 0)
         first_literal = self.shared_at[-1] + recording.numbers
-        self.graph = Graph(first_literal, recording.most_work, ROWS)
+        self.graph = Graph(first_literal, recording.most_work, recording.rows.count)
+        self.rows = recording.rows
         self.zero = Symbolic(self.graph, pack(ZERO, ANY_ROW))
         self.types = NumberTypes(recording.dtype)
         self.memory = Memory(self.graph, self.types)
@@ -88,7 +121,11 @@ class _Replay:
         # The stand-ins of the traced tensors and of the shared ones, by their numbers.
         self.traced: dict[int, Tensor] = {}
         self.shared: dict[int, Tensor] = {}
-        self.outputs: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self.place = 0  # of the call in hand
+        # A call that cannot be traced matters only if its result is used. One for a log is not.
+        self.failures: dict[int, tuple[UntraceableError, int]] = {}
+        self.ways: dict[tuple[str, int], list[_Way]] = defaultdict(list)  # of each function
+        self.outputs: list[list[int]] = []  # of the function in hand, so far
         # A tensor that autograd differentiates in needs scalars of its own. As a view, it would
         # also collect the gradient of every other use of the same numbers.
         self.variables = {
@@ -99,10 +136,30 @@ class _Replay:
             if item.source == "traced"
         }
 
-    def apply(self, call: Call) -> None:
+    def apply(self, place: int, call: Call) -> None:
+        self.place, is_of_torch = place, not isinstance(call.function, str)
+        used = (x.number for x in references_in(call[1:3]) if x.source == "traced")
+        failure = next(filter(None, map(self.failures.get, used)), None)
+        if failure is None:
+            try:
+                return self._apply(call)
+            except TooLargeError:
+                raise
+            except UntraceableError as error:
+                failure = error, place
+        if not is_of_torch or traits_of(call.function).writes or "inplace" in dict(call.kwargs):
+            self.place = failure[1]
+            raise failure[0]
+        self.failures |= {x[0]: failure for x in call.results if x[0] not in self.traced}
+        return None
+
+    def _apply(self, call: Call) -> None:
         if call.function == "output":
-            self._add_output(self._as_symbolic(call.args[0]), *call.args[1:3])
-            return
+            return self._add_output(self._as_symbolic(call.args[0]), *call.args[1:3])
+        if call.function == "branch":
+            return self._require(self._as_symbolic(call.args[0]), call.args[1])
+        if call.function == "input" and call.args[0] == "t":  # Another call of a function begins.
+            self.graph.requirements, self.outputs = set(), []
         with torch.set_grad_enabled(not call.detached):
             stand_ins = self._results(call)
         shapes_and_types = [(x.shape, x.dtype) for x in stand_ins]
@@ -116,10 +173,20 @@ class _Replay:
             if number in self.variables:
                 stand_in = self._copy_of(stand_in, self._as_variable(self.memory.read(stand_in)))
             self.traced[number] = stand_in
+        return None
+
+    def _require(self, value: Symbolic, answer: bool) -> None:
+        met = value.ne(0) if answer else value.eq(0)
+        if self.rows.count > 1 and met.marks.item() not in (ANY_ROW, EVERY_ROW):
+            raise MixesRowsError("branches on a sample's value")
+        met.require()
 
     def _results(self, call: Call) -> list[Tensor]:
         if call.function == "input":
             values = [self._input(call.results[0][1], *call.args[:2])]
+        elif call.function == "slopes":
+            values = self._with_slopes(*map(self._as_symbolic, call.args))
+            values = [value.detach() if call.detached else value for value in values]
         elif call.function is Interpolant._sample:
             kind, times, table, t, derivative = call.args
             tables = self._tables(times, table)
@@ -195,31 +262,55 @@ class _Replay:
     def _shared(self, reference: Reference) -> Tensor:
         number, (shape, strides, dtype, _) = reference.number, reference.shape_and_type
         if number not in self.shared:
-            self.graph.spend(shape.numel() * WORK_OF_A_WEIGHT)
-            first, end = self.shared_at[number : number + 2]
-            step = int(pack(-1, ANY_ROW))  # from the element of one shared number to the next
-            elements = np.arange(first * step, end * step, step).reshape(shape)
+            outer = self.rows.shared[number]
+            place = sum(bool(x) == bool(outer) for x in self.rows.shared[:number])
+            if outer:
+                elements = self._columns("row", self.columns_at[place], shape, outer).elements
+            else:
+                self.graph.spend(shape.numel() * WORK_OF_A_WEIGHT)
+                first, end = self.shared_at[place : place + 2]
+                step = int(pack(-1, ANY_ROW))  # from the element of one shared number to the next
+                elements = np.arange(first * step, end * step, step).reshape(shape)
             # Its axes are in the same order in memory, but no two of its entries share a place.
             stand_in = torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype))
             self.shared[number] = self.memory.fill(stand_in, self.zero.like(elements))
             self.memory.forbid_writes(stand_in)
         return self.shared[number]
 
-    def _input(self, shape: torch.Size, source: str, place: int) -> Symbolic:
-        """The time, a part of the state from an entry on, a tensor of `args`, or an impulse's."""
+    def _columns(self, operation: str, first: int, shape: torch.Size, outer: int = 1) -> Symbolic:
+        """A tensor with rows, each of which reads consecutive entries of its state or its data."""
+        count = self.rows.count
+        self.graph.spend(shape.numel() / count * _WORK_OF_AN_INPUT)
+        entries = range(first, first + shape.numel() // count)
+        scalars = np.array([self.graph.add_node(operation, (), i) for i in entries], np.int64)
+        return self.zero.like(
+            pack(scalars.reshape(outer, 1, -1), own_marks(count, 2)).reshape(shape)
+        )
+
+    def _input(self, shape: torch.Size, source: str, place: Any) -> Symbolic:
+        """The time, a part of the state, a tensor of `args` or of an impulse, or a cotangent."""
+        if (
+            source == "t" and shape.numel() < self.rows.count
+        ):  # It belongs to any row that it meets.
+            return self.zero.like(pack([self.graph.add_node("t", (), 0)], ANY_ROW))
+        if source == "y":
+            first = sum(self.recording.state_sizes[:place])
+            return self._columns("y", first, shape, self.rows.state[place])
         if source == "item":  # The frame has the item's index in one more entry after the state.
             index = self.graph.add_node("y", (), sum(self.recording.state_sizes))
             length = self.recording.row_data[place].shape[0]
             table = LookupTable(True, self.columns_at[place], shape[1:].numel(), length)
             return self.zero.like(pack(index, own_marks(ROWS, 1))).look_up(table).reshape(shape)
-        first = self.columns_at[place] if source == "row" else place
-        scalars = [self.graph.add_node(source, (), first + i) for i in range(shape[1:].numel())]
-        return self.zero.like(pack(np.reshape(scalars, shape[1:]), own_marks(ROWS, len(shape))))
+        if source == "cotangent":
+            return self._with_own_nodes(self._as_symbolic(place))
+        return self._columns(source, self.columns_at[place] if source == "row" else 0, shape)
 
     def _tables(self, times: Any, values: Any) -> tuple[LookupTable, LookupTable, tuple[int, ...]]:
         """An interpolant's two tables, and the shape of one value."""
         per_row = isinstance(times, int)
-        places = (times, values) if per_row else (times.number, values.number)
+        places = times, values
+        if not per_row:
+            places = tuple(self.rows.shared[: x.number].count(0) for x in places)
         tensors = self.recording.row_data if per_row else self.recording.shared
         offsets = self.columns_at if per_row else self.shared_at
         length, *item = tensors[places[1]].shape
@@ -233,13 +324,38 @@ class _Replay:
     def _as_variable(self, value: Symbolic) -> Symbolic:
         if not value.marks.all():
             raise UntraceableError("differentiates in a tensor that does not depend on the sample")
-        # The detail makes each a node of its own, even where two hold the same number.
-        nodes = self.graph.nodes
-        own = [self.graph.add_node("alias", (s,), len(nodes)) for s in value.in_each_row()]
-        elements = value.elements.copy()
-        for mark in range(1, ROWS + 1):
-            elements[value.marks == mark] = pack(own, mark)
-        return value.like(elements)
+        return self._with_own_nodes(value)
+
+    def _with_own_nodes(self, value: Symbolic) -> Symbolic:
+        """An alias of each element. The detail tells two apart that hold the same number."""
+        graph, marks = self.graph, value.marks.ravel()
+        own = [graph.add_node("alias", (s,), len(graph.nodes)) for s in value.in_each_row()]
+        in_a_row = np.count_nonzero(marks) // self.rows.count
+        scalars = np.empty_like(marks)
+        scalars[marks.argsort(kind="stable")] = own[in_a_row:] + own[:in_a_row] * self.rows.count
+        return value.like(pack(scalars, marks).reshape(value.shape))
+
+    def _pairs_in_a_row(self, terms: Symbolic, factors: Symbolic) -> list[tuple[int, int]]:
+        """The pairs of scalars that one row gives to Σ term · factor."""
+        marks = (terms * factors).marks  # The product checks that their rows agree.
+        pairs = np.stack(np.broadcast_arrays(terms.scalars, factors.scalars), -1)
+        summed = marks == SUM_OF_ROWS
+        if (summed & ((terms.marks != SUM_OF_ROWS) | (factors.marks != ANY_ROW))).any():
+            raise MixesRowsError
+        flat = terms.like(pack(pairs[~summed], marks[~summed][:, None])).in_each_row()
+        return [*zip(flat[::2], flat[1::2], strict=True), *map(tuple, pairs[summed].tolist())]
+
+    def _with_slopes(
+        self, cotangents: Sequence[Symbolic], inputs: Sequence[tuple[Symbolic, Symbolic]]
+    ) -> list[Symbolic]:
+        """The outputs of an autograd Function, given each input with its gradient."""
+        variables = [s for g in cotangents for s in g.in_each_row()]
+        pairs = [pair for x, gradient in inputs for pair in self._pairs_in_a_row(gradient, x)]
+        outputs = with_slopes(self.graph, variables, pairs)
+        return [
+            g.like(pack(g[..., None].once_each(lambda line: outputs[line[0]]), g.marks))
+            for g in cotangents
+        ]
 
     def _differentiate(
         self,
@@ -263,17 +379,9 @@ class _Replay:
             else [grad_outputs] * len(outputs)
         )
         for output, cotangent in zip(outputs, given, strict=True):
-            cotangent = output.lift(1 if cotangent is None else cotangent)
-            marks = (output * cotangent).marks  # The product checks that their rows agree.
-            pairs = np.stack(np.broadcast_arrays(output.scalars, cotangent.scalars), -1)
-            if ((marks == SUM_OF_ROWS) & (output.marks != SUM_OF_ROWS)).any():
-                raise MixesRowsError
-            in_one_row = marks != SUM_OF_ROWS
-            flat = output.like(pack(pairs[in_one_row], marks[in_one_row][:, None])).in_each_row()
-            seeds += [
-                *zip(flat[::2], flat[1::2], strict=True),
-                *map(tuple, pairs[~in_one_row].tolist()),
-            ]
+            seeds += self._pairs_in_a_row(
+                output, output.lift(1 if cotangent is None else cotangent)
+            )
         gradients = Pullback(graph, seeds, wanted.__contains__).gradients
         used, results = graph.ancestors(output for output, _ in seeds), []
         for x in inputs:
@@ -286,25 +394,45 @@ class _Replay:
         return results
 
     def _add_output(self, value: Symbolic, name: str, number: int) -> None:
-        value = value.reshape(ROWS, -1)
+        count, ways = self.rows.count, self.ways[name, number]
+        outer = self.rows.state[len(self.outputs)] if name == "field" else 1
+        value = value.like(value.elements.reshape(outer, count, -1))
         marks, scalars = value.marks, value.scalars
-        if ((marks != ANY_ROW) & (marks != own_marks(ROWS, 2))).any() or (
-            scalars != scalars[0]
-        ).any():
+        is_misplaced = (marks != ANY_ROW) & (marks != own_marks(count, 2))
+        if is_misplaced.any() or (scalars != scalars[:, :1]).any():
             raise MixesRowsError
-        first, *others = scalars[0].tolist()
-        if conditions := sorted(self.graph.requirements):
-            graph, self.has_requirements = self.graph, True
-            met = graph.apply("eq", graph.total(conditions), graph.literal(len(conditions)))
-            first = graph.apply("where", met, first, graph.literal(math.nan))
-            graph.requirements.clear()
-        function = name if name in ("event", "reset", "apply") else "field"
-        self.outputs[function][number] += [first, *others]
+        if not self.outputs:
+            ways.append(_Way([], self.graph.requirements))
+        self.outputs.append(scalars[:, 0].ravel().tolist())
+        ways[-1].results.extend(self.outputs[-1])
+
+    def _joined(self, ways: Sequence[_Way]) -> list[int]:
+        """The results of whichever way has its conditions met. If none has, the first is NaN."""
+        graph, (*others, last) = self.graph, ways
+        if others and all(way.results == last.results for way in others):
+            raise UntraceableError("branches on a sample's value for a side effect")
+        graph.has_forks |= bool(others)
+
+        def is_met(way: _Way) -> int:
+            self.has_requirements = True
+            count = graph.literal(len(way.conditions))
+            return graph.apply("eq", graph.total(sorted(way.conditions)), count)
+
+        results = list(last.results)
+        if last.conditions:
+            results[0] = graph.apply("where", is_met(last), results[0], graph.literal(math.nan))
+        for way in others:
+            met, pairs = is_met(way), zip(way.results, results, strict=True)
+            results = [a if a == b else graph.apply("where", met, a, b) for a, b in pairs]
+        return results
 
     def model(self) -> TracedModel:
-        recording, events, resets = self.recording, self.outputs["event"], self.outputs["reset"]
-        functions = [self.outputs["field"][0]]
-        impulses = list(self.outputs["apply"].values())
+        outputs: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for (name, number), ways in self.ways.items():
+            function = name if name in ("event", "reset", "apply") else "field"
+            outputs[function][number] += self._joined(ways)
+        recording, events, resets = self.recording, outputs["event"], outputs["reset"]
+        functions, impulses = [outputs["field"][0]], list(outputs["apply"].values())
         if events or impulses:
             functions += [[s for scalars in events.values() for s in scalars], *resets.values()]
         places = {owner: place for place, owner in enumerate(resets, 2)}
@@ -324,6 +452,7 @@ class _Replay:
             row_data=recording.row_data,
             literals=list(self.graph.literals),
             forward_mode=recording.forward_mode,
-            has_requirements=self.has_requirements,
+            has_requirements=self.has_requirements or self.types.is_narrowed,
+            is_narrowed=self.types.is_narrowed,
             resolution=self.types.resolution,
         )

@@ -1,68 +1,85 @@
 """Running all of a problem's functions under the recorder."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from collections import Counter
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from haltode import _dispatch, _torch
+from haltode import _torch
 from haltode.core.functions import StateLayout, UserFunction, as_event_values, innermost
-from haltode.core.nested import tensors_in
 from haltode.core.problem import Problem
 from haltode.core.system import ImpulseTable
-from haltode.errors import EngineError, VaryingLayerError
+from haltode.errors import TracingError, VaryingLayerError
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.counters import Counters
+from haltode.solvers.fused.tracing.branches import Branches, Path, Site
 from haltode.solvers.fused.tracing.record import ROWS, Memo, Reference
-from haltode.solvers.fused.tracing.recorder import Recorder, StopTracing
+from haltode.solvers.fused.tracing.recorder import Habits, RecordAgain, Recorder, StopTracing
+from haltode.solvers.fused.tracing.side_effects import SideEffects
+from haltode.source import line_that_raised
 
-_MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY = 64, 4096
+_MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY, _MOST_NUMBERS_IN_A_HISTORY = 64, 4096, 2**24
+_MOST_PATHS = 8  # through one function
 
 
 class Recorded(NamedTuple):
     recorder: Recorder
     row_data: list[Tensor]  # the tensors of `args` and of the impulses that have a row each
+    sites: list[Site]  # of its branches
 
 
 class RecordingHistory:
     """The earlier recordings of one kind of problem."""
 
     def __init__(self) -> None:
-        self.may_count_calls = True
-        self._forget()
+        self.may_have_side_effects = True
+        self.habits, self.branches = Habits(), Branches()
+        # How many programs have served only one solve, by the functions of torch that they call.
+        self.used_once: Counter[object] = Counter()
+        self.forget()
 
-    def _forget(self) -> None:
-        self._memo = Memo()
+    def forget(self) -> None:
+        self._memo, self._numbers = Memo(), 0
         self._traced: dict[int, Reference] = {}
 
-    def record(
-        self, problem: Problem, counters: Counters | None = None, watch: bool = False
-    ) -> Recorded:
-        """Raises `EngineError`, with the reason, if the functions cannot be recorded.
-
-        Args:
-            watch: Also look out for what they do to a sample behind the recorder's back. That shows
-                only if they have been recorded before, since no call then really runs.
-        """
-        # The memo is taken out while in use. After a refusal its tensors may be changed or kept.
-        memo, traced = self._memo, self._traced
-        self._forget()
-        recorder = Recorder(memo, traced, problem.y0.dtype)
-        with _torch.run_eagerly(), _torch.autograd_on():
-            row_data = _Session(problem, recorder, counters, watch).call_each()
+    def record(self, problem: Problem, effects: SideEffects | None = None) -> Recorded:
+        """Raises `TracingError`, with the reason, if the functions cannot be recorded."""
         try:
+            recorded = self._record(problem, effects, may_draw=effects is not None)
+        except RecordAgain:
+            if effects is not None:
+                effects.undo()
+            return self.record(problem, effects)
+        return (
+            self._record(problem, effects, may_draw=False)
+            if recorded.recorder.has_drawn
+            else recorded
+        )
+
+    def _record(self, problem: Problem, effects: SideEffects | None, may_draw: bool) -> Recorded:
+        # The memo is taken out while in use. After a refusal its tensors may be changed or kept.
+        memo, traced, numbers, count = self._memo, self._traced, self._numbers, len(self._traced)
+        self.forget()
+        one_system = problem.system.field.one_system
+        recorder = Recorder(memo, traced, problem.y0.dtype, self.habits, one_system)
+        if one_system and may_draw and effects is not None:
+            recorder.before_a_draw = effects.before_a_draw
+        session = _Session(problem, recorder, self, effects)
+        try:
+            with _torch.run_eagerly(), _torch.autograd_on():
+                session.call_each()
             recorder.finish()
         except UntraceableError as error:
-            raise EngineError(f"its functions {error}") from None
-        if len(traced) < _MOST_TENSORS_IN_A_HISTORY or len(traced) == sum(
-            len(x.new) for x in recorder.path
-        ):
-            self._memo, self._traced = memo, traced
-        return Recorded(recorder, row_data)
+            raise TracingError(f"its functions {error}") from None
+        if len(traced) > count:
+            numbers += sum(x.numel() for step in recorder.path for x in step.new)
+        is_small = len(traced) < _MOST_TENSORS_IN_A_HISTORY and numbers < _MOST_NUMBERS_IN_A_HISTORY
+        if is_small or len(traced) == sum(len(x.new) for x in recorder.path):
+            self._memo, self._traced, self._numbers = memo, traced, numbers
+        return Recorded(recorder, session.row_data, session.sites)
 
 
 class _Histories(threading.local):
@@ -81,7 +98,7 @@ def history_of(problem: Problem) -> RecordingHistory:
     # tensor which it keeps has values from its own past, and not another's.
     kind = (
         (y0.dtype, y0.device, torch.get_default_dtype(), _identity(system.field.function)),
-        (system.field.layout.shapes, problem.quadrature_sizes),
+        (system.field.layout.shapes, problem.quadrature_sizes, system.field.one_system),
         tuple(system.events.directions) if system.events else (),
         *[(x.shape[1:], x.ndim, x.dtype, x.requires_grad) for x in system.data],
         *[(x.shape[1:], x.dtype, x.requires_grad) for i in system.impulses for x in i.values],
@@ -99,20 +116,25 @@ def _identity(function: Any) -> object:
     return id(function) if is_module else getattr(function, "__code__", None)
 
 
-def _note_unseen(recorder: Recorder, operator: Any, args: Any, kwargs: Any, out: Any) -> None:
-    """TorchScript and C++ reach the core operators without a call that the recorder could see."""
-    takes_only_the_type = operator.__name__.startswith("new_")
-    if not takes_only_the_type and any(map(recorder.has_sample, tensors_in((args, kwargs)))):
-        recorder.reason = recorder.reason or "runs TorchScript, or changes between calls"
-
-
 class _Session:
-    """Gives the functions their inputs, which the first time are some real rows of the batch."""
+    """Gives the functions their inputs. The first time those are real: some rows of the batch, or
+    the whole of one system."""
 
     def __init__(
-        self, problem: Problem, recorder: Recorder, counters: Counters | None, watch: bool
+        self,
+        problem: Problem,
+        recorder: Recorder,
+        history: RecordingHistory,
+        effects: SideEffects | None,
     ) -> None:
-        self.problem, self.recorder, self.counters, self.watch = problem, recorder, counters, watch
+        self.problem, self.recorder, self.history, self.effects = (
+            problem,
+            recorder,
+            history,
+            effects,
+        )
+        self.rows = 1 if problem.system.field.one_system else ROWS
+        self.sites: list[Site] = []
         self.row_data: list[Tensor] = []
         leaves: list[Any] = []
         system, data = problem.system, iter(problem.system.data)
@@ -123,7 +145,7 @@ class _Session:
                 try:
                     leaves.append(recorder.add_input(("row", place), self._rows_of, whole))
                 except UntraceableError:
-                    raise EngineError(f"`args` has {whole.dtype}, unlike the state") from None
+                    raise TracingError(f"`args` has {whole.dtype}, unlike the state") from None
                 continue
             times, values = next(data), next(data)
             if times.ndim > 1:
@@ -135,7 +157,7 @@ class _Session:
                 recorder.row_tables[id(leaves[-1])] = place
         self.args = system.args.assemble(leaves)
 
-    def call_each(self) -> list[Tensor]:
+    def call_each(self) -> None:
         system = self.problem.system
         self.call(system.field)
         if system.integrand is not None:
@@ -147,14 +169,13 @@ class _Session:
         for number, table in enumerate(system.impulses):
             self.call(table.apply, number, table)
         del self.args
-        return self.row_data
 
     def _padded(self, x: Tensor) -> Tensor:
         """An empty batch has no rows to take, so zeros stand in."""
         return x if x.shape[0] else x.new_zeros(1, *x.shape[1:])
 
     def _rows_of(self, x: Tensor) -> Tensor:
-        return self._padded(x.detach())[_some_rows(len(x), x.device)]
+        return self._padded(x.detach())[_some_rows(len(x), x.device)[: self.rows]]
 
     def _times(self) -> Tensor:
         return self._rows_of(self.problem.span.t0).to(self.problem.y0.dtype)
@@ -167,7 +188,7 @@ class _Session:
             return self.recorder.add_input(("y", 0), self._part, 0, layout.size, layout.shapes[0])
         parts, first = [], 0
         for size, shape in zip(layout.sizes, layout.shapes, strict=True):
-            parts.append(self.recorder.add_input(("y", first), self._part, first, size, shape))
+            parts.append(self.recorder.add_input(("y", len(parts)), self._part, first, size, shape))
             first += size
         return _torch.tree_unflatten(parts, layout.tree)
 
@@ -183,18 +204,38 @@ class _Session:
     def call(
         self, function: UserFunction, number: int = 0, table: ImpulseTable | None = None
     ) -> None:
-        problem, recorder = self.problem, self.recorder
-        name, layout = function.name, function.layout
-        is_integrand = function is problem.system.integrand
+        """Once for each way through its forks."""
+        recorder, system, paths = self.recorder, self.problem.system, [Path(self.history.branches)]
+        try:
+            for count, path in enumerate(paths):
+                recorder.branching, before = path, self.effects.read() if self.effects else []
+                self._call_once(function, number, table)
+                self.sites += path.sites
+                if recorder.reason is not None:
+                    raise TracingError(f"`{function.name}` {recorder.reason}", recorder.line)
+                if self.effects is not None:
+                    at_each_stage = function is system.field or function is system.integrand
+                    self.effects.measure(
+                        before, function.name, at_each_stage, is_another_branch=count > 0
+                    )
+                paths += path.others()
+                if len(paths) > _MOST_PATHS:
+                    raise TracingError(
+                        f"`{function.name}` has more than {_MOST_PATHS} ways through its branches"
+                    )
+        except TracingError:
+            self.history.branches.stop_forking(self.sites)
+            raise
+
+    def _call_once(self, function: UserFunction, number: int, table: ImpulseTable | None) -> None:
+        recorder, name, layout = self.recorder, function.name, function.layout
+        is_integrand = function is self.problem.system.integrand
         t = recorder.add_input(("t", 0), self._times)
         try:
             state, value = self._state(layout), () if table is None else (self._value(table),)
-            if self.counters is None and not self.watch:
-                with recorder:
-                    out = function.function(t, state, *value, *self.args)
-            else:
-                with self._observed(function), recorder:
-                    out = function.function(t, state, *value, *self.args)
+            hides_calls = self.history.habits.hide_calls
+            with recorder.seeing_hidden_calls() if hides_calls else nullcontext(), recorder:
+                out = function.function(t, state, *value, *self.args)
             if recorder.reason is None:
                 parts = [out] if is_integrand or name == "event" else layout.parts(name, out)
                 for part in parts:
@@ -202,28 +243,16 @@ class _Session:
                 if not recorder.path[-1].next and recorder.path[-1].known is None:
                     self._check_result(function, out, is_integrand)
         except (StopTracing, UntraceableError) as refusal:
-            recorder.reason = recorder.reason or str(refusal)
+            recorder.refuse(str(refusal), line_that_raised(refusal))
         except VaryingLayerError:
             raise
         except Exception as error:  # If it fails on the real batch too, that will show the error.
-            recorder.reason = recorder.reason or f"raised {error!r} when traced on {ROWS} rows"
-        if recorder.reason is not None:
-            raise EngineError(f"`{name}` {recorder.reason}")
-
-    @contextmanager
-    def _observed(self, function: UserFunction) -> Iterator[None]:
-        system = self.problem.system
-        with ExitStack() as stack:
-            if self.counters is not None:
-                at_each_stage = function is system.field or function is system.integrand
-                stack.enter_context(self.counters.measuring(function.name, at_each_stage))
-            if self.watch:
-                stack.enter_context(_dispatch.OperationMode(partial(_note_unseen, self.recorder)))
-            yield
+            where = f" on {self.rows} rows" * (self.rows > 1)
+            recorder.refuse(f"raised {error!r} when traced{where}", line_that_raised(error))
 
     def _check_result(self, function: UserFunction, out: Any, is_integrand: bool) -> None:
         """As the other engines do. A recording that has been here before has passed already."""
-        rows, dtype = ROWS, self.problem.y0.dtype
+        rows, dtype = self.rows, self.problem.y0.dtype
         if function.name == "event":
             as_event_values(out, rows, dtype)
         elif not is_integrand:

@@ -44,13 +44,15 @@ _ACROSS_ROWS = {
 # The work of building, beside that of one operation on one number. A weight counts when it is first
 # read, and again for each vector that it multiplies.
 _WORK_OF_A_TERM, WORK_OF_A_WEIGHT = 0.25, 0.0007
+_MANY_LINES = 500
 
 
 class MixesRowsError(UntraceableError):
-    def __init__(self) -> None:
-        super().__init__(
-            "mixes the rows of the batch, or uses data of each sample that is not in `args`"
-        )
+    def __init__(
+        self,
+        message: str = "mixes the rows of the batch, or uses data of each sample that is not in `args`",
+    ) -> None:
+        super().__init__(message)
 
 
 def pack(scalars: Any, marks: Any) -> Scalars:
@@ -179,7 +181,11 @@ class Symbolic(Arithmetic):
                     break
         before, repeats, after, _ = blocks.shape
         lines = list(map(tuple, blocks[:, 0].reshape(before * after, width).tolist()))
-        results = {line: function(line) for line in dict.fromkeys(lines)}
+        distinct = dict.fromkeys(lines)
+        # Rows that differ would be refused in the end, after as much work again for each.
+        if len(distinct) > max(_MANY_LINES, 2 * count // rows) and self.marks.any(-1).all():
+            raise MixesRowsError
+        results = {line: function(line) for line in distinct}
         out = np.array([results[line] for line in lines], np.int64)
         item = out.shape[1:]
         return out.reshape(before, 1, after, *item).repeat(repeats, 1).reshape((*outer, *item))

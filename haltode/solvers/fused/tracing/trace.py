@@ -7,21 +7,34 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from haltode import _torch
 from haltode.core.problem import Problem
-from haltode.errors import EngineError
-from haltode.solvers.fused.program.graph import UntraceableError
+from haltode.errors import EngineError, TracingError
+from haltode.solvers.fused.program.graph import TooLargeError
 from haltode.solvers.fused.program.model import TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes, find_batch_axes
-from haltode.solvers.fused.tracing.budget import Budget
-from haltode.solvers.fused.tracing.counters import Counters
-from haltode.solvers.fused.tracing.replay import Recording, replay
+from haltode.solvers.fused.tracing.budget import Budget, NotYetError
+from haltode.solvers.fused.tracing.kept import check_kept_tensors
+from haltode.solvers.fused.tracing.record import ROWS
+from haltode.solvers.fused.tracing.replay import Recording, Refusal, replay
+from haltode.solvers.fused.tracing.rows import RowLayout, SharedRows, layouts_of_state
 from haltode.solvers.fused.tracing.session import Recorded, RecordingHistory, history_of
+from haltode.solvers.fused.tracing.side_effects import SideEffects
+from haltode.solvers.fused.tracing.symbolic import MixesRowsError
 
 # A function's first call may fill a cache. The second is then another recording, to be checked too.
-_MOST_RECORDINGS = 3
+_MOST_RECORDINGS = 4
+_MOST_USED_ONCE = 8
+
+_replay = lru_cache(maxsize=256)(replay)
+
+
+class Built(NamedTuple):
+    model: TracedModel
+    rows: RowLayout
 
 
 @dataclass
@@ -29,91 +42,194 @@ class Findings:
     """What is known about one recording."""
 
     budget: Budget
+    hides_calls: bool  # as in `Habits`
     batch_axes: BatchAxes = frozenset()
     # For each size of batch: the Python numbers that it was checked with, and any refusal.
     batch_sizes: dict[int, tuple[object, str]] = field(default_factory=dict)
-    models: dict[object, TracedModel] = field(default_factory=dict)
+    # The program, or why there is none with so much work allowed.
+    models: dict[object, Built | tuple[Refusal, float]] = field(default_factory=dict)
+    sightings: int = 0
     solves: Counter[object] = field(default_factory=Counter)  # as `comparison.py` counts them
     refusal: str = ""  # if its program has been seen to differ from the functions
+    keeps_only_for_logging: bool = False
 
 
 class Trace(NamedTuple):
     model: TracedModel
+    rows: RowLayout
     # These two have their gradients. In forward mode, each list ends with the tangents of its own.
     shared: list[Tensor]
     row_data: list[Tensor]
     numbers: list[float]
     findings: Findings
-    asked_size: bool  # as in `Recorder`
-    counters: Counters | None
+    recorded: Recorded
+    effects: SideEffects | None
 
 
 def trace(problem: Problem) -> Trace:
     """Raises `EngineError`, with the reason, if the functions cannot be traced."""
     history = history_of(problem)
-    counters = Counters(problem.system) if history.may_count_calls else None
-    (recorder, row_data), findings = _checked_recording(problem, history, counters)
-    is_auto = problem.settings.engine == "auto"
-    if counters is not None:
-        history.may_count_calls = counters.any_found()
-        if is_auto:
-            counters.check_all_can_be_kept()
-    shared, has_tangents = recorder.shared, None
-    if _torch.in_forward_mode():
-        has_tangents = tuple(_torch.tangent_of(x) is not None for x in (*shared, *row_data))
-    if (model := findings.models.get(key := (has_tangents, is_auto))) is None:
-        most_work = findings.budget.after_a_solve_of(len(problem.y0)) if is_auto else math.inf
-        if findings.budget.least_work > most_work:
-            raise EngineError("its functions would take too long to build")
-        events = problem.system.events
-        model, reason = _build(
-            Recording(
-                recorder.calls(),
-                findings.batch_axes,
-                shared=_shapes(shared, 0),
-                row_data=_shapes(row_data, 1),
-                numbers=len(recorder.numbers),
-                state_sizes=tuple(problem.system.field.layout.sizes),
-                quadrature_sizes=problem.quadrature_sizes,
-                directions=tuple(events.directions) if events else (),
-                dtype=problem.y0.dtype,
-                forward_mode=has_tangents is not None,
-                most_work=most_work,
-            )
-        )
-        if model is None:
-            raise EngineError(reason)
-        findings.models[key] = model
-    if has_tangents is not None:
+    # One history of a system serves every instance of its class.
+    looks = history.may_have_side_effects or problem.system.field.one_system
+    effects = SideEffects(problem.system) if looks else None
+    try:
+        traced = _trace(problem, history, effects)
+    except BaseException:
+        history.may_have_side_effects = True
+        if effects is not None:
+            effects.undo()
+        raise
+    history.may_have_side_effects = traced.recorded.recorder.keeps_tensors or bool(
+        effects and effects.any_found
+    )
+    return traced
+
+
+def _trace(problem: Problem, history: RecordingHistory, effects: SideEffects | None) -> Trace:
+    recorded, findings = _checked_recording(problem, history, effects)
+    recorder = recorded.recorder
+    if effects is not None and problem.settings.engine == "auto":
+        effects.check_all_can_be_kept()
+    if recorder.keeps_tensors and not findings.keeps_only_for_logging:
+        check_kept_tensors(problem, history, recorder)
+        findings.keeps_only_for_logging = True
+    try:
+        model, rows = _built(problem, history, recorded, findings)
+    except EngineError as reason:
+        if not isinstance(reason, NotYetError):
+            history.branches.stop_forking(history.branches.forks.intersection(recorded.sites))
+        raise
+    shared, row_data = tensors_of(recorded, rows)
+    if model.is_narrowed:
+        _check_range([*shared, *row_data])
+    if model.forward_mode:
         shared, row_data = shared + _tangents(shared), row_data + _tangents(row_data)
-    return Trace(model, shared, row_data, recorder.numbers, findings, recorder.asked_size, counters)
+    return Trace(model, rows, shared, row_data, recorder.numbers, findings, recorded, effects)
+
+
+def tensors_of(recorded: Recorded, rows: RowLayout) -> tuple[list[Tensor], list[Tensor]]:
+    """Those that all the rows share, and those that have a row each."""
+    if not any(rows.shared):
+        return recorded.recorder.shared, recorded.row_data
+    return rows.split_shared(recorded.recorder.shared)
 
 
 def _checked_recording(
-    problem: Problem, history: RecordingHistory, counters: Counters | None
+    problem: Problem, history: RecordingHistory, effects: SideEffects | None
 ) -> tuple[Recorded, Findings]:
     """One that is known to hold for this size of batch."""
-    batch = problem.y0.shape[0]
+    batch, habits = problem.y0.shape[0], history.habits
     for _ in range(_MOST_RECORDINGS):
-        recorded = history.record(problem, counters)
+        recorded = history.record(problem, effects)
         recorder = recorded.recorder
         if (findings := recorder.path[-1].known) is None:
-            findings = recorder.path[-1].known = Findings(Budget(recorder.calls(), recorder.shared))
+            if not habits.hide_calls:
+                habits.hide_calls = True
+                continue
+            budget = Budget(recorder.calls(), recorder.shared)
+            findings = recorder.path[-1].known = Findings(budget, recorder.saw_hidden_calls)
+        habits.hide_calls = findings.hides_calls
         if findings.refusal:
-            raise EngineError(findings.refusal)
+            raise TracingError(findings.refusal)
+        if problem.system.field.one_system:
+            return recorded, findings
         numbers = (recorder.numbers, recorder.other_numbers) if recorder.asked_size else None
         checked_with, refusal = findings.batch_sizes.get(batch, (False, ""))
         if checked_with == numbers:
             if refusal:
-                raise EngineError(refusal)
+                raise TracingError(refusal)
             return recorded, findings
         try:
-            findings.batch_axes = find_batch_axes(problem, recorder.calls())
-        except EngineError as reason:
+            findings.batch_axes = find_batch_axes(problem, recorder.calls(), findings.hides_calls)
+        except TracingError as reason:
             findings.batch_sizes[batch] = numbers, str(reason)
             raise
         findings.batch_sizes[batch] = numbers, ""
-    raise EngineError("its functions change between calls")
+    raise TracingError("its functions change between calls")
+
+
+def _built(
+    problem: Problem, history: RecordingHistory, recorded: Recorded, findings: Findings
+) -> Built:
+    recorder, is_auto, has_tangents = recorded.recorder, problem.settings.engine == "auto", None
+    if _torch.in_forward_mode():
+        tensors = *recorder.shared, *recorded.row_data
+        has_tangents = tuple(_torch.tangent_of(x) is not None for x in tensors)
+    found = findings.models.get(key := (has_tangents, is_auto))
+    findings.sightings += 1
+    if problem.system.field.one_system and findings.sightings <= 2:
+        # A system's recording has all its sizes and indices, which may be others at every solve.
+        kind = tuple(call.function for call in recorder.calls())
+        history.used_once[kind] += 1 if findings.sightings == 1 else -1
+        if findings.sightings == 1 and history.used_once[kind] > _MOST_USED_ONCE:
+            raise EngineError("its sizes or indices are others at each solve")
+    if isinstance(found, Built):
+        return found
+    most_work = findings.budget.after_a_solve(problem) if is_auto else math.inf
+    if found is None or (found[0].kind is TooLargeError and most_work > found[1]):
+        outcome = _build(problem, recorded, findings, most_work)
+        found = findings.models[key] = (
+            outcome if isinstance(outcome, Built) else (outcome, most_work)
+        )
+    if isinstance(found, Built):
+        return found
+    if (refusal := found[0]).kind is TooLargeError:
+        raise findings.budget.exceeded(most_work)
+    raise TracingError(refusal.reason, recorder.path[1 + refusal.call].line)
+
+
+def _build(
+    problem: Problem, recorded: Recorded, findings: Findings, most_work: float
+) -> Built | Refusal:
+    recorder, layout, events = recorded.recorder, problem.system.field.layout, problem.system.events
+    calls, one_system = recorder.calls(), problem.system.field.one_system
+
+    def attempt(rows: RowLayout) -> TracedModel | Refusal:
+        if findings.budget.least_work(rows.count) > most_work:
+            return Refusal("", TooLargeError, 0, 0)
+        shared, row_data = tensors_of(recorded, rows)
+        recording = Recording(
+            calls,
+            rows,
+            findings.batch_axes,
+            shared=_shapes(shared, 0),
+            row_data=_shapes(row_data, 1),
+            numbers=len(recorder.numbers),
+            state_sizes=tuple(size // (rows.count if one_system else 1) for size in layout.sizes),
+            quadrature_sizes=problem.quadrature_sizes,
+            directions=tuple(events.directions) if events else (),
+            dtype=problem.y0.dtype,
+            forward_mode=_torch.in_forward_mode(),
+            most_work=most_work,
+        )
+        return _replay(recording)
+
+    if not one_system:
+        rows = RowLayout(ROWS, (1,) * len(layout.shapes), (0,) * len(recorder.shared))
+        found = attempt(rows)
+        return found if isinstance(found, Refusal) else Built(found, rows)
+    layouts = list(layouts_of_state(layout.shapes))
+    # The first event of any row stops the whole system.
+    for count, state in layouts if events is None else layouts[-1:]:
+        guess = SharedRows(calls, [x.shape for x in recorder.shared], count)
+        while True:
+            found = attempt(rows := RowLayout(count, state, guess.outer_sizes))
+            if not isinstance(found, Refusal):
+                return Built(found, rows)
+            if found.kind is not MixesRowsError:
+                return found
+            most_work -= found.work
+            if not guess.blame(found.call):
+                break
+    assert isinstance(found, Refusal)
+    return found
+
+
+def _check_range(tensors: Sequence[Tensor]) -> None:
+    limits = torch.finfo(torch.float32)
+    for x in (x.detach().abs() for x in tensors if x.dtype == torch.float64):
+        if (((x > limits.max) & x.isfinite()) | ((x < limits.tiny) & (x > 0))).any():
+            raise TracingError("its functions use a float64 that the state's float32 cannot hold")
 
 
 def _tangents(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -129,12 +245,3 @@ def _shapes(tensors: Sequence[Tensor], first_axis: int) -> tuple[TensorShape, ..
             shapes[i] = shapes[i]._replace(tangent=len(shapes))
             shapes.append(TensorShape(shapes[i].shape, False))
     return tuple(shapes)
-
-
-@lru_cache(maxsize=256)
-def _build(recording: Recording) -> tuple[TracedModel | None, str]:
-    """The model, or the reason why there is none."""
-    try:
-        return replay(recording), ""
-    except UntraceableError as error:
-        return None, str(error)

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import torch
+
+from haltode import _dispatch
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -28,6 +32,13 @@ _NEW = _names("new_zeros new_ones new_empty new_full")
 _FOR_THE_BATCH = _NEW | _names(
     "zeros ones empty full arange expand broadcast_to repeat tile repeat_interleave"
 )
+# What one system may write its result into, whatever the size.
+_FRESH = _NEW | _names(
+    "zeros ones empty full zeros_like ones_like empty_like full_like eye clone tensor new_tensor"
+)
+_LAYERS = _names(
+    "linear bilinear conv1d conv2d conv3d layer_norm group_norm rms_norm batch_norm embedding"
+)
 _OPERATORS = _names("add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul")
 # These hand each number to an elementwise operator as it is, so it can be an input of the program.
 _ARITHMETIC = (_OPERATORS - {"matmul"}) | _names(
@@ -50,13 +61,21 @@ class Traits:
     may_vary: bool  # It is a layer that may draw a mask, or update its statistics.
     writes: bool  # into its first argument
     may_be_for_the_batch: bool  # It makes a tensor of a given size, with no sample in it yet.
+    is_fresh: bool  # Its result has memory of its own, and is often written into.
+    is_layer: bool  # Its arguments after the first are weights.
     value_arguments: slice  # Of the others it takes only the type and the device.
     input_numbers: tuple[type, ...]  # The Python numbers of these types can be inputs.
 
 
+def _draws(operator: Any) -> bool:
+    """Attention may draw a mask, and the replay refuses it if it does."""
+    return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in str(operator)
+
+
 @lru_cache(maxsize=4096)
 def traits_of(function: Any) -> Traits:
-    full_name = getattr(function, "__name__", "")
+    is_operator = _dispatch.is_aten(function)
+    full_name = getattr(function.overloadpacket if is_operator else function, "__name__", "")
     sets_attribute, is_special = full_name == "__set__", full_name.startswith("__")
     if full_name in ("__get__", "__set__"):
         full_name, is_special = getattr(function.__self__, "__name__", ""), False
@@ -66,19 +85,23 @@ def traits_of(function: Any) -> Traits:
         name, writes = name[1:], True
     package = getattr(function, "__module__", None) or "torch"
     is_foreign = package.partition(".")[0] != "torch" or package.startswith("torch._ops")
+    is_foreign &= not is_operator
+    is_random = name in _RANDOM or (is_operator and _draws(function))
     is_refused = name in _REFUSED or is_foreign or sets_attribute or full_name == "detach_"
     value_arguments = slice(1) if name in ("to", "type_as") else slice(None)
-    if name in _NEW or name == "new_tensor":
+    if (name in _NEW and not is_operator) or name == "new_tensor":
         value_arguments = slice(1, None)
     return Traits(
         name,
         is_question=name in _QUESTIONS,
         tells_size=name in _SIZES,
-        is_random=name in _RANDOM,
-        is_outside_the_graph=is_refused or name in _RANDOM or name == "requires_grad",
+        is_random=is_random,
+        is_outside_the_graph=is_refused or is_random or name == "requires_grad",
         may_vary="dropout" in name or name in ("rrelu", "batch_norm", "instance_norm"),
         writes=writes or sets_attribute,
         may_be_for_the_batch=name in _FOR_THE_BATCH,
+        is_fresh=name in _FRESH,
+        is_layer=name in _LAYERS,
         value_arguments=value_arguments,
         input_numbers=(float, int) if name in _ARITHMETIC else (float,) if name in _FILLING else (),
     )

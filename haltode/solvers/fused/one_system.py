@@ -1,0 +1,81 @@
+"""One system, as the stand-ins for torchdiffeq's functions have it, solved as its rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haltode import _torch
+from haltode.core.functions import StateLayout, UserFunction
+from haltode.core.problem import Problem, Span
+from haltode.errors import EngineError
+from haltode.solvers.fused.tracing.rows import RowLayout
+from haltode.solvers.fused.tracing.trace import Trace
+
+
+def as_rows(problem: Problem, trace: Trace) -> Problem:
+    """It has the traced model's rows. Its functions are not to be called."""
+    rows, system, settings = trace.rows, problem.system, problem.settings
+    if (count := rows.count) == 1:
+        return problem
+    field, sizes = system.field, system.field.layout.sizes
+    if isinstance(settings.atol, Tensor):
+        each = rows.split_state(settings.atol[None], sizes)
+        if (each != each[0]).any():
+            raise EngineError("its rows have an `atol` each")
+        settings = replace(settings, atol=each[0])
+
+    def for_each_row(x: Any) -> Any:
+        return x.expand(count, *x.shape[1:]) if isinstance(x, Tensor) else x
+
+    ends: Any = [x.repeat(count) if isinstance(x, Tensor) else x for x in problem.span.ends]
+    layout = StateLayout(tuple((size // count,) for size in sizes), field.layout.tree)
+    return replace(
+        problem,
+        system=replace(
+            system,
+            field=UserFunction(field.name, field.function, layout, one_system=True),
+            rows=torch.arange(count, device=problem.y0.device),
+            batch=count,
+        ),
+        y0=rows.split_state(problem.y0, sizes),
+        span=Span(tuple(ends), problem.span.shared, count, problem.span.device),
+        settings=settings,
+        jump_t=for_each_row(problem.jump_t),
+        t_eval=for_each_row(problem.t_eval),
+    )
+
+
+def joined(states: Tensor, problem: Problem, rows: RowLayout) -> Tensor:
+    """The system's states from its rows', which are (rows, times, state)."""
+    if rows.count == 1:
+        return states
+    return rows.join_state(states, problem.system.field.layout.sizes)
+
+
+def with_gradients_only_for(params: Sequence[Tensor], trace: Trace) -> Trace:
+    """Its tensors pass their gradient on to these, and to nothing else."""
+    listed, tensors = set(map(id, params)), [*trace.shared, *trace.row_data]
+    others = [x for x in tensors if x.requires_grad and id(x) not in listed]
+    if not others or not torch.is_grad_enabled():
+        return trace
+    cut = _OnlyThrough.apply(others, *(p for p in params if p.requires_grad))
+    new = dict(zip(map(id, others), cut, strict=True))
+    shared, row_data = ([new.get(id(x), x) for x in own] for own in (trace.shared, trace.row_data))
+    return trace._replace(shared=shared, row_data=row_data)
+
+
+class _OnlyThrough(torch.autograd.Function):
+    """(a list of tensors, *params) → those tensors, as functions of the params alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tensors: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.tensors, ctx.params = tensors, params
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        with _torch.hooks_suspended(ctx.params):
+            return None, *_torch.vjp(ctx.tensors, ctx.params, upstream, torch.is_grad_enabled())
