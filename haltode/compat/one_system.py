@@ -47,15 +47,18 @@ def _each(function: Function, *states: Any) -> Any:
     return tuple(function(*parts) for parts in zip(*states, strict=True))
 
 
+def _parts(state: Any) -> tuple[Any, ...]:
+    return state if isinstance(state, tuple) else (state,)
+
+
 def is_real(y0: Any) -> bool:
-    parts = y0 if isinstance(y0, tuple) else (y0,)
+    parts = _parts(y0)
     kinds = {part.dtype if isinstance(part, Tensor) and part.numel() else None for part in parts}
     return kinds in ({torch.float32}, {torch.float64})
 
 
 def is_complex(y0: Any) -> bool:
-    parts = y0 if isinstance(y0, tuple) else (y0,)
-    return all(isinstance(part, Tensor) and part.is_complex() for part in parts)
+    return all(isinstance(part, Tensor) and part.is_complex() for part in _parts(y0))
 
 
 def as_complex(state: Any) -> Any:
@@ -114,7 +117,7 @@ class OdeintCall:
             return "torchdiffeq runs the field under autocast"
         if _torch.in_forward_mode() or _torch.are_transforms_active() or _torch.is_being_traced():
             return "a transform of torch's is active"
-        if not _torch.tree_leaves(self.y0)[0].is_cpu or not self.t.is_cpu:
+        if not _parts(self.y0)[0].is_cpu or not self.t.is_cpu:
             return "the state is not on a CPU"
         if len(self.t) == 1:
             return "there is nothing to solve"
@@ -243,9 +246,8 @@ class OdeintCall:
 
 
 def _has_callbacks(func: Function) -> bool:
-    return not _CALLBACKS.isdisjoint(getattr(func, "__dict__", ())) or any(
-        not _CALLBACKS.isdisjoint(vars(kind)) for kind in type(func).__mro__
-    )
+    names = getattr(func, "__dict__", {}), *map(vars, type(func).__mro__)
+    return not all(own.keys().isdisjoint(_CALLBACKS) for own in names)
 
 
 def _is_positive(tolerance: Any) -> bool:

@@ -80,7 +80,10 @@ class _Leaves:
                 """TorchScript and `torch.func` make tensors that `own` does not get."""
                 with _torch.without_function_modes():
                     node = x.grad_fn
-                is_new = node is not None and first_node <= _torch.node_number(node) < _torch.next_node_number()
+                is_new = (
+                    node is not None
+                    and first_node <= _torch.node_number(node) < _torch.next_node_number()
+                )
                 return x if id(x) in own or is_new else self.of(x)
 
             try:

@@ -4,8 +4,10 @@ A scalar is an integer. One above zero is a node. Zero and below stand for the n
 samples share: −i is the i-th of a zero, the user's tensors, their Python numbers and the literals.
 """
 
+import gc
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +60,18 @@ class LookupTable(NamedTuple):
     offset: int
     stride: int
     length: int
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A build makes many tuples and no cycles. Searching those would take half of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graph:
@@ -197,10 +211,10 @@ class Graph:
         Args:
             of_value: Leave out what only their derivatives need.
         """
-        found, pending = set(), list(scalars)
+        found, pending, nodes = set(), list(scalars), self.nodes
         while pending:
             if (scalar := pending.pop()) not in found:
                 found.add(scalar)
-                operation, operands, _ = self.node(scalar)
+                operation, operands, _ = nodes[scalar if scalar > 0 else 0]
                 pending += operands[:1] if of_value and operation in TRANSPARENT else operands
         return found

@@ -5,6 +5,8 @@ that stay together, so code can be written before it is known where its blocks w
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from operator import sub
 from typing import Any, NamedTuple
 
 SPACE = 1 << 32
@@ -67,15 +69,19 @@ class Instruction(NamedTuple):
 def order_with_fewest_runs(rows: Sequence[tuple[int, ...]]) -> list[int]:
     """The rows' places as they are, or sorted from one of the columns on."""
 
-    def sorted_from(first: int) -> list[int]:
-        return sorted(range(len(rows)), key=lambda i: rows[i][first:] + rows[i][:first])
+    def sorted_from(first: int) -> tuple[int, ...]:
+        keys = [row[first:] + row[:first] for row in rows]
+        return tuple(sorted(range(len(rows)), key=keys.__getitem__))
 
-    def count_runs(order: list[int]) -> int:
-        return len(list(find_runs([rows[i] for i in order])))
+    def count_runs(order: tuple[int, ...]) -> int:
+        return len(_stretches([rows[i] for i in order]))
 
-    if count_runs(given := list(range(len(rows)))) <= 1:
-        return given
-    return min(reversed([given, *map(sorted_from, range(len(rows[0])))]), key=count_runs)
+    given = tuple(range(len(rows)))
+    if (fewest := count_runs(given)) <= 1:
+        return list(given)
+    others = dict.fromkeys(map(sorted_from, reversed(range(len(rows[0])))))
+    counts = {order: fewest if order == given else count_runs(order) for order in (*others, given)}
+    return list(min(counts, key=counts.__getitem__))
 
 
 def runs_of_copy(pairs: Sequence[tuple[int, int]]) -> list[tuple[Run, ...]]:
@@ -85,19 +91,22 @@ def runs_of_copy(pairs: Sequence[tuple[int, int]]) -> list[tuple[Run, ...]]:
 
 def find_runs(rows: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, tuple[Run, ...]]]:
     """Cut rows of numbers into stretches with constant steps: the first row, and each column."""
-    steps = [
-        tuple([b - a for a, b in zip(rows[i], rows[i + 1], strict=True)])
-        for i in range(len(rows) - 1)
-    ]
-    first = 0
+    for first, end, steps in _stretches(rows):
+        columns = zip(rows[first], steps, strict=True)
+        yield first, tuple([Run(start, end - first + 1, step) for start, step in columns])
+
+
+def _stretches(rows: Sequence[tuple[int, ...]]) -> list[tuple[int, int, tuple[int, ...]]]:
+    """Of each: its first row, its last, and its steps."""
+    steps = [tuple(map(sub, later, earlier)) for earlier, later in pairwise(rows)]
+    found, first, count = [], 0, len(steps)
     while first < len(rows):
         end = first
-        while end < len(steps) and steps[end] == steps[first]:
+        while end < count and steps[end] == steps[first]:
             end += 1
         # A run of two that is followed by a longer one has taken that one's first row.
-        if end == first + 1 and end + 1 < len(steps) and steps[end] == steps[end + 1]:
+        if end == first + 1 and end + 1 < count and steps[end] == steps[end + 1]:
             end = first
-        own = steps[first] if end > first else (1,) * len(rows[first])
-        columns = zip(rows[first], own, strict=True)
-        yield first, tuple([Run(start, end - first + 1, step) for start, step in columns])
+        found.append((first, end, steps[first] if end > first else (1,) * len(rows[first])))
         first = end + 1
+    return found

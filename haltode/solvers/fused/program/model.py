@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from haltode.solvers.fused.program.graph import Graph
+from haltode.solvers.fused.program.graph import Graph, without_garbage_collection
 
 
 class TensorShape(NamedTuple):
@@ -61,7 +61,7 @@ class TracedModel:
     def build_once(self, build: Any, *arguments: Any) -> Any:
         """`build(self, *arguments)`, which is kept for as long as the model is."""
         if (found := self.built.get(key := (build, arguments))) is None:
-            with self.lock:
+            with self.lock, without_garbage_collection():
                 if (found := self.built.get(key)) is None:
                     found = self.built[key] = build(self, *arguments)
         return found

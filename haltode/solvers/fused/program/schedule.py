@@ -85,11 +85,14 @@ class Schedule:
         return scalar
 
     def _without_transparent(self, scalars: set[int]) -> dict[int, Node]:
-        nodes = ((scalar, self._graph.node(scalar)) for scalar in sorted(scalars))
+        nodes = {scalar: self._graph.node(scalar) for scalar in sorted(scalars)}
+        transparent = {scalar for scalar, node in nodes.items() if node.operation in TRANSPARENT}
         return {
-            scalar: Node(node.operation, tuple(map(self._resolve, node.operands)), node.detail)
-            for scalar, node in nodes
-            if node.operation not in TRANSPARENT
+            scalar: node
+            if transparent.isdisjoint(node.operands)
+            else Node(node.operation, tuple(map(self._resolve, node.operands)), node.detail)
+            for scalar, node in nodes.items()
+            if scalar not in transparent
         }
 
     def _place_inputs(self) -> None:

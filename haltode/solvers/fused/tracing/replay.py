@@ -22,6 +22,7 @@ from haltode.solvers.fused.program.graph import (
     LookupTable,
     TooLargeError,
     UntraceableError,
+    without_garbage_collection,
 )
 from haltode.solvers.fused.program.model import EventColumn, TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes
@@ -78,6 +79,7 @@ class Refusal(NamedTuple):
     work: float  # that was spent until then
 
 
+@without_garbage_collection()
 def replay(recording: Recording) -> TracedModel | Refusal:
     state, calls = _Replay(recording), recording.calls
     # The stand-ins are on the CPU whatever the default, and the recording has given any warning.

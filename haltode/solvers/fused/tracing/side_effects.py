@@ -172,6 +172,22 @@ def _is_single_number(x: Tensor) -> bool:
     return not (x.is_complex() or x.is_meta or _torch.is_wrapped(x))
 
 
+def _add_module(module: nn.Module, depth: int, seen: set[int], stores: list[_Store]) -> list[Any]:
+    """Returns what else it refers to."""
+    # Its first call makes a lazy module another, for good. A scripted one is not in Python.
+    if isinstance(module, (nn.modules.lazy.LazyModuleMixin, torch.jit.ScriptModule)):
+        return []
+    attributes, (parameters, buffers) = vars(module), _torch.tensor_stores(module)
+    stores.append(_Store(attributes, module))
+    for child in (children := _torch.children_of(module)).values():
+        _find_stores(child, depth, seen, stores)
+    if type(module).__module__.startswith("torch.") and not buffers:
+        return []
+    stores += _Store(parameters), _Store(buffers), _Store(children)
+    own = [attributes[name] for name in attributes.keys() - _torch.MODULE_ATTRIBUTES]
+    return [*own, *buffers.values(), type(module).forward]
+
+
 def _find_stores(thing: Any, depth: int, seen: set[int], stores: list[_Store]) -> None:
     """Add those of a container, or of what a function or an object refers to."""
     if not depth or id(thing) in seen:
@@ -183,22 +199,7 @@ def _find_stores(thing: Any, depth: int, seen: set[int], stores: list[_Store]) -
         if type(thing) is Tensor and _is_single_number(thing):
             stores.append(_SingleNumber(thing))
     elif isinstance(thing, nn.Module):
-        # Its first call makes a lazy module another, for good. A scripted one is not in Python.
-        if not isinstance(thing, (nn.modules.lazy.LazyModuleMixin, torch.jit.ScriptModule)):
-            attributes, (parameters, buffers) = vars(thing), _torch.tensor_stores(thing)
-            children = _torch.children_of(thing)
-            stores += (
-                _Store(attributes, thing),
-                _Store(parameters),
-                _Store(buffers),
-                _Store(children),
-            )
-            others = [attributes[name] for name in attributes.keys() - _torch.MODULE_ATTRIBUTES]
-            others += buffers.values()
-            if not type(thing).__module__.startswith("torch."):
-                others.append(type(thing).forward)
-            for child in children.values():
-                _find_stores(child, depth, seen, stores)
+        others = _add_module(thing, depth, seen, stores)
     elif isinstance(thing, list):
         own = [_List(thing, len(thing) if len(thing) <= _LARGEST_CONTAINER else 0)]
     elif isinstance(thing, dict):
