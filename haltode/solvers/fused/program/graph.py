@@ -70,6 +70,8 @@ class Graph:
         self.work, self._most_work = 0.0, most_work
         # What must be true for the function that is being built to give what torch does.
         self.requirements: set[int] = set()
+        # Where each of the user's tensors begins, and the last ends: shared ones, and each row's.
+        self.tensor_starts: tuple[Sequence[int], Sequence[int]] = (), ()
         self.literals: list[float] = []
         self.matrices: list[Matrix] = []
         self._known: dict[object, int] = {}

@@ -21,7 +21,7 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def check_type(dtype: torch.dtype, state_type: torch.dtype) -> None:
-    if dtype not in (state_type, torch.float32, torch.bool, *_INTEGERS):
+    if dtype.to_real() not in (state_type, torch.float32, torch.bool, *_INTEGERS):
         raise UntraceableError(f"computes in {dtype}, which is not the state's type")
 
 

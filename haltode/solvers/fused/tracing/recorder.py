@@ -12,6 +12,7 @@ inputs of the program, as Python numbers do. A tensor that may have been made fo
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -41,7 +42,6 @@ _ITERABLES = (*_SEQUENCES, range)
 _LITERALS = str, torch.dtype, torch.device, torch.memory_format, torch.layout
 _PLAIN_ENDS, _WHOLE_SLICE = {int, type(None)}, Container(slice, (None, None, None))
 _TRUTHS = Container(bool, (False,)), Container(bool, (True,))
-_FROM_DATA = ("tensor", "as_tensor", "new_tensor", "asarray", "new")
 
 
 def _count_with_two_lists() -> int:
@@ -212,8 +212,6 @@ class Recorder(TorchFunctionMode):
         return out if not writes else None if traits.name == "setitem" else args[0]
 
     def _run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        if traits.name in _FROM_DATA and any(isinstance(x, _SEQUENCES) for x in args):
-            raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
         if traits.name == "getitem" and any(
             x.dtype == torch.bool and self.has_sample(x) for x in tensors_in(args[1])
         ):
@@ -259,9 +257,8 @@ class Recorder(TorchFunctionMode):
         as_indices = int not in numbers
         encoded: list[Hashable] = []
         for x in args:
-            encoded.append(
-                traced.get(id(x)) or self._encode(x, numbers, as_indices and bool(encoded))
-            )
+            may_index = bool(encoded) or (traits.repeats and getattr(x, "dtype", 0) == torch.int64)
+            encoded.append(traced.get(id(x)) or self._encode(x, numbers, as_indices and may_index))
         named = []
         for name, x in kwargs.items():
             named.append((name, self._encode(x, numbers, as_indices)))
@@ -282,13 +279,13 @@ class Recorder(TorchFunctionMode):
     def _remember(self, key: tuple[Any, ...], out: Any) -> Memo:
         is_one = isinstance(out, Tensor)
         # Detached, no tensor refers to another, which `finish` relies on.
-        tensors = tuple(
-            x if id(x) in self._traced else x.detach() for x in ([out] if is_one else out)
-        )
+        tensors = tuple(x if id(x) in self._traced else x.detach() for x in tensors_in(out))
         for x in tensors:
             check_type(x.dtype, self._dtype)
         memo = Memo()
         memo.container = None if is_one else type(out)
+        if not is_one and len(tensors) < len(out):
+            memo.container = partial(_with_nones, type(out), [x is None for x in out])
         memo.new = [x for x in tensors if id(x) not in self._traced]
         for index, x in enumerate(memo.new, len(self._tensors)):
             self._traced[id(x)] = Reference("traced", index)
@@ -318,7 +315,9 @@ class Recorder(TorchFunctionMode):
         if isinstance(value, Tensor):
             if (reference := self._traced.get(id(value))) is not None:
                 return reference
-            if as_indices and not (value.dtype.is_floating_point or value.dtype.is_complex):
+            if value.is_complex():
+                return self._share_complex(value)
+            if as_indices and not value.is_floating_point():
                 return Indices(value.dtype, value.shape, value.cpu().clone().numpy().tobytes())
             return self._shared.get(id(value)) or self._share(value)
         if isinstance(value, _ITERABLES):
@@ -326,6 +325,8 @@ class Recorder(TorchFunctionMode):
             return Container(tuple if isinstance(value, tuple) else list, items)
         if isinstance(value, (float, int, Real)):
             return self._encode_number(value, numbers)
+        if isinstance(value, complex):
+            return Container(complex, (repr(complex(value)),))
         if isinstance(value, _LITERALS):
             return value
         raise UntraceableError(f"passes torch a {type(value).__name__}")
@@ -350,10 +351,17 @@ class Recorder(TorchFunctionMode):
         self.numbers.append(number)
         return Reference("number", len(self.numbers) - 1, is_whole)
 
+    def _share_complex(self, tensor: Tensor) -> Reference:
+        """Its real and imaginary parts are shared, and a recorded call joins them."""
+        with _torch.autograd_on():
+            parts = self._share(torch.stack([tensor.real, tensor.imag], -1))
+        key = torch.view_as_complex, (parts,), (), False
+        return self._traced[id(self._remembered(key, tensor.detach().clone))]
+
     def _share(self, tensor: Tensor) -> Reference:
         dtype = tensor.dtype
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or dtype.is_complex:
-            raise UntraceableError("uses a tensor that is not a plain, dense, real one")
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+            raise UntraceableError("uses a tensor that is not a plain, dense one")
         # NumPy may have this memory too, and may write to it unseen. Each use then gets a copy.
         is_lent = not tensor.untyped_storage().resizable()
         if is_lent:
@@ -389,8 +397,14 @@ class Recorder(TorchFunctionMode):
         return self._remembered(key, signal._sample, t, derivative)
 
 
+def _with_nones(container: type, is_none: list[bool], tensors: list[Tensor]) -> Any:
+    """Attention gives None in the place of its weights, unless they are asked for."""
+    remaining = iter(tensors)
+    return container([None if missing else next(remaining) for missing in is_none])
+
+
 def _checked(out: Any, traits: Traits) -> Any:
-    is_several = isinstance(out, _SEQUENCES) and all(isinstance(x, Tensor) for x in out)
+    is_several = isinstance(out, _SEQUENCES) and all(isinstance(x, Tensor | None) for x in out)
     if not (is_several or isinstance(out, Tensor)):
         raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
     return out

@@ -77,6 +77,7 @@ class _Replay:
         self.columns_at = _offsets(recording.row_data, 0)
         first_literal = self.shared_at[-1] + recording.numbers
         self.graph = Graph(first_literal, recording.most_work, ROWS)
+        self.graph.tensor_starts = self.shared_at, self.columns_at
         self.zero = Symbolic(self.graph, pack(ZERO, ANY_ROW))
         self.types = NumberTypes(recording.dtype)
         self.memory = Memory(self.graph, self.types)
@@ -189,7 +190,7 @@ class _Replay:
             return torch.from_numpy(np.frombuffer(x.values, dtype).reshape(x.shape).copy())
         if isinstance(x, Container):
             items = [self._decode(item) for item in x.items]
-            return x.kind(*items) if x.kind in (slice, bool, float) else x.kind(items)
+            return x.kind(*items) if x.kind in (slice, bool, float, complex) else x.kind(items)
         return x
 
     def _shared(self, reference: Reference) -> Tensor:

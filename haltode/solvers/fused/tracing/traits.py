@@ -50,6 +50,7 @@ class Traits:
     may_vary: bool  # It is a layer that may draw a mask, or update its statistics.
     writes: bool  # into its first argument
     may_be_for_the_batch: bool  # It makes a tensor of a given size, with no sample in it yet.
+    repeats: bool  # its first argument, as is done to indices for `gather` and `scatter`
     value_arguments: slice  # Of the others it takes only the type and the device.
     input_numbers: tuple[type, ...]  # The Python numbers of these types can be inputs.
 
@@ -79,6 +80,7 @@ def traits_of(function: Any) -> Traits:
         may_vary="dropout" in name or name in ("rrelu", "batch_norm", "instance_norm"),
         writes=writes or sets_attribute,
         may_be_for_the_batch=name in _FOR_THE_BATCH,
+        repeats=name in ("expand", "expand_as", "broadcast_to", "repeat", "tile"),
         value_arguments=value_arguments,
         input_numbers=(float, int) if name in _ARITHMETIC else (float,) if name in _FILLING else (),
     )
