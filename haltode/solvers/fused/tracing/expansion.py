@@ -4,19 +4,29 @@ The call really runs, on stand-ins. So it is torch that reads its keywords, prom
 makes its views, and breaks it up if it is made of others. Only the operators left need a rule.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from haltode import _dispatch, _torch
 from haltode.core.nested import map_tensors, shares_memory, tensors_in
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing import elementwise, products, reductions  # noqa: F401
+from haltode.solvers.fused.tracing import (  # noqa: F401
+    elementwise,
+    factorisations,
+    fourier,
+    ordering,
+    products,
+    resampling,
+)
+from haltode.solvers.fused.tracing.complex_numbers import in_parts, is_complex
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes, check_type, is_integer
+from haltode.solvers.fused.tracing.rearranging import stack
+from haltode.solvers.fused.tracing.rewritten import REWRITTEN, select_by_tensors
 from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind
 from haltode.solvers.fused.tracing.symbolic import Symbolic
 
@@ -27,7 +37,8 @@ _OTHER_VIEWS |= {"squeeze_", "unsqueeze_", "transpose_", "t_"}
 _NEW = {"zeros_like", "ones_like", "full_like", "empty_like"}
 _NEW |= {"new_zeros", "new_ones", "new_full", "new_empty"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
-_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+# An integer stand-in is zero, which torch refuses as a divisor and as the row of a pivot.
+_NO_ZEROS = {"div", "floor_divide", "remainder", "fmod", "linalg_lu_solve", "cholesky_inverse"}
 # A placeholder is a whole number that every type of 32 bits holds, and that no function means.
 _FIRST_PLACEHOLDER = 7_340_033
 _WORK_OF_A_CALL, _WORK_OF_A_COPY = 3, 0.0005  # as in `Graph.spend`
@@ -35,28 +46,6 @@ _WORK_OF_A_CALL, _WORK_OF_A_COPY = 3, 0.0005  # as in `Graph.spend`
 
 class NoRuleError(Exception):
     """A call expands to an operator that has no rule, and that torch does not decompose."""
-
-
-def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
-    if num_classes < 0:
-        raise UntraceableError("uses `one_hot` without `num_classes`")
-    return indices.new_zeros(*indices.shape, num_classes).scatter(-1, indices[..., None], 1)
-
-
-def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    def direction(x: Tensor) -> Tensor:
-        length = x.norm(dim=dim, keepdim=True)
-        return x / (length + (length.clamp(min=eps) - length).detach())
-
-    a, b = map(direction, torch.broadcast_tensors(x1, x2))
-    return (a * b).sum(dim)
-
-
-# torch's own read their arguments' values, or write behind autograd's back.
-_REWRITTEN: dict[object, Callable[..., Tensor]] = {
-    F.one_hot: _one_hot,
-    F.cosine_similarity: _cosine_similarity,
-}
 
 
 class Expansion(_dispatch.DispatchMode):
@@ -75,11 +64,23 @@ class Expansion(_dispatch.DispatchMode):
         """The tensors that the function returns."""
         self._passes_numbers_on = passes_numbers_on
         with self:
-            results = tensors_in(_REWRITTEN.get(function, function)(*args, **kwargs))
+            results = tensors_in(self._rewritten(function, args, kwargs))
         for result in results:  # From here on none is a constant.
             self._memory.elements(result)
         self._memory.placeholders.clear()
         return results
+
+    def _rewritten(self, function: Any, args: Any, kwargs: Any) -> Any:
+        def is_computed(item: Any) -> bool:
+            is_scalar = isinstance(item, Tensor) and not item.ndim and is_integer(item.dtype)
+            return is_scalar and not self._memory.is_constant(item)
+
+        if function is not Tensor.__getitem__ or not any(map(is_computed, tensors_in(args[1]))):
+            return REWRITTEN.get(function, function)(*args, **kwargs)
+        out = select_by_tensors(args[0], args[1], is_computed)
+        for tensor in (args[0], out):  # In torch the one is a view of the other.
+            self._memory.forbid_writes(tensor)
+        return out
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -102,23 +103,27 @@ class Expansion(_dispatch.DispatchMode):
             return out.zero_() if "empty" in name else out
         if name == "_local_scalar_dense":
             return self._as_number(args[0])
-        if name == "_linalg_check_errors":  # A singular system gives infinities.
-            return None
+        if name == "_linalg_check_errors":
+            return memory.read(args[0]).eq(0).require()
         if any(argument.is_out for argument in _dispatch.signature_of(operator).values()):
             raise UntraceableError(f"uses `{name}` with an `out`")
         if name in ("index", "index_put", "index_put_"):
             if (out := self._put_by_mask(name, *args)) is not None:
                 return out
             args = args[0], self._without_masks(args[1]), *args[2:]
-        if name.removesuffix("_") not in RULES:
-            return self._decomposed(operator, args, kwargs)
-        return self._by_rule(operator, name, args, kwargs)
+        has_complex = any(map(is_complex, _torch.tree_leaves((args, kwargs))))
+        has_complex = has_complex or name in ("complex", "polar")
+        if name.removesuffix("_") in RULES and (not has_complex or name.startswith("_fft")):
+            return self._by_rule(operator, name, args, kwargs)
+        if _dispatch.writes_in_place(operator):
+            return self._by_way_of_a_copy(operator, name, args, kwargs)
+        return (self._by_parts if has_complex else self._decomposed)(operator, args, kwargs)
 
     def _view(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         out = operator(*args, **kwargs)
         detaches = name == "detach" or not torch.is_grad_enabled()
         for view in tensors_in(out):
-            if view.dtype != args[0].dtype or view.is_neg() or not shares_memory(view, args[0]):
+            if view.dtype.to_real() != args[0].dtype.to_real() or not shares_memory(view, args[0]):
                 raise NoRuleError
             if detaches or self._memory.is_detached(args[0]):
                 self._memory.detach(view)
@@ -127,7 +132,7 @@ class Expansion(_dispatch.DispatchMode):
     def _as_number(self, tensor: Tensor) -> float:
         """A tensor that was passed in the place of a Python number, which has no gradient."""
         value = self._memory.read(tensor).reshape(())
-        if not (self._passes_numbers_on and value.is_shared):
+        if not self._passes_numbers_on:
             raise UntraceableError("passes a tensor where torch reads a number")
         return self.placeholder(value.detach(), not tensor.is_floating_point())
 
@@ -155,6 +160,29 @@ class Expansion(_dispatch.DispatchMode):
                 raise UntraceableError("selects by a mask that depends on the sample")
         return found
 
+    def _by_way_of_a_copy(self, operator: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+        """An operator that works in place, as the one that makes a new tensor."""
+        packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
+        overload = getattr(packet, operator.__name__.partition(".")[2], None)
+        if overload is None or not name.endswith("_"):
+            raise NoRuleError
+        self._memory.write(
+            args[0], self._memory.read(self.__torch_dispatch__(overload, (), args, kwargs))
+        )
+        return args[0]
+
+    def _by_parts(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        out = operator(*args, **kwargs)
+        with self:
+            parts = in_parts(operator, operator.overloadpacket.__name__, args, kwargs)
+            if parts is NotImplemented:
+                raise NoRuleError
+            dtype = out.dtype.to_real()
+            parts = [torch.as_tensor(part, dtype=dtype).expand(out.shape) for part in parts]
+        real, imag = map(self._memory.read, parts)
+        value = stack([real, imag]) if out.is_complex() else real
+        return self._memory.fill(out, value if torch.is_grad_enabled() else value.detach())
+
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch has many of its rarer operators written in terms of the others."""
         decomposition = _dispatch.decomposition_of(operator)
@@ -177,13 +205,18 @@ class Expansion(_dispatch.DispatchMode):
     def _by_rule(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         in_place, name = name.endswith("_"), name.removesuffix("_")
         out = args[0] if in_place else self._run(operator, name, args, kwargs)
-        dtypes = [result.dtype for result in tensors_in(out)]
+        dtypes = [result.dtype.to_real() for result in tensors_in(out)]
         check_type(dtypes[0], self._types.state_type)
         self._memory.graph.spend(_WORK_OF_A_CALL + tensors_in(out)[0].numel() * _WORK_OF_A_COPY)
         args, kwargs = _with_defaults(operator, args, kwargs)
         rule = RULES.get(f"{name}.{operator.__name__.partition('.')[2]}", RULES[name])
-        apply = self._elementwise if rule.kind is RuleKind.ELEMENTWISE else self._other
-        values = apply(rule, name, args, kwargs, dtypes[0])
+        if rule.kind is RuleKind.ELEMENTWISE:
+            values = self._elementwise(rule, name, args, kwargs, dtypes[0])
+        elif rule.kind is RuleKind.PROBING:
+            kernel = partial(_first_result, operator, dtypes[0], args[1:], kwargs)
+            values = self._other(rule, name, [args[0], kernel], {}, dtypes)
+        else:
+            values = self._other(rule, name, args, kwargs, dtypes)
         if not torch.is_grad_enabled():
             values = [value.detach() for value in values]
         if not in_place:
@@ -193,8 +226,10 @@ class Expansion(_dispatch.DispatchMode):
 
     def _run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """For the shapes, the strides and the types of the results."""
-        if name in _DIVISIONS:  # An integer stand-in is zero.
+        if name in _NO_ZEROS:
             args = [torch.ones_like(x) if isinstance(x, Tensor) else x for x in args]
+        if "check_errors" in kwargs:
+            kwargs = kwargs | {"check_errors": False}
         return operator(*args, **kwargs)
 
     def _filled(self, out: Any, values: Sequence[Symbolic | None]) -> Any:
@@ -236,13 +271,18 @@ class Expansion(_dispatch.DispatchMode):
         return [types.as_result(value, result)]
 
     def _other(
-        self, rule: Rule, name: str, args: list[Any], kwargs: dict[str, Any], result: torch.dtype
+        self,
+        rule: Rule,
+        name: str,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        results: list[torch.dtype],
     ) -> list[Symbolic]:
-        types, given = self._types, {x.dtype for x in tensors_in(args)}
+        types, given, result = self._types, {x.dtype for x in tensors_in(args)}, results[0]
         is_conversion = name in ("_to_copy", "copy")
         for dtype in () if is_conversion else given:
             check_type(dtype, types.state_type)
-        if rule.kind is RuleKind.OTHER and not result.is_floating_point:
+        if rule.kind in (RuleKind.OTHER, RuleKind.PROBING) and not result.is_floating_point:
             raise UntraceableError(f"uses `{name}` on integers")
         first_type = tensors_in(args)[0].dtype
         source = args[1].dtype if name == "copy" else first_type
@@ -259,7 +299,15 @@ class Expansion(_dispatch.DispatchMode):
         # What only moves numbers of its own type about changes none.
         if rule.kind is not RuleKind.SELECTING or not (is_conversion or given == {result}):
             first = types.as_result(first, result)
-        return [first, *others]
+        pairs = zip(others, results[1:], strict=False)
+        return [
+            first,
+            *(types.as_result(x, own) if own.is_floating_point else x for x, own in pairs),
+        ]
+
+
+def _first_result(operator: Any, dtype: torch.dtype, args: Any, kwargs: Any, x: Tensor) -> Tensor:
+    return tensors_in(operator(x.to(dtype), *args, **kwargs))[0]
 
 
 def _with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -1,18 +1,19 @@
 """Matrix products and their relatives. A product with shared weights becomes a "linear" node."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.rearranging import cat, pad, stack
+from haltode.solvers.fused.program.graph import Scalars, UntraceableError
+from haltode.solvers.fused.tracing.rearranging import cat, pad
 from haltode.solvers.fused.tracing.rules import rule
+from haltode.solvers.fused.tracing.scattering import combine_at
 from haltode.solvers.fused.tracing.symbolic import Symbolic, common_mark
 
 _MOST_WRITTEN_OUT = 40_000  # products of one sample's numbers, in one call
-_LARGEST_SYSTEM = 8
 
 
 @rule("mm bmm")
@@ -30,10 +31,16 @@ def matmul(a: Symbolic, b: Symbolic) -> Symbolic:
 
 def _times_shared(x: Symbolic, weights: Symbolic) -> Symbolic:
     """x weightsᵀ. Shared numbers have the marks of rows if they were repeated for the batch."""
-    if x.ndim > 2:
-        return stack([_times_shared(x[i], weights[i]) for i in range(x.shape[0])])
-    marks = common_mark(weights.marks, -1)
-    return x.times_matrix(weights).in_rows(marks)
+    marks = common_mark(weights.marks, -1)[..., None, :]
+    if x.ndim == 2:
+        return x.times_matrix(weights).in_rows(marks)
+    alike = defaultdict(list)  # A stack often has the same few matrices for every row.
+    for i, matrix in enumerate(weights.scalars):
+        alike[matrix.tobytes()].append(i)
+    elements = np.empty((*x.shape[:2], weights.shape[1]), np.int64)
+    for places in alike.values():
+        elements[places] = x[places].times_matrix(weights[places[0]]).elements
+    return x.like(elements).in_rows(marks)
 
 
 @rule("mv dot")
@@ -84,51 +91,35 @@ def convolve(
     groups: int,
 ) -> Symbolic:
     """For small ones, such as the stencil of a PDE: a linear layer on the patch at each place."""
-    if transposed:
-        raise UntraceableError("uses a transposed convolution")
     axes = weight.ndim - 2
-    stride, padding, dilation = (
-        np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation)
+    stride, padding, dilation, output_padding = (
+        np.broadcast_to(option, axes).tolist()
+        for option in (stride, padding, dilation, output_padding)
     )
     spans = [d * (size - 1) + 1 for d, size in zip(dilation, weight.shape[2:], strict=True)]
-    padded = pad(x, [side for side in reversed(padding) for _ in range(2)]).elements
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-axes, 0)))
-    every: Any = [slice(None, None, step) for step in (*stride, *dilation)]
-    picked = windows[..., *every]
-    patches = x.like(np.moveaxis(picked, -2 * axes - 1, -axes - 1).copy()).flatten(-axes - 1)
-    biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = zip(patches.chunk(groups, -1), weight.flatten(1).chunk(groups), biases, strict=True)
-    return cat([linear(*part) for part in parts], -1).movedim(-1, -axes - 1)
+
+    def patches_of(images: Scalars) -> Scalars:
+        """The axes are the batch, the place, the channel and the place within the patch."""
+        windows = np.lib.stride_tricks.sliding_window_view(images, spans, tuple(range(-axes, 0)))
+        every: Any = [slice(None, None, step) for step in (*stride, *dilation)]
+        return np.moveaxis(windows[..., *every], 1, axes + 1).copy()
+
+    if not transposed:
+        padded = pad(x, [side for side in reversed(padding) for _ in range(2)])
+        patches = x.like(patches_of(padded.elements)).flatten(-axes - 1)
+        return _grouped_linear(patches, weight.flatten(1).chunk(groups), bias).movedim(-1, 1)
+    # Each place gives a whole patch of the result, and the patches are added where they overlap.
+    matrices = [part.transpose(0, 1) for part in weight.flatten(1).chunk(groups)]
+    patches = _grouped_linear(x.movedim(1, -1), matrices, None)
+    sizes = (np.array(x.shape[2:]) - 1) * stride + spans + output_padding
+    start = x.lift(0) if bias is None else bias.reshape(-1, *[1] * axes)
+    out = start.expand(x.shape[0], weight.shape[1] * groups, *sizes.tolist())
+    places = patches_of(np.arange(out.elements.size).reshape(out.shape))
+    out = combine_at(out, places[:, *map(slice, x.shape[2:])], patches, "sum")
+    return pad(out, [-side for side in reversed(padding) for _ in range(2)])
 
 
-@rule("_linalg_solve_ex")
-def solve_system(a: Symbolic, b: Symbolic, left: bool = True, check_errors: bool = False) -> Any:
-    """For small systems, such as a mass matrix: Gauss–Jordan elimination with partial pivoting."""
-    size = a.shape[-1]
-    if not left:
-        raise UntraceableError("solves a linear system from the right")
-    if size > _LARGEST_SYSTEM:
-        raise UntraceableError(f"solves a linear system of more than {_LARGEST_SYSTEM} equations")
-    if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return _eliminate(a, b[..., None])[..., 0]
-    return _eliminate(a, b)
-
-
-def _eliminate(a: Symbolic, b: Symbolic) -> Symbolic:
-    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    rows = cat([x.expand(leading + x.shape[-2:]) for x in (a, b)], -1).unbind(-2)
-    for j in range(len(rows)):  # Each round takes the first column off every row.
-        for i in range(j + 1, len(rows)):
-            swap = rows[i][..., :1].abs() > rows[j][..., :1].abs()
-            rows[i], rows[j] = swap.choose(rows[j], rows[i]), swap.choose(rows[i], rows[j])
-        pivot = rows[j][..., 1:] / rows[j][..., :1]
-        rows = [
-            pivot if i == j else row[..., 1:] - row[..., :1] * pivot for i, row in enumerate(rows)
-        ]
-    return stack(rows, -2)
-
-
-@rule("linalg_inv_ex")
-def invert(a: Symbolic, check_errors: bool) -> Symbolic:
-    identity = a.lift(1).expand(a.shape[-1]).diag_embed()
-    return solve_system(a, identity.expand(a.shape))
+def _grouped_linear(x: Symbolic, matrices: Sequence[Symbolic], bias: Symbolic | None) -> Symbolic:
+    biases = [None] * len(matrices) if bias is None else bias.chunk(len(matrices))
+    parts = zip(x.chunk(len(matrices), -1), matrices, biases, strict=True)
+    return cat([linear(*part) for part in parts], -1)

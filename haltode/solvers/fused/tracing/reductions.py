@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from haltode.solvers.fused.program.graph import UntraceableError
-from haltode.solvers.fused.tracing.rearranging import SELECTING, cat, stack
+from haltode.solvers.fused.tracing.rearranging import SELECTING, cat, places_along, stack
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind, add_rule, rule
 from haltode.solvers.fused.tracing.symbolic import (
     EVERY_ROW,
@@ -21,7 +21,6 @@ from haltode.solvers.fused.tracing.symbolic import (
 )
 
 Axes = int | Sequence[int] | None
-_MOST_EDGES = 256  # A search compares with every one.
 
 
 def _axes(x: Symbolic, dim: Axes) -> list[int]:
@@ -47,7 +46,7 @@ def _in_pairs(combine: Callable[..., Sequence[Symbolic]], *parts: Symbolic) -> S
     return [x[..., 0] for x in parts]
 
 
-def _fold(operation: str, x: Symbolic) -> Symbolic:
+def fold(operation: str, x: Symbolic) -> Symbolic:
     return _in_pairs(lambda a, b: [a.apply(operation, a, b)], x)[0]
 
 
@@ -58,45 +57,47 @@ def _mean(x: Symbolic) -> Symbolic:
 
 
 def _truth(operation: str, mark: int, x: Symbolic) -> Symbolic:
-    fold, x = partial(_fold, operation), x.ne(0)
-    return x.across_rows(fold, mark) if x.has_rows_along_last_axis else fold(x)
+    reduce, x = partial(fold, operation), x.ne(0)
+    return x.across_rows(reduce, mark) if x.has_rows_along_last_axis else reduce(x)
 
 
-def _extreme(operation: str, x: Symbolic) -> Symbolic:
+def extreme(operation: str, x: Symbolic) -> Symbolic:
     """As in torch, entries that tie share the gradient equally."""
     if x.has_rows_along_last_axis:
         mark = GREATEST if operation == "maximum" else LEAST
-        return x.across_rows(partial(_fold, operation), mark)
-    value = _fold(operation, x.detach())
+        return x.across_rows(partial(fold, operation), mark)
+    return shared_among_ties(fold(operation, x.detach()), x)
+
+
+def shared_among_ties(value: Symbolic, x: Symbolic) -> Symbolic:
+    """`value`, which has no gradient, with the mean of those of the entries that equal it."""
     ties = x.eq(value[..., None])
     change = ties.choose(x.detach() - x, 0).sum_of_last_axis() / ties.sum_of_last_axis()
     return (value.abs() < math.inf).choose(value - change, value)
 
 
-def _first_extreme(operation: str, x: Symbolic, dim: int, keepdim: bool) -> Sequence[Symbolic]:
-    """The first greatest or least entry along an axis, and its index."""
+def first_extreme(operation: str, x: Symbolic, indices: Symbolic) -> Sequence[Symbolic]:
+    """The first greatest or least entry along the last axis, and its index."""
 
     def combine(a: Symbolic, i: Symbolic, b: Symbolic, j: Symbolic) -> list[Symbolic]:
         second = (a < b if operation == "maximum" else b < a) + (b.isnan() > a.isnan())
         return [second.choose(b, a), second.choose(j, i)]
 
-    x = x.movedim(dim, -1)
-    indices = stack([x.lift(i) for i in range(x.shape[-1])]).expand(x.shape)
-    return [part.unsqueeze(dim) if keepdim else part for part in _in_pairs(combine, x, indices)]
+    return _in_pairs(combine, x, indices.expand(x.shape))
 
 
 def _max_or_min(operation: str, x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
-        return _extreme(operation, x.flatten())
-    return _first_extreme(operation, x, dim, keepdim)
+        return extreme(operation, x.flatten())
+    return first_extreme(operation, x.movedim(dim, -1), places_along(x, dim))
 
 
 def _place_of_extreme(operation: str, x: Symbolic, dim: int | None, keepdim: bool) -> Symbolic:
-    return _first_extreme(operation, x.flatten() if dim is None else x, dim or 0, keepdim)[1]
+    return _max_or_min(operation, x.flatten() if dim is None else x, dim or 0)[1]
 
 
 def _log_sum_exp(x: Symbolic) -> Symbolic:
-    most = _fold("maximum", x.detach())
+    most = fold("maximum", x.detach())
     most = (most.abs() < math.inf).choose(most, 0)
     return (x - most[..., None]).exp().sum_of_last_axis().log() + most
 
@@ -110,13 +111,13 @@ total = _reduction(Symbolic.sum_of_last_axis)
 mean = _reduction(_mean)
 add_rule("sum", total, RuleKind.SUMMING)
 add_rule("mean", mean)
-add_rule("prod", _reduction(partial(_fold, "mul")))
-add_rule("all", _reduction(partial(_truth, "mul", EVERY_ROW)), SELECTING)
-add_rule("any", _reduction(partial(_truth, "maximum", SOME_ROW)), SELECTING)
+add_rule("prod", _reduction(partial(fold, "mul")))
+add_rule("all _is_all_true", _reduction(partial(_truth, "mul", EVERY_ROW)), SELECTING)
+add_rule("any _is_any_true", _reduction(partial(_truth, "maximum", SOME_ROW)), SELECTING)
 add_rule("logsumexp", _reduction(_log_sum_exp))
 for _name, _operation in (("max", "maximum"), ("min", "minimum")):
     add_rule(_name, partial(_max_or_min, _operation), SELECTING)
-    add_rule(f"a{_name}", _reduction(partial(_extreme, _operation)), SELECTING)
+    add_rule(f"a{_name}", _reduction(partial(extreme, _operation)), SELECTING)
     add_rule(f"arg{_name}", partial(_place_of_extreme, _operation), SELECTING)
 
 
@@ -129,6 +130,7 @@ def variance(x: Symbolic, dim: Axes, correction: float | None, keepdim: bool) ->
 
 
 add_rule("std", lambda *args, **kwargs: _square_root(variance(*args, **kwargs)))
+add_rule("trace", lambda x: x.like(x.elements.diagonal().copy()).sum_of_last_axis())
 
 
 @rule("linalg_vector_norm")
@@ -153,26 +155,8 @@ def distances(a: Symbolic, b: Symbolic, p: float = 2, compute_mode: Any = None) 
     return norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
 
 
-@rule("searchsorted", SELECTING)
-def search_sorted(
-    edges: Symbolic, x: Any, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
-) -> Symbolic:
-    if sorter is not None:
-        raise UntraceableError("uses `searchsorted` with a `sorter`")
-    if edges.shape[-1] > _MOST_EDGES:
-        raise UntraceableError(
-            f"searches more than {_MOST_EDGES} edges; an `Interpolant` has no limit"
-        )
-    x, edges = edges.lift(x)[..., None], edges if edges.ndim == 1 else edges[..., None, :]
-    later = edges > x if right or side == "right" else edges >= x  # None is later than NaN.
-    return edges.shape[-1] - later.sum_of_last_axis()
-
-
-add_rule("bucketize", lambda x, edges, **options: search_sorted(edges, x, **options), SELECTING)
-
-
 def _shifted(x: Symbolic, dim: int) -> Symbolic:
-    return x - _reduction(partial(_fold, "maximum"))(x.detach(), dim, True)
+    return x - _reduction(partial(fold, "maximum"))(x.detach(), dim, True)
 
 
 @rule("_softmax")
@@ -213,28 +197,36 @@ def _affine(x: Symbolic, weight: Any, bias: Any, trailing: int = 0) -> Symbolic:
     return x if bias is None else x + bias[index]
 
 
-def _standardised(x: Symbolic, axes: Axes, eps: float) -> Symbolic:
-    deviation = x - mean(x, axes, True)
-    return deviation * (mean(deviation * deviation, axes, True) + eps).rsqrt()
+def _standardised(x: Symbolic, axes: Axes, eps: float) -> tuple[Symbolic, Symbolic, Symbolic]:
+    """With the mean and the scale, which torch's backward operators take."""
+    centre = mean(x, axes, True)
+    deviation = x - centre
+    scale = (mean(deviation * deviation, axes, True) + eps).rsqrt()
+    return deviation * scale, centre, scale
 
 
 @rule("native_layer_norm")
-def layer_norm(x: Symbolic, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Symbolic:
-    return _affine(_standardised(x, range(-len(shape), 0), eps), weight, bias)
+def layer_norm(x: Symbolic, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    standardised, *statistics = _standardised(x, range(-len(shape), 0), eps)
+    return _affine(standardised, weight, bias), *statistics
 
 
 @rule("native_group_norm")
-def group_norm(x: Symbolic, weight: Any, bias: Any, *options: Any) -> Symbolic:
+def group_norm(x: Symbolic, weight: Any, bias: Any, *options: Any) -> Any:
     *_, count, eps = options
-    groups = _standardised(x.reshape(x.shape[0], count, -1), -1, eps)
-    return _affine(groups.reshape(x.shape), weight, bias, x.ndim - 2)
+    groups, *statistics = _standardised(x.reshape(x.shape[0], count, -1), -1, eps)
+    return _affine(groups.reshape(x.shape), weight, bias, x.ndim - 2), *statistics
 
 
 @rule("native_batch_norm")
-def batch_norm(x: Symbolic, weight: Any, bias: Any, *options: Any) -> Symbolic:
+def batch_norm(x: Symbolic, weight: Any, bias: Any, *options: Any) -> Any:
+    """Instance norm comes as this too, with a channel for each of every sample."""
     running_mean, running_var, training, _, eps = options
+    if training and running_mean is not None:
+        raise UntraceableError("updates the running statistics of batch norm or instance norm")
     if training:
-        raise UntraceableError("uses batch norm or instance norm in training mode")
+        standardised, *statistics = _standardised(x, [0, *range(2, x.ndim)], eps)
+        return _affine(standardised, weight, bias, x.ndim - 2), *statistics
     centred = _affine(x, None, -running_mean, x.ndim - 2)
     standardised = _affine(centred, (running_var + eps).rsqrt(), None, x.ndim - 2)
     return _affine(standardised, weight, bias, x.ndim - 2)

@@ -2,7 +2,7 @@
 
 A rule has the name and the arguments of its operator in `torch.ops.aten`, and serves `name_` too.
 One that is named `name.overload` comes first.
-`elementwise.py`, `rearranging.py`, `reductions.py` and `products.py` fill the table in.
+The modules that `expansion.py` imports for that purpose fill the table in.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,9 @@ class RuleKind(Enum):
     ELEMENTWISE = auto()  # The operands are first converted to the type that torch computes in.
     SELECTING = auto()  # Each result is one of the operands' numbers, a place or a truth value.
     SUMMING = auto()  # Each result is a sum of the first operand's numbers.
+    PROBING = (
+        auto()
+    )  # As OTHER. It gets the first operand, and torch's kernel as a function of that.
     OTHER = auto()  # It is for floating-point numbers only.
 
 

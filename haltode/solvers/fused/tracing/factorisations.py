@@ -1,0 +1,195 @@
+"""Factorisations of small matrices, such as a mass matrix or a covariance, written out.
+
+As LAPACK's do, they give an `info`: the first pivot that fails, counted from 1, or else 0.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from haltode.solvers.fused.program.graph import UntraceableError
+from haltode.solvers.fused.tracing.rearranging import cat, literals, places_along, stack
+from haltode.solvers.fused.tracing.reductions import first_extreme, fold
+from haltode.solvers.fused.tracing.rules import rule
+from haltode.solvers.fused.tracing.symbolic import Symbolic
+
+_LARGEST_SYSTEM = 16
+_LARGEST_BY_MINORS = 4
+
+
+def _size(a: Symbolic) -> int:
+    if a.shape[-1] > _LARGEST_SYSTEM or a.shape[-2] != a.shape[-1]:
+        raise UntraceableError(
+            f"factorises a matrix that is not square, or has more than {_LARGEST_SYSTEM} rows"
+        )
+    return a.shape[-1]
+
+
+def _transposed(a: Symbolic) -> Symbolic:
+    return a.transpose(-1, -2)
+
+
+def _diagonal(a: Symbolic) -> Symbolic:
+    return a.like(a.elements.diagonal(0, -2, -1).copy())
+
+
+def _identity(a: Symbolic) -> Symbolic:
+    return literals(a, np.eye(a.shape[-1]))
+
+
+def _info(fails: Symbolic, check_errors: bool) -> Symbolic:
+    info = fails.lift(0)
+    for i in reversed(range(fails.shape[-1])):
+        info = fails[..., i].choose(i + 1, info)
+    if check_errors:
+        info.eq(0).require()
+    return info
+
+
+@rule("linalg_cholesky_ex")
+def cholesky(a: Symbolic, upper: bool, check_errors: bool) -> tuple[Symbolic, Symbolic]:
+    size, a = _size(a), _transposed(a) if upper else a
+    # torch reads one triangle, but shares its gradient with the other.
+    change = (_transposed(a) - a) * 0.5
+    rest = a + (change - change.detach())
+    factor, pivots = np.zeros(a.shape, np.int64), []
+    for j in range(size):
+        column = rest[..., j:, j]
+        for k in range(j):
+            column = column - a.like(factor[..., j:, k]) * a.like(factor[..., j, k, None])
+        pivots.append(column[..., 0])
+        root = column[..., :1].sqrt()
+        factor[..., j:, j] = cat([root, column[..., 1:] / root], -1).elements
+    lower = a.like(factor)
+    return _transposed(lower) if upper else lower, _info(
+        (stack(pivots, -1) > 0).eq(0), check_errors
+    )
+
+
+@rule("linalg_solve_triangular")
+def solve_triangular(
+    a: Symbolic, b: Symbolic, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Symbolic:
+    if not left:
+        a, b = _transposed(a), _transposed(b)
+        return _transposed(solve_triangular(a, b, not upper, True, unitriangular))
+    if upper:
+        return solve_triangular(a.flip(-1, -2), b.flip(-2), False, True, unitriangular).flip(-2)
+    rows = []
+    for j in range(a.shape[-1]):  # Each round takes the first row off `b`.
+        row = b[..., :1, :] if unitriangular else b[..., :1, :] / a[..., j, j, None, None]
+        b = b[..., 1:, :] - a[..., j + 1 :, j, None] * row
+        rows.append(row.expand(*b.shape[:-2], 1, -1))
+    return cat(rows, -2)
+
+
+@rule("cholesky_solve")
+def cholesky_solve(b: Symbolic, factor: Symbolic, upper: bool) -> Symbolic:
+    lower = _transposed(factor) if upper else factor
+    return solve_triangular(_transposed(lower), solve_triangular(lower, b, False), True)
+
+
+@rule("cholesky_inverse")
+def cholesky_inverse(factor: Symbolic, upper: bool) -> Symbolic:
+    _diagonal(factor).ne(0).require()
+    return cholesky_solve(_identity(factor), factor, upper)
+
+
+def _exchanged(a: Symbolic, j: int, other: Symbolic) -> Symbolic:
+    """With the row j in the place of the row `other`, which is not before it, and the reverse."""
+    is_other = other[..., None, None].eq(places_along(a, -2)[j + 1 :, None])
+    row = a[..., j : j + 1, :]
+    later = is_other.choose(row, a[..., j + 1 :, :])
+    for i in range(later.shape[-2]):
+        row = is_other[..., i, None, :].choose(a[..., j + 1 + i, None, :], row)
+    return cat([x.expand(*later.shape[:-2], -1, -1) for x in (a[..., :j, :], row, later)], -2)
+
+
+@rule("linalg_lu_factor_ex")
+def lu_factor(a: Symbolic, pivot: bool = True, check_errors: bool = False) -> list[Symbolic]:
+    """By elimination with partial pivoting. The pivots' rows are counted from 1."""
+    size, rows = _size(a), []
+    a = a.clone()
+    for j in range(size):
+        _, best = first_extreme("maximum", a[..., j:, j].abs(), places_along(a)[j:])
+        rows.append(best + 1)
+        a = _exchanged(a, j, best)
+        divisor = a[..., j, j, None, None]
+        multipliers = a[..., j + 1 :, j, None] / divisor.choose(divisor, 1)
+        rest = a[..., j + 1 :, j + 1 :] - multipliers * a[..., j, None, j + 1 :]
+        a.elements[..., j + 1 :, j:] = cat([multipliers, rest], -1).elements
+    return [a, stack(rows, -1), _info(_diagonal(a).eq(0), check_errors)]
+
+
+@rule("linalg_lu_solve")
+def lu_solve(
+    factors: Symbolic, pivots: Symbolic, b: Symbolic, left: bool = True, adjoint: bool = False
+) -> Symbolic:
+    if not left:
+        return _transposed(lu_solve(factors, pivots, _transposed(b), True, not adjoint))
+    exchanges = [(j, pivots[..., j] - 1) for j in range(factors.shape[-1] - 1)]
+    if adjoint:
+        b = solve_triangular(_transposed(factors), b, False)
+        b = solve_triangular(_transposed(factors), b, True, unitriangular=True)
+    for j, other in reversed(exchanges) if adjoint else exchanges:
+        b = _exchanged(b, j, other)
+    if adjoint:
+        return b
+    return solve_triangular(factors, solve_triangular(factors, b, False, unitriangular=True), True)
+
+
+@rule("_linalg_solve_ex")
+def solve(a: Symbolic, b: Symbolic, left: bool, check_errors: bool) -> list[Symbolic]:
+    factors, pivots, info = lu_factor(a, check_errors=check_errors)
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    return [
+        lu_solve(factors, pivots, b[..., None] if is_vector else b, left),
+        factors,
+        pivots,
+        info,
+    ]
+
+
+@rule("linalg_inv_ex")
+def invert(a: Symbolic, check_errors: bool) -> list[Symbolic]:
+    factors, pivots, info = lu_factor(a, check_errors=check_errors)
+    return [lu_solve(factors, pivots, _identity(a)), info]
+
+
+def _parity(pivots: Symbolic) -> Symbolic:
+    return fold("mul", pivots.eq(places_along(pivots) + 1).choose(1, -1))
+
+
+def _by_minors(a: Symbolic) -> Symbolic:
+    """Laplace's expansion, whose derivatives hold at a singular matrix too."""
+
+    @cache
+    def minor(columns: tuple[int, ...]) -> Symbolic:
+        row = a[..., -len(columns), :]
+        if len(columns) == 1:
+            return row[..., columns[0]]
+        out = row[..., columns[0]] * minor(columns[1:])
+        for i in range(1, len(columns)):
+            term = row[..., columns[i]] * minor(columns[:i] + columns[i + 1 :])
+            out = out - term if i % 2 else out + term
+        return out
+
+    return minor(tuple(range(a.shape[-1])))
+
+
+@rule("_linalg_det")
+def determinant(a: Symbolic) -> list[Any]:
+    factors, pivots, _ = lu_factor(a)
+    if a.shape[-1] <= _LARGEST_BY_MINORS:
+        return [_by_minors(a), factors, pivots]
+    _diagonal(factors)[..., :-1].ne(0).require()  # Elimination has no derivative past a zero.
+    return [fold("mul", _diagonal(factors)) * _parity(pivots), factors, pivots]
+
+
+@rule("_linalg_slogdet")
+def log_determinant(a: Symbolic) -> list[Symbolic]:
+    factors, pivots, _ = lu_factor(a)
+    diagonal = _diagonal(factors)
+    sign = fold("mul", diagonal.sign()) * _parity(pivots)
+    return [sign, diagonal.abs().log().sum_of_last_axis(), factors, pivots]

@@ -1,0 +1,75 @@
+"""Functions whose own expansion reads their arguments' values, or writes behind autograd's back."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from haltode.solvers.fused.program.graph import UntraceableError
+
+
+def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        raise UntraceableError("uses `one_hot` without `num_classes`")
+    return indices.new_zeros(*indices.shape, num_classes).scatter(-1, indices[..., None], 1)
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def direction(x: Tensor) -> Tensor:
+        length = x.norm(dim=dim, keepdim=True)
+        return x / (length + (length.clamp(min=eps) - length).detach())
+
+    a, b = map(direction, torch.broadcast_tensors(x1, x2))
+    return (a * b).sum(dim)
+
+
+def _from_data(function: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.tensor([y[1], -y[0]])` is a stack that has no gradient."""
+    if not isinstance(data, list | tuple):
+        return function(data, *args, **kwargs)
+
+    def type_of(item: Any) -> torch.dtype:
+        if isinstance(item, list | tuple):
+            return reduce(torch.promote_types, map(type_of, item))
+        return torch.as_tensor(item).dtype
+
+    dtype = kwargs.get("dtype") or (args[0] if args else None) or type_of(data)
+
+    def stacked(item: Any) -> Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack(list(map(stacked, item)))
+        return torch.as_tensor(item, dtype=dtype).detach().reshape(())
+
+    return stacked(data)
+
+
+def _new_tensor(like: Tensor, data: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+    return _from_data(like.new_tensor, data, dtype=dtype or like.dtype, **kwargs)
+
+
+REWRITTEN: dict[object, Callable[..., Tensor]] = {
+    F.one_hot: _one_hot,
+    F.cosine_similarity: _cosine_similarity,
+    **{make: partial(_from_data, make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
+    Tensor.new_tensor: _new_tensor,
+}
+
+
+def select_by_tensors(x: Tensor, index: Any, is_computed: Callable[[Any], bool]) -> Tensor:
+    """`x[index]`, where torch would read the computed integers of the index into Python."""
+    items = list(index) if isinstance(index, tuple) else [index]
+
+    def axes_taken(item: Any) -> int:
+        if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
+            return item.ndim
+        return 0 if item is None or item is ... or isinstance(item, bool) else 1
+
+    while (place := next((i for i, item in enumerate(items) if is_computed(item)), -1)) >= 0:
+        axis = sum(map(axes_taken, items[:place]))
+        if any(item is ... for item in items[:place]):
+            axis = x.ndim - sum(map(axes_taken, items[place:]))
+        x = x[(*[slice(None)] * axis, items.pop(place)[None])].squeeze(axis)
+    return x[tuple(items)]
