@@ -205,6 +205,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softshrink": lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
     "hardshrink": lambda x, lambd=0.5: (x.abs() <= lambd).choose(0, x),
     "threshold": lambda x, threshold, value: (x <= threshold).choose(value, x),
+    # What `torch.func` makes of some. The kernel has shorter ways than torch's decompositions.
+    "tanh_backward": lambda g, y: g.through_tanh(y),
+    "sigmoid_backward": lambda g, y: g * (1 - y) * y,
+    "silu_backward": lambda g, x: g * x.silu_slope(x.sigmoid()),
 }
 if torch.__version__ >= "2.14":
     _FUNCTIONS |= {

@@ -26,7 +26,7 @@ from haltode.solvers.fused.tracing.complex_numbers import in_parts, is_complex
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes, check_type, is_integer
 from haltode.solvers.fused.tracing.rearranging import stack
-from haltode.solvers.fused.tracing.rewritten import REWRITTEN, select_by_tensors
+from haltode.solvers.fused.tracing.rewritten import DECOMPOSITIONS, REWRITTEN, select_by_tensors
 from haltode.solvers.fused.tracing.rules import RULES, Rule, RuleKind
 from haltode.solvers.fused.tracing.symbolic import Symbolic
 
@@ -37,8 +37,9 @@ _OTHER_VIEWS |= {"squeeze_", "unsqueeze_", "transpose_", "t_"}
 _NEW = {"zeros_like", "ones_like", "full_like", "empty_like"}
 _NEW |= {"new_zeros", "new_ones", "new_full", "new_empty"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
-# An integer stand-in is zero, which torch refuses as a divisor and as the row of a pivot.
-_NO_ZEROS = {"div", "floor_divide", "remainder", "fmod", "linalg_lu_solve", "cholesky_inverse"}
+# These refuse the zeros or the NaNs that stand-ins hold.
+_GIVEN_ONES = {"div", "floor_divide", "remainder", "fmod", "binary_cross_entropy"}
+_GIVEN_ONES |= {"linalg_lu_solve", "cholesky_inverse"}
 # A placeholder is a whole number that every type of 32 bits holds, and that no function means.
 _FIRST_PLACEHOLDER = 7_340_033
 _WORK_OF_A_CALL, _WORK_OF_A_COPY = 3, 0.0005  # as in `Graph.spend`
@@ -185,15 +186,15 @@ class Expansion(_dispatch.DispatchMode):
 
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch has many of its rarer operators written in terms of the others."""
-        decomposition = _dispatch.decomposition_of(operator)
-        if decomposition is None or _dispatch.writes_in_place(operator):
+        decomposition = DECOMPOSITIONS.get(operator) or _dispatch.decomposition_of(operator)
+        if decomposition is None:
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 raise UntraceableError("draws random numbers")
             raise NoRuleError
         with self:
             parts = _torch.tree_leaves(decomposition(*args, **kwargs))
         # They may be views, or have other strides than the operator's own results.
-        out = operator(*args, **kwargs)
+        out = self._run(operator, operator.overloadpacket.__name__, args, kwargs)
         values = [
             # In the place of a result that only torch's backward pass reads, there may be anything.
             None if part is None or part.numel() != own.numel() else self._memory.read(part)
@@ -226,7 +227,7 @@ class Expansion(_dispatch.DispatchMode):
 
     def _run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """For the shapes, the strides and the types of the results."""
-        if name in _NO_ZEROS:
+        if name in _GIVEN_ONES:
             args = [torch.ones_like(x) if isinstance(x, Tensor) else x for x in args]
         if "check_errors" in kwargs:
             kwargs = kwargs | {"check_errors": False}

@@ -10,7 +10,7 @@ import numpy as np
 
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.rearranging import cat, literals, places_along, stack
-from haltode.solvers.fused.tracing.reductions import first_extreme, fold
+from haltode.solvers.fused.tracing.reductions import first_extreme, fold, norm, total
 from haltode.solvers.fused.tracing.rules import rule
 from haltode.solvers.fused.tracing.symbolic import Symbolic
 
@@ -18,11 +18,15 @@ _LARGEST_SYSTEM = 16
 _LARGEST_BY_MINORS = 4
 
 
+def _check_size(size: int) -> None:
+    if size > _LARGEST_SYSTEM:
+        raise UntraceableError(f"factorises a matrix of more than {_LARGEST_SYSTEM} rows")
+
+
 def _size(a: Symbolic) -> int:
-    if a.shape[-1] > _LARGEST_SYSTEM or a.shape[-2] != a.shape[-1]:
-        raise UntraceableError(
-            f"factorises a matrix that is not square, or has more than {_LARGEST_SYSTEM} rows"
-        )
+    if a.shape[-2] != a.shape[-1]:
+        raise UntraceableError("factorises a matrix that is not square")
+    _check_size(a.shape[-1])
     return a.shape[-1]
 
 
@@ -137,6 +141,37 @@ def lu_solve(
     if adjoint:
         return b
     return solve_triangular(factors, solve_triangular(factors, b, False, unitriangular=True), True)
+
+
+@rule("linalg_lu")
+def lu(a: Symbolic, pivot: bool) -> list[Symbolic]:
+    (factors, pivots, _), order = lu_factor(a), _identity(a)
+    for j in range(a.shape[-1]):
+        order = _exchanged(order, j, pivots[..., j] - 1)
+    return [_transposed(order), factors.tril(-1) + _identity(a), factors.triu()]
+
+
+@rule("linalg_qr")
+def qr(a: Symbolic, mode: str) -> list[Symbolic]:
+    """By Householder's reflections, applied to the identity too, with LAPACK's signs."""
+    *leading, rows, columns = a.shape
+    _check_size(max(rows, columns))
+    rest = cat([a, literals(a, np.eye(rows)).expand(*leading, -1, -1)], -1)
+    done = []
+    for j in range(min(rows, columns)):  # Each round takes the first row off `rest`.
+        column = rest[..., j, None]
+        length = norm(column, 2, -2, True).copysign(column[..., :1, :])
+        length.ne(0).require()
+        head = column[..., :1, :] + length
+        normal = cat([head, column[..., 1:, :]], -2)
+        reflected = rest - normal * (total(normal * rest, -2, True) / head / length)
+        # LAPACK does not reflect a column that has only zeros below the diagonal.
+        below = total(column[..., 1:, :].ne(0), -2, True)
+        done.append(below.choose(reflected[..., :1, :], -reflected[..., :1, :]))
+        rest = reflected[..., 1:, :]
+    both = cat([*done, rest] if mode == "complete" else done, -2)
+    q = _transposed(both[..., columns:])
+    return [q.flatten()[:0] if mode == "r" else q, both[..., :columns].triu()]
 
 
 @rule("_linalg_solve_ex")

@@ -37,10 +37,9 @@ class Selection:
         return x.like(self._take(torch.from_numpy(x.elements), index).numpy())
 
     def index_of_each(self, x: Symbolic) -> Symbolic:
-        """The computed index, in the shape of the entries. torch raises if one is out of range."""
+        """The computed index, in the shape of the entries."""
         axis, count = self.axis % x.ndim, self.index.elements.size
-        (self.index >= 0).require()
-        (self.index < x.shape[axis]).require()
+        _require_within(self.index, x.shape[axis])
         # Taking from a tensor that holds the indices along the axis gives each entry its own.
         along_axis = self.index.reshape(-1, *[1] * (x.ndim - 1 - axis))
         indices = along_axis.expand(*x.shape[:axis], count, *x.shape[axis + 1 :])
@@ -54,18 +53,29 @@ class Selection:
         return range(x.shape[self.axis])
 
 
-def by_items(x: Symbolic, given: Sequence[Symbolic | None]) -> Selection:
-    """As `x[given]`."""
+def by_items(x: Symbolic, given: Sequence[Symbolic | None]) -> tuple[Symbolic, Selection]:
+    """As `x[given]`. Axes with computed indices are first flattened into one."""
     indices: list[Any] = [index if index is None else index.as_indices() for index in given]
     computed = [axis for axis, index in enumerate(indices) if isinstance(index, Symbolic)]
-    if len(computed) > 1:
-        raise UntraceableError("indexes along several axes by values that depend on the sample")
-    axis = computed[0] if computed else max(i for i, x in enumerate(given) if x is not None)
-    before, index, after = indices[:axis], given[axis], indices[axis + 1 :]
-    assert index is not None
-    if computed:
-        index = (index < 0).choose(index + x.shape[axis], index)
-    return Selection(lambda source, i: aten.index(source, [*before, i, *after]), axis, index)
+    first = computed[0] if computed else max(i for i, x in enumerate(given) if x is not None)
+    last = max(computed, default=first)
+    index: Any = given[first]
+    for axis in range(first, last + 1) if computed else ():
+        own, size = given[axis], x.shape[axis]
+        if own is None:
+            raise UntraceableError("has a slice between two indices that depend on the sample")
+        own = (own < 0).choose(own + size, own)
+        _require_within(own, size)
+        index = own if axis == first else index * size + own
+    before, after = indices[:first], indices[last + 1 :]
+    selection = Selection(lambda source, i: aten.index(source, [*before, i, *after]), first, index)
+    return x.flatten(first, last), selection
+
+
+def _require_within(index: Symbolic, size: int) -> None:
+    """torch raises for any other index."""
+    (index >= 0).require()
+    (index < size).require()
 
 
 def by_slices(dim: int, index: Symbolic) -> Selection:
@@ -90,16 +100,22 @@ def _read(x: Symbolic, selection: Selection) -> Symbolic:
     return result
 
 
-add_rule("index", lambda x, given: _read(x, by_items(x, given)), SELECTING)
+add_rule("index", lambda x, given: _read(*by_items(x, given)), SELECTING)
 add_rule("index_select", lambda x, dim, index: _read(x, by_slices(dim, index)), SELECTING)
 add_rule("gather", lambda x, dim, index, **_: _read(x, by_entries(dim, index)), SELECTING)
 
 
 @rule("embedding", SELECTING)
 def embedding(weight: Symbolic, index: Symbolic, padding: int, scaled: bool, sparse: bool) -> Any:
-    if padding >= 0 or scaled or sparse:
+    if scaled or sparse:
         raise UntraceableError("uses `embedding` with options")
-    return _read(weight, by_slices(0, index))
+    out = _read(weight, by_slices(0, index))
+    return out if padding < 0 else index.reshape(-1, 1).eq(padding).choose(out.detach(), out)
+
+
+@rule("take", SELECTING)
+def take(x: Symbolic, index: Symbolic) -> Symbolic:
+    return _read(*by_items(x.flatten(), [index]))
 
 
 # By the first scalar of a line: the table that has the line, and which element of each item it is.

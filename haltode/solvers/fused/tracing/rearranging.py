@@ -34,6 +34,7 @@ def on_elements(function: Callable[..., Any]) -> Callable[..., Any]:
 for _name in [
     *("cat", "stack", "flip", "roll", "rot90", "repeat", "tril", "triu", "diag_embed"),
     *("block_diag", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+    *("select_scatter", "slice_scatter", "diagonal_scatter"),
     *("select_backward", "slice_backward", "diagonal_backward"),
 ]:
     add_rule(_name, on_elements(getattr(aten, _name)), SELECTING)
@@ -42,7 +43,7 @@ add_rule("copy", lambda x, source, non_blocking=False: x.lift(source), SELECTING
 
 for _name in [
     *("reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim", "expand"),
-    *("clone", "chunk", "unbind", "narrow", "roll", "flip"),
+    *("clone", "chunk", "unbind", "narrow", "roll", "flip", "tril", "triu"),
 ]:
     Symbolic.methods[_name] = on_elements(getattr(Tensor, _name))
 Symbolic.methods["to"] = lambda x, like: x  # for `interpolate`

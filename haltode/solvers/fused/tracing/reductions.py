@@ -130,6 +130,18 @@ def variance(x: Symbolic, dim: Axes, correction: float | None, keepdim: bool) ->
 
 
 add_rule("std", lambda *args, **kwargs: _square_root(variance(*args, **kwargs)))
+
+
+@rule("var_mean")
+def variance_and_mean(x: Symbolic, dim: Axes, **options: Any) -> tuple[Symbolic, Symbolic]:
+    return variance(x, dim, **options), mean(x, dim)
+
+
+@rule("std_mean")
+def deviation_and_mean(x: Symbolic, dim: Axes, **options: Any) -> tuple[Symbolic, Symbolic]:
+    return _square_root(variance(x, dim, **options)), mean(x, dim)
+
+
 add_rule("trace", lambda x: x.like(x.elements.diagonal().copy()).sum_of_last_axis())
 
 
@@ -153,6 +165,12 @@ def norm(x: Symbolic, p: float = 2, dim: Axes = None, keepdim: bool = False) -> 
 @rule("_cdist_forward _euclidean_dist")
 def distances(a: Symbolic, b: Symbolic, p: float = 2, compute_mode: Any = None) -> Symbolic:
     return norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
+
+
+@rule("_pdist_forward")
+def distances_within(x: Symbolic, p: float) -> Symbolic:
+    first, second = np.triu_indices(x.shape[0], 1)
+    return norm(x[first] - x[second], p, -1)
 
 
 def _shifted(x: Symbolic, dim: int) -> Symbolic:
@@ -188,6 +206,9 @@ def _cumulative(operation: str, start: int, x: Symbolic, dim: int) -> Symbolic:
 
 add_rule("cumsum", partial(_cumulative, "add", 0), RuleKind.SUMMING)
 add_rule("cumprod", partial(_cumulative, "mul", 1))
+add_rule(
+    "logcumsumexp", lambda x, dim: stack([*accumulate(x.unbind(dim), x.methods["logaddexp"])], dim)
+)
 
 
 def _affine(x: Symbolic, weight: Any, bias: Any, trailing: int = 0) -> Symbolic:

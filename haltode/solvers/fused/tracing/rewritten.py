@@ -1,4 +1,8 @@
-"""Functions whose own expansion reads their arguments' values, or writes behind autograd's back."""
+"""Some of torch's functions and operators in terms of others, where torch's own way will not do.
+
+It may read its arguments' values, write behind autograd's back, or import SymPy, which takes longer
+than building most programs.
+"""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -9,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from haltode.solvers.fused.program.graph import UntraceableError
+from haltode.solvers.fused.tracing.rearranging import aten
 
 
 def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
@@ -55,6 +60,27 @@ REWRITTEN: dict[object, Callable[..., Tensor]] = {
     F.cosine_similarity: _cosine_similarity,
     **{make: partial(_from_data, make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
     Tensor.new_tensor: _new_tensor,
+}
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, *options: Any, attn_mask: Any = None, **named: Any
+) -> Any:
+    return aten._scaled_dot_product_attention_math(q, k, v, attn_mask, *options, **named)[:1]
+
+
+def _triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    options = {"upper": upper != transpose, "unitriangular": unitriangular}
+    x = torch.linalg.solve_triangular(a.mT if transpose else a, b, **options)
+    return x, a.expand(*x.shape[:-2], -1, -1)
+
+
+# These come before torch's decompositions.
+DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.triangular_solve.default: _triangular_solve,
 }
 
 

@@ -5,10 +5,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from haltode.solvers.fused.program.graph import Scalars, UntraceableError
 from haltode.solvers.fused.tracing.indexing import Selection, by_entries, by_items, by_slices
-from haltode.solvers.fused.tracing.rearranging import SELECTING, cat, groups_by_size, stack
+from haltode.solvers.fused.tracing.rearranging import (
+    SELECTING,
+    cat,
+    groups_by_size,
+    on_elements,
+    stack,
+)
 from haltode.solvers.fused.tracing.reductions import extreme, fold, mean, total
 from haltode.solvers.fused.tracing.rules import RuleKind, add_rule, rule
 from haltode.solvers.fused.tracing.symbolic import MixesRowsError, Symbolic
@@ -95,17 +102,24 @@ add_rule("scatter_add", partial(scatter, reduce="sum"), RuleKind.SUMMING)
 
 @rule("index_put", SELECTING)
 def put_items(x: Symbolic, given: Any, values: Symbolic, accumulate: bool = False) -> Symbolic:
-    return _write(x, by_items(x, given), values, "sum" if accumulate else None)
+    return _write(*by_items(x, given), values, "sum" if accumulate else None)
 
 
 @rule("index_copy index_fill", SELECTING)
 @rule("index_reduce")
 def put_slices(x: Symbolic, dim: int, index: Symbolic, *arguments: Any, **options: Any) -> Any:
     return _write(
-        x, by_items(x, [*[None] * (dim % x.ndim), index.reshape(-1)]), *arguments, **options
+        *by_items(x, [*[None] * (dim % x.ndim), index.reshape(-1)]), *arguments, **options
     )
 
 
 @rule("index_add", RuleKind.SUMMING)
 def index_add(x: Symbolic, dim: int, index: Symbolic, source: Symbolic, alpha: Any = 1) -> Symbolic:
     return _write(x, by_slices(dim, index), source if alpha == 1 else source * alpha, "sum")
+
+
+@rule("masked_scatter", SELECTING)
+def masked_scatter(x: Symbolic, mask: Symbolic, source: Symbolic) -> Symbolic:
+    if isinstance(fixed := mask.as_indices(), Symbolic):
+        raise UntraceableError("selects by a mask that depends on the sample")
+    return on_elements(torch.masked_scatter)(x, fixed.bool(), source)
