@@ -94,7 +94,7 @@ class Expansion(_dispatch.DispatchMode):
             raise NoRuleError
         if _dispatch.is_composite(operator):  # Within a decomposition, torch leaves those whole.
             with self:
-                return operator.decompose(*args, **kwargs)
+                return _dispatch.run_composite(operator, args, kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags and name not in RULES:
             return self._decomposed(operator, args, kwargs)
         if operator.is_view or name in _OTHER_VIEWS:
