@@ -119,6 +119,11 @@ def is_composite(operation: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
 
 
+def run_composite(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As torch itself does. `decompose` would prefer a version in Python, which imports SymPy."""
+    return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def decomposition_of(operation: Any) -> Callable[..., Any] | None:
     """The operation in terms of others, if torch has it so."""
     return import_module("torch._decomp").decomposition_table.get(operation)

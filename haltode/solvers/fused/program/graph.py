@@ -91,6 +91,8 @@ class Graph:
         self.requirements: set[int] = set()
         # Whether it computes both sides of a branch, of which the one not taken may have no value.
         self.has_forks = False
+        # Where each of the user's tensors begins, and the last ends: shared ones, and each row's.
+        self.tensor_starts: tuple[Sequence[int], Sequence[int]] = (), ()
         self.literals: list[float] = []
         self.matrices: list[Matrix] = []
         self._known: dict[object, int] = {}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from itertools import chain
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from haltode import _torch
+from haltode.core.nested import tensors_in
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.number_types import check_type
 from haltode.solvers.fused.tracing.record import (
@@ -35,6 +37,12 @@ def _most_references(lists: Iterable[list[Any]]) -> int:
 
 
 _HELD_BY_ONE_LIST = _most_references([[object()]])
+
+
+def _with_nones(container: type, is_none: list[bool], tensors: list[Tensor]) -> Any:
+    """Attention gives None in the place of its weights, unless they are asked for."""
+    remaining = iter(tensors)
+    return container([None if missing else next(remaining) for missing in is_none])
 
 
 class CallLog:
@@ -108,9 +116,8 @@ class CallLog:
         as_indices = int not in numbers
         encoded: list[Hashable] = []
         for x in args:
-            encoded.append(
-                traced.get(id(x)) or self._encode(x, numbers, as_indices and bool(encoded))
-            )
+            may_index = bool(encoded) or (traits.repeats and getattr(x, "dtype", 0) == torch.int64)
+            encoded.append(traced.get(id(x)) or self._encode(x, numbers, as_indices and may_index))
         named = []
         for name, x in kwargs.items():
             named.append((name, self._encode(x, numbers, as_indices)))
@@ -131,14 +138,14 @@ class CallLog:
     def _remember(self, key: tuple[Any, ...], out: Any) -> Memo:
         is_one = isinstance(out, Tensor)
         # Detached, no tensor refers to another, which `finish` relies on.
-        tensors = tuple(
-            x if id(x) in self._traced else x.detach() for x in ([out] if is_one else out)
-        )
+        tensors = tuple(x if id(x) in self._traced else x.detach() for x in tensors_in(out))
         for x in tensors:
             check_type(x.dtype, self._dtype)
         memo = Memo()
         memo.line = current_line()
         memo.container = None if is_one else type(out)
+        if not is_one and len(tensors) < len(out):
+            memo.container = partial(_with_nones, type(out), [x is None for x in out])
         memo.new = [x for x in tensors if id(x) not in self._traced]
         for index, x in enumerate(memo.new, len(self._tensors)):
             self._traced[id(x)] = Reference("traced", index)
@@ -168,7 +175,9 @@ class CallLog:
         if isinstance(value, Tensor):
             if (reference := self._traced.get(id(value))) is not None:
                 return reference
-            if as_indices and not (value.dtype.is_floating_point or value.dtype.is_complex):
+            if value.is_complex():
+                return self._share_complex(value)
+            if as_indices and not value.is_floating_point():
                 return Indices(value.dtype, value.shape, value.cpu().clone().numpy().tobytes())
             return self._shared.get(id(value)) or self._share(value)
         if isinstance(value, _ITERABLES):
@@ -176,6 +185,8 @@ class CallLog:
             return Container(tuple if isinstance(value, tuple) else list, items)
         if isinstance(value, (float, int, Real)):
             return self._encode_number(value, numbers)
+        if isinstance(value, complex):
+            return Container(complex, (repr(complex(value)),))
         if isinstance(value, _LITERALS):
             return value
         raise UntraceableError(f"passes torch a {type(value).__name__}")
@@ -200,10 +211,17 @@ class CallLog:
         self.numbers.append(number)
         return Reference("number", len(self.numbers) - 1, is_whole)
 
+    def _share_complex(self, tensor: Tensor) -> Reference:
+        """Its real and imaginary parts are shared, and a recorded call joins them."""
+        with _torch.autograd_on():
+            parts = self._share(torch.stack([tensor.real, tensor.imag], -1))
+        key = torch.view_as_complex, (parts,), (), False
+        return self._traced[id(self._remembered(key, tensor.detach().clone))]
+
     def _share(self, tensor: Tensor) -> Reference:
         dtype = tensor.dtype
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or dtype.is_complex:
-            raise UntraceableError("uses a tensor that is not a plain, dense, real one")
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+            raise UntraceableError("uses a tensor that is not a plain, dense one")
         # NumPy may have this memory too, and may write to it unseen. Each use then gets a copy.
         is_lent = not tensor.untyped_storage().resizable()
         if is_lent:

@@ -31,8 +31,6 @@ from haltode.solvers.fused.tracing.record import ROWS, Memo, Reference
 from haltode.solvers.fused.tracing.traits import Traits, traits_of
 from haltode.source import Line, current_line
 
-_FROM_DATA = ("tensor", "as_tensor", "new_tensor", "asarray", "new")
-
 
 class StopTracing(BaseException):
     """Stops a user's function at once. It is no `Exception`, so their `except` lets it pass."""
@@ -260,8 +258,6 @@ class Recorder(CallLog, TorchFunctionMode):
         return out if not writes else None if traits.name == "setitem" else args[0]
 
     def _run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        if traits.name in _FROM_DATA and any(isinstance(x, SEQUENCES) for x in args):
-            raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
         if traits.name == "getitem" and any(
             x.dtype == torch.bool and self.has_sample(x) for x in tensors_in(args[1])
         ):
@@ -366,7 +362,7 @@ def _is_any_float64(value: Any) -> bool:
 
 
 def _checked(out: Any, traits: Traits) -> Any:
-    is_several = isinstance(out, SEQUENCES) and all(isinstance(x, Tensor) for x in out)
+    is_several = isinstance(out, SEQUENCES) and all(isinstance(x, Tensor | None) for x in out)
     if not (is_several or isinstance(out, Tensor)):
         raise UntraceableError(f"reads a value into Python, by `{traits.name}`")
     return out

@@ -63,6 +63,7 @@ class Traits:
     may_be_for_the_batch: bool  # It makes a tensor of a given size, with no sample in it yet.
     is_fresh: bool  # Its result has memory of its own, and is often written into.
     is_layer: bool  # Its arguments after the first are weights.
+    repeats: bool  # its first argument, as is done to indices for `gather` and `scatter`
     value_arguments: slice  # Of the others it takes only the type and the device.
     input_numbers: tuple[type, ...]  # The Python numbers of these types can be inputs.
 
@@ -102,6 +103,7 @@ def traits_of(function: Any) -> Traits:
         may_be_for_the_batch=name in _FOR_THE_BATCH,
         is_fresh=name in _FRESH,
         is_layer=name in _LAYERS,
+        repeats=name in ("expand", "expand_as", "broadcast_to", "repeat", "tile"),
         value_arguments=value_arguments,
         input_numbers=(float, int) if name in _ARITHMETIC else (float,) if name in _FILLING else (),
     )
