@@ -36,7 +36,7 @@ class EngineError(HaltodeError, ValueError):
 
 
 class TracingError(EngineError):
-    """The fused engine cannot take something that a user's function does, at this `line` if known."""
+    """The fused engine cannot take what a user's function does, at this `line` if known."""
 
     def __init__(self, message: str, line: tuple[str, int] | None = None) -> None:
         super().__init__(message)

@@ -48,6 +48,8 @@ def odeint(
 ) -> Any:
     """`torchdiffeq.odeint`, which differentiates by backprop unless another `adjoint` is named."""
     call = OdeintCall(func, y0, t, rtol, atol, method, options, event_fn)
+    if adjoint is None and call.is_too_short:
+        return _hand_on(call, "odeint")
     chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backprop")
     return _solve(call, chosen, None, call.obstacle(), named=adjoint is not None, extra={})
 
@@ -70,7 +72,7 @@ def odeint_adjoint(
     adjoint_params: Iterable[Tensor] | None = None,
     adjoint: AdjointName | Adjoint | None = None,
 ) -> Any:
-    """`torchdiffeq.odeint_adjoint`, which uses the Gauss adjoint unless another `adjoint` is named."""
+    """`torchdiffeq.odeint_adjoint`, with the Gauss adjoint unless another is named."""
     if adjoint_params is None and not isinstance(func, nn.Module):
         raise ValueError(
             "`func` must be an nn.Module, or else its tensors must be listed in `adjoint_params`, "
@@ -188,18 +190,18 @@ def _fastest(
     """
     watching: AbstractContextManager[None] = nullcontext()
     reason = f"it has {obstacle}" if obstacle else call.why_not_by_default(adjoint)
-    if reason is None and not handing_on.is_paused(call.func):
+    if reason is None and not handing_on.is_paused(identity := handing_on.identity_of(call.func)):
         try:
             solution = call.solve(adjoint, params, only_fused=True)
         except (EngineError, UnsuitableLayerError) as error:
             line = getattr(error, "line", None)
             reason = f"{error} ({Line(*line)})" if line else str(error)
             if not isinstance(error, NotYetError):
-                handing_on.note_refusal(call.func)
+                handing_on.note_refusal(identity)
             if isinstance(error, GuardError) and error.may_teach:
                 watching = error.branches.learning()
         else:
-            handing_on.note_success(call.func)
+            handing_on.note_success(identity)
             return solution
     _logger.info("torchdiffeq solves this call: %s.", reason or "so it did the last ones")
     with watching:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.choices import FIXED_STEP_METHODS, MethodName
+from haltode.core.tableaus import TABLEAUS
 from haltode.frontend.arguments import build_problem, read_atol, read_state
 from haltode.frontend.solve import run_engine, solver_mode
 from haltode.options import Adjoint, Settings
@@ -36,6 +37,7 @@ _CALLBACKS = {
     for step in ("step", "accept_step", "reject_step")
     for of in ("", "_adjoint")
 }
+_FEWEST_EVALUATIONS = 32  # that are worth a trace, or half as many with their gradient
 # torchdiffeq's limits.
 _MOST_STEPS, _MOST_FIXED_STEPS_TO_AN_EVENT = 2**31 - 1, 20_000
 
@@ -111,6 +113,18 @@ class OdeintCall:
     def has_fixed_steps(self) -> bool:
         return _METHODS.get(self.method) in FIXED_STEP_METHODS
 
+    @property
+    def is_too_short(self) -> bool:
+        """Whether its few fixed steps would take torchdiffeq less time than a trace takes."""
+        if not self.has_fixed_steps or self.method_is_only_ours or not isinstance(self.t, Tensor):
+            return False
+        steps, dt = self.t.numel() - 1, (self.options or {}).get("step_size")
+        if dt and self.t.ndim == 1 and steps > 0 and not _torch.is_wrapped(self.t):
+            times = self.t.tolist()
+            steps = abs(times[-1] - times[0]) / float(dt)
+        least = _FEWEST_EVALUATIONS // (2 if torch.is_grad_enabled() else 1)
+        return steps * len(TABLEAUS[_METHODS[self.method]].c) < least
+
     def why_not_by_default(self, adjoint: Adjoint) -> str | None:
         """Why torchdiffeq is to run this call, though haltode's solver has no `obstacle`."""
         if _torch.is_any_autocast_enabled():
@@ -119,8 +133,8 @@ class OdeintCall:
             return "a transform of torch's is active"
         if not _parts(self.y0)[0].is_cpu or not self.t.is_cpu:
             return "the state is not on a CPU"
-        if len(self.t) == 1:
-            return "there is nothing to solve"
+        if len(self.t) == 1 or self.is_too_short:
+            return "it is too short to gain"
         if self.has_fixed_steps and self.t.requires_grad and torch.is_grad_enabled():
             return "the times of fixed steps require grad"
         if self.has_fixed_steps and self.event_fn is not None:

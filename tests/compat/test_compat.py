@@ -85,8 +85,9 @@ def test_fixed_steps_have_the_right_gradient(device, tensor, ours_only, adjoint,
     same_gradients(ys, (-k * t).exp(), k, rtol=1e-5)
 
 
+@pytest.mark.parametrize("adjoint", [None, "backsolve"])
 def test_the_adjoint_takes_tuples_branches_on_time_and_heeds_adjoint_params(
-    device, tensor, ours_only
+    device, tensor, adjoint
 ):
     a, b = tensor(0.5, True), tensor(2.0, True)
     ignored = b * 1
@@ -97,7 +98,9 @@ def test_the_adjoint_takes_tuples_branches_on_time_and_heeds_adjoint_params(
     y0, t = (tensor([[1.0, 2.0]], True), tensor(0.0)), tensor([0.0, 1.5])
     options = {"method": "dopri5", "options": {"jump_t": tensor([1.0]), "max_step": 0.5}}
     extras = {"adjoint_params": [a], "adjoint_options": {"norm": "seminorm"}, "adjoint_rtol": 1e-8}
-    x, z = haltode.odeint_adjoint(func, y0, t, atol=(1e-9, 1e-8), **options, **extras)
+    x, z = haltode.odeint_adjoint(
+        func, y0, t, atol=(1e-9, 1e-8), adjoint=adjoint, **options, **extras
+    )
     close(z, [0, 3])
     same_gradients(x[1], y0[0] * (a / 2).exp(), a, y0[0])
     (x.sum() + z.sum()).backward()
@@ -257,7 +260,7 @@ def test_the_plain_adjoint_gives_torchdiffeqs_very_numbers(how):
 
 
 @pytest.mark.parametrize("adjoint", [None, "gauss"])
-def test_a_complex_state_with_real_and_complex_parameters(device, tensor, ours_only, adjoint):
+def test_a_complex_state_with_real_and_complex_parameters(device, tensor, adjoint):
     w, t = tensor(1.0, True), tensor([0.0, 1.0])
     c, y0 = (
         torch.tensor([x], dtype=torch.complex128, device=device, requires_grad=True)

@@ -49,7 +49,7 @@ class Branches:
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        """Put this around a solve that really calls the functions. One that raises is not heeded."""
+        """Put this around a solve that really calls the functions. If it raises, nothing counts."""
         with _Answers() as answers:
             yield
         for site, seen in answers.seen.items():

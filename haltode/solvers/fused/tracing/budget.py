@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor
 
 from haltode.core.problem import Problem
 from haltode.errors import EngineError
+from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.tracing.record import ROWS, Call
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 from haltode.solvers.fused.tracing.symbolic import WORK_OF_A_WEIGHT
@@ -20,6 +22,12 @@ from haltode.solvers.fused.tracing.traits import traits_of
 
 # So much is built at once. Beyond the most, torch's own kernels hide the cost of calling them.
 WORK_AT_ONCE, MOST_WORK = 4_000, 32_000
+_WORK_AT_ONCE_FOR_A_SYSTEM = (
+    16_000  # Code for torchdiffeq has no `engine` by which to ask for more.
+)
+# With more products in a row's evaluation, torch's own kernels are as fast. torchdiffeq's adjoint
+# loses for longer, since it has every weight in its state.
+_MOST_PRODUCTS, _MOST_PRODUCTS_AGAINST_AN_ADJOINT = 380_000, 4_000_000
 # A short solve on batched with its gradient: for itself, for each call of torch that the functions
 # make, and in each row for each number that they compute and for each weight.
 _WORK_OF_A_SOLVE, _WORK_OF_A_CALL = 200, 4
@@ -45,16 +53,16 @@ class NotYetError(EngineError):
 class Budget:
     """That of one recording."""
 
-    def __init__(self, calls: Sequence[Call], shared: Sequence[Tensor]) -> None:
+    def __init__(self, calls: Sequence[Call], shared: Sequence[Tensor], one_system: bool) -> None:
         # These are of all the rows that were recorded.
         self._numbers = sum(call.results[0][1].numel() for call in calls if _is_elementwise(call))
         self._weights = sum(x.numel() for x in shared)
         self._of_a_solve = _WORK_OF_A_SOLVE + _WORK_OF_A_CALL * len(calls)
-        self._saved = float(WORK_AT_ONCE)
+        self._saved = float(_WORK_AT_ONCE_FOR_A_SYSTEM if one_system else WORK_AT_ONCE)
 
-    def least_work(self, rows: int) -> float:
-        """This much shows before the calls are expanded, so most large models are refused at once."""
-        return self._numbers / rows + WORK_OF_A_WEIGHT * self._weights
+    def least_work(self, rows: int, shared: Sequence[Tensor]) -> float:
+        """This shows before the calls are expanded, so most large models are refused at once."""
+        return self._numbers / rows + WORK_OF_A_WEIGHT * sum(x.numel() for x in shared)
 
     def after_a_solve(self, problem: Problem) -> float:
         """The work that is now allowed. It only doubles, so that few builds are given up."""
@@ -68,6 +76,21 @@ class Budget:
     def exceeded(self, most_work: float) -> EngineError:
         kind = NotYetError if most_work < MOST_WORK else EngineError
         return kind("its functions would take too long to build")
+
+
+def check_gain(problem: Problem, model: TracedModel) -> None:
+    """Raises `EngineError` if torchdiffeq would be as fast."""
+    has_adjoint = problem.settings.adjoint.name != "backprop" and torch.is_grad_enabled()
+    most = _MOST_PRODUCTS_AGAINST_AN_ADJOINT if has_adjoint else _MOST_PRODUCTS
+    if model.build_once(_products) > most:
+        raise EngineError("its time goes on large products, in which torch is as fast")
+
+
+def _products(model: TracedModel) -> int:
+    nodes = map(model.graph.node, model.graph.ancestors(model.functions[0]))
+    return sum(
+        model.graph.matrices[x.detail].weights.size for x in nodes if x.operation == "linear"
+    )
 
 
 def _is_elementwise(call: Call) -> bool:

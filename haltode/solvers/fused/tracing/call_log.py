@@ -72,7 +72,7 @@ class CallLog:
         self._remembered(("output", (reference, name, number), (), False), tuple)
 
     def is_any_tensor_kept(self) -> bool:
-        """By the functions, once they have returned. Its values may be those of an earlier solve."""
+        """By the functions, once they have returned. Its values may be an earlier solve's."""
         self._tensors.clear()
         return _most_references([memo.new for memo in self.path]) > _HELD_BY_ONE_LIST
 

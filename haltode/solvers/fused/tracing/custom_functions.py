@@ -49,7 +49,8 @@ def run_both_passes(
         out = function.forward(context, *args)
     if context.dirty_tensors:
         raise UntraceableError("has an autograd Function that changes its input")
-    outputs, cotangents, given = [], [], []
+    outputs, cotangents = [], []
+    given: list[Tensor | None] = []
     for x in out if isinstance(out, tuple) else (out,):
         if not isinstance(x, Tensor):
             given.append(None)

@@ -1,7 +1,7 @@
 """Functions that keep a tensor for logging, as with `self.last = y.detach()`.
 
-The kernel does not call them, so after a solve they are called once more, at the stop. That is right
-if each call replaces what they have kept, and none reads it.
+The kernel does not call them, so after a solve they are called once more, at the stop. That is
+right if each call replaces what they have kept, and none reads it.
 """
 
 import torch

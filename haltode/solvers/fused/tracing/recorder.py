@@ -44,8 +44,8 @@ class RecordAgain(BaseException):
 class Habits:
     """What some functions have been seen to do, which would cost others time to look out for."""
 
-    # They have calls that no `TorchFunctionMode` sees as they are: an autograd Function, TorchScript,
-    # or a transform of `torch.func`. Each recording that is new has been looked at for those.
+    # They have calls that no `TorchFunctionMode` sees as they are: an autograd Function,
+    # TorchScript, or a transform of `torch.func`. Every new recording is searched for those.
     hide_calls: bool = True
     write_into_new_tensors: bool = False
 
@@ -146,6 +146,8 @@ class Recorder(CallLog, TorchFunctionMode):
         if self._is_handling or self.reason is not None:
             return operator(*args, **kwargs)
         traits = traits_of(operator)
+        if traits.is_question or str(kwargs.get("device")) == "meta":  # That has only a shape.
+            return operator(*args, **kwargs)
         if not self._any_traced((args, tuple(kwargs.values()))):
             if traits.is_random:
                 self.refuse(f"draws random numbers, by `{traits.name}`", current_line())
@@ -154,15 +156,14 @@ class Recorder(CallLog, TorchFunctionMode):
         if (view := _dispatch.out_of_place_view(operator)) and any(
             x is args[0] for x in self._aliases
         ):
-            self._traced[id(args[0])] = self._encode(
-                self._handle(view, traits_of(view), args, kwargs)
-            )
+            reshaped = self._handle(view, traits_of(view), args, kwargs)
+            self._traced[id(args[0])] = self._traced[id(reshaped)]
             return operator(*args, **kwargs)
         out = self._handle(operator, traits, args, kwargs)
         return out if traits.writes or self.reason is not None else map_tensors(self._alias, out)
 
     def _alias(self, x: Tensor) -> Tensor:
-        """Autograd is about to give an operator's result a graph, which the memo's must not have."""
+        """Autograd is about to give the result a graph, which the memo's tensor must not have."""
         if id(x) in self._real or id(x) not in self._traced:
             return x
         self._aliases.append(alias := x.detach())
@@ -301,7 +302,7 @@ class Recorder(CallLog, TorchFunctionMode):
         return out
 
     def _apply_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Of an autograd Function. Both its passes are recorded, and then how they belong together."""
+        """Of an autograd Function. Its two passes are recorded, and then what joins them."""
         with self:
             if not self._any_traced(args):
                 return _torch.apply_unseen(function, *args, **kwargs)

@@ -311,9 +311,7 @@ class _Replay:
     def _tables(self, times: Any, values: Any) -> tuple[LookupTable, LookupTable, tuple[int, ...]]:
         """An interpolant's two tables, and the shape of one value."""
         per_row = isinstance(times, int)
-        places = times, values
-        if not per_row:
-            places = tuple(self.rows.shared[: x.number].count(0) for x in places)
+        places = [x if per_row else self.rows.shared[: x.number].count(0) for x in (times, values)]
         tensors = self.recording.row_data if per_row else self.recording.shared
         offsets = self.columns_at if per_row else self.shared_at
         length, *item = tensors[places[1]].shape

@@ -6,9 +6,9 @@ shows whether it was right. A system with no such axis is a single row.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ from haltode.solvers.fused.tracing.traits import traits_of
 Shape = tuple[int, ...]
 
 
-class RowLayout(NamedTuple):
+@dataclass(frozen=True)
+class RowLayout:
     """A tensor with rows is seen as (outer, `count`, inner), and is described by its outer size."""
 
     count: int
@@ -35,7 +36,7 @@ class RowLayout(NamedTuple):
         return x.reshape(self.count, -1)
 
     def split_state(self, y: Tensor, sizes: Sequence[int]) -> Tensor:
-        """From the flat state of the system, whose tensors have these sizes, to that of the rows."""
+        """From the system's flat state, whose tensors have these sizes, to that of the rows."""
         if len(sizes) == 1:
             return self.split(y, self.state[0])
         return torch.cat(list(map(self.split, y.split(list(sizes), -1), self.state)), 1)

@@ -1,7 +1,6 @@
 """Running all of a problem's functions under the recorder."""
 
 import threading
-from collections import Counter
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,8 +36,6 @@ class RecordingHistory:
     def __init__(self) -> None:
         self.may_have_side_effects = True
         self.habits, self.branches = Habits(), Branches()
-        # How many programs have served only one solve, by the functions of torch that they call.
-        self.used_once: Counter[object] = Counter()
         self.forget()
 
     def forget(self) -> None:
@@ -48,24 +45,24 @@ class RecordingHistory:
     def record(self, problem: Problem, effects: SideEffects | None = None) -> Recorded:
         """Raises `TracingError`, with the reason, if the functions cannot be recorded."""
         try:
-            recorded = self._record(problem, effects, may_draw=effects is not None)
+            recorded = self._record(problem, effects)
+            if recorded.recorder.has_drawn:
+                recorded = self._record(problem, effects)
         except RecordAgain:
             if effects is not None:
                 effects.undo()
             return self.record(problem, effects)
-        return (
-            self._record(problem, effects, may_draw=False)
-            if recorded.recorder.has_drawn
-            else recorded
-        )
+        if recorded.recorder.has_drawn:
+            raise TracingError("its functions draw random numbers at every call")
+        return recorded
 
-    def _record(self, problem: Problem, effects: SideEffects | None, may_draw: bool) -> Recorded:
+    def _record(self, problem: Problem, effects: SideEffects | None) -> Recorded:
         # The memo is taken out while in use. After a refusal its tensors may be changed or kept.
         memo, traced, numbers, count = self._memo, self._traced, self._numbers, len(self._traced)
         self.forget()
         one_system = problem.system.field.one_system
         recorder = Recorder(memo, traced, problem.y0.dtype, self.habits, one_system)
-        if one_system and may_draw and effects is not None:
+        if one_system and effects is not None:
             recorder.before_a_draw = effects.before_a_draw
         session = _Session(problem, recorder, self, effects)
         try:
@@ -97,7 +94,7 @@ def history_of(problem: Problem) -> RecordingHistory:
     # Only what is in the recording itself makes a program. The field's identity is here so that a
     # tensor which it keeps has values from its own past, and not another's.
     kind = (
-        (y0.dtype, y0.device, torch.get_default_dtype(), _identity(system.field.function)),
+        (y0.dtype, y0.device, torch.get_default_dtype(), identity_of(problem)),
         (system.field.layout.shapes, problem.quadrature_sizes, system.field.one_system),
         tuple(system.events.directions) if system.events else (),
         *[(x.shape[1:], x.ndim, x.dtype, x.requires_grad) for x in system.data],
@@ -109,9 +106,9 @@ def history_of(problem: Problem) -> RecordingHistory:
     return history
 
 
-def _identity(function: Any) -> object:
+def identity_of(problem: Problem) -> object:
     """The same for every closure of one piece of code, and for a module however it is wrapped."""
-    function = innermost(function)
+    function = innermost(problem.system.field.function)
     is_module = isinstance(function, torch.nn.Module)
     return id(function) if is_module else getattr(function, "__code__", None)
 
@@ -187,8 +184,8 @@ class _Session:
         if layout.tree is None:
             return self.recorder.add_input(("y", 0), self._part, 0, layout.size, layout.shapes[0])
         parts, first = [], 0
-        for size, shape in zip(layout.sizes, layout.shapes, strict=True):
-            parts.append(self.recorder.add_input(("y", len(parts)), self._part, first, size, shape))
+        for number, (size, shape) in enumerate(zip(layout.sizes, layout.shapes, strict=True)):
+            parts.append(self.recorder.add_input(("y", number), self._part, first, size, shape))
             first += size
         return _torch.tree_unflatten(parts, layout.tree)
 

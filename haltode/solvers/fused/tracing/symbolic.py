@@ -27,8 +27,9 @@ _MARKS = (1 << _MARK_BITS) - 1
 ANY_ROW = 0
 GREATEST, LEAST, SOME_ROW, EVERY_ROW, SUM_OF_ROWS = range(_MARKS - 4, _MARKS + 1)
 MOST_ROWS = GREATEST - 1
+_MIXES_ROWS = "mixes the rows of the batch, or uses data of each sample that is not in `args`"
 # The mark of a result, by the operation and the marks of its operands.
-_ACROSS_ROWS = {
+_ACROSS_ROWS: dict[tuple[Any, ...], int] = {
     **{(less, GREATEST, ANY_ROW): EVERY_ROW for less in ("lt", "le")},
     **{(less, ANY_ROW, GREATEST): SOME_ROW for less in ("lt", "le")},
     **{(less, LEAST, ANY_ROW): SOME_ROW for less in ("lt", "le")},
@@ -48,10 +49,7 @@ _MANY_LINES = 500
 
 
 class MixesRowsError(UntraceableError):
-    def __init__(
-        self,
-        message: str = "mixes the rows of the batch, or uses data of each sample that is not in `args`",
-    ) -> None:
+    def __init__(self, message: str = _MIXES_ROWS) -> None:
         super().__init__(message)
 
 
@@ -212,6 +210,7 @@ class Symbolic(Arithmetic):
     def across_rows(self, reduce: Callable[["Symbolic"], "Symbolic"], mark: int) -> "Symbolic":
         """Reduce the last axis, which has all the rows, by reducing one row's part of it."""
         lines = self.elements.reshape(-1, self.shape[-1])
+        self.graph.spend(len(lines))
         parts = [self.like(pack(self.like(line).in_each_row(), ANY_ROW)) for line in lines]
         return self.like(pack([reduce(x).scalars for x in parts], mark).reshape(self.shape[:-1]))
 

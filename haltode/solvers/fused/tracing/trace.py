@@ -16,12 +16,17 @@ from haltode.errors import EngineError, TracingError
 from haltode.solvers.fused.program.graph import TooLargeError
 from haltode.solvers.fused.program.model import TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes, find_batch_axes
-from haltode.solvers.fused.tracing.budget import Budget, NotYetError
+from haltode.solvers.fused.tracing.budget import Budget, NotYetError, check_gain
 from haltode.solvers.fused.tracing.kept import check_kept_tensors
 from haltode.solvers.fused.tracing.record import ROWS
 from haltode.solvers.fused.tracing.replay import Recording, Refusal, replay
 from haltode.solvers.fused.tracing.rows import RowLayout, SharedRows, layouts_of_state
-from haltode.solvers.fused.tracing.session import Recorded, RecordingHistory, history_of
+from haltode.solvers.fused.tracing.session import (
+    Recorded,
+    RecordingHistory,
+    history_of,
+    identity_of,
+)
 from haltode.solvers.fused.tracing.side_effects import SideEffects
 from haltode.solvers.fused.tracing.symbolic import MixesRowsError
 
@@ -29,6 +34,8 @@ from haltode.solvers.fused.tracing.symbolic import MixesRowsError
 _MOST_RECORDINGS = 4
 _MOST_USED_ONCE = 8
 
+# How many programs have served only one solve, by the functions of torch that they call.
+_used_once: Counter[object] = Counter()
 _replay = lru_cache(maxsize=256)(replay)
 
 
@@ -94,7 +101,9 @@ def _trace(problem: Problem, history: RecordingHistory, effects: SideEffects | N
         check_kept_tensors(problem, history, recorder)
         findings.keeps_only_for_logging = True
     try:
-        model, rows = _built(problem, history, recorded, findings)
+        model, rows = _built(problem, recorded, findings)
+        if problem.only_fused:
+            check_gain(problem, model)
     except EngineError as reason:
         if not isinstance(reason, NotYetError):
             history.branches.stop_forking(history.branches.forks.intersection(recorded.sites))
@@ -126,7 +135,7 @@ def _checked_recording(
             if not habits.hide_calls:
                 habits.hide_calls = True
                 continue
-            budget = Budget(recorder.calls(), recorder.shared)
+            budget = Budget(recorder.calls(), recorder.shared, problem.system.field.one_system)
             findings = recorder.path[-1].known = Findings(budget, recorder.saw_hidden_calls)
         habits.hide_calls = findings.hides_calls
         if findings.refusal:
@@ -148,9 +157,7 @@ def _checked_recording(
     raise TracingError("its functions change between calls")
 
 
-def _built(
-    problem: Problem, history: RecordingHistory, recorded: Recorded, findings: Findings
-) -> Built:
+def _built(problem: Problem, recorded: Recorded, findings: Findings) -> Built:
     recorder, is_auto, has_tangents = recorded.recorder, problem.settings.engine == "auto", None
     if _torch.in_forward_mode():
         tensors = *recorder.shared, *recorded.row_data
@@ -159,9 +166,9 @@ def _built(
     findings.sightings += 1
     if problem.system.field.one_system and findings.sightings <= 2:
         # A system's recording has all its sizes and indices, which may be others at every solve.
-        kind = tuple(call.function for call in recorder.calls())
-        history.used_once[kind] += 1 if findings.sightings == 1 else -1
-        if findings.sightings == 1 and history.used_once[kind] > _MOST_USED_ONCE:
+        kind = identity_of(problem), *(call.function for call in recorder.calls())
+        _used_once[kind] += 1 if findings.sightings == 1 else -1
+        if findings.sightings == 1 and _used_once[kind] > _MOST_USED_ONCE:
             raise EngineError("its sizes or indices are others at each solve")
     if isinstance(found, Built):
         return found
@@ -185,9 +192,9 @@ def _build(
     calls, one_system = recorder.calls(), problem.system.field.one_system
 
     def attempt(rows: RowLayout) -> TracedModel | Refusal:
-        if findings.budget.least_work(rows.count) > most_work:
-            return Refusal("", TooLargeError, 0, 0)
         shared, row_data = tensors_of(recorded, rows)
+        if findings.budget.least_work(rows.count, shared) > most_work:
+            return Refusal("", TooLargeError, 0, 0)
         recording = Recording(
             calls,
             rows,

@@ -16,7 +16,7 @@ def _names(text: str) -> frozenset[str]:
 _SIZES = _names("shape size numel nelement len stride")
 _QUESTIONS = _SIZES | _names(
     "dim ndim ndimension dtype device layout is_cpu is_cuda is_mps is_sparse is_nested "
-    "is_floating_point is_complex is_contiguous"
+    "is_floating_point is_complex is_contiguous is_same_size _has_same_storage_numel"
 )
 _RANDOM = _names(
     "rand randn randint randperm rand_like randn_like randint_like normal uniform random bernoulli "

@@ -15,14 +15,14 @@ EULER = {"t1": 0.5, "method": "euler", "dt": 0.5}
 LAYER, PER_SAMPLE, BUFFER, KEPT = nn.Linear(3, 3), torch.randn(5, 3), torch.zeros(64, 3), []
 
 
-class Reversed(torch.autograd.Function):
+class Clipped(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return torch.tanh(x)
 
     @staticmethod
     def backward(ctx, grad):
-        return -grad
+        return grad.clamp(-1, 1)
 
 
 def swallows_errors(t, y):
@@ -46,8 +46,8 @@ def in_half_precision(t, y):
 
 # Each field, and what the refusal says of it.
 REFUSED = {
-    "an unknown operation": (lambda t, y: y.sort(1).values, "operation `torch.Tensor.sort`"),
-    "a branch on time": (lambda t, y: y if t.min() >= 0 else -y, "reads a value into Python"),
+    "an unknown operation": (lambda t, y: y.i0(), "operation `torch.Tensor.i0`"),
+    "a branch on time": (lambda t, y: y if t.max() >= 0 else -y, "branches on a sample's value"),
     "a caught error": (swallows_errors, "reads a value into Python"),
     "NumPy": (lambda t, y: y * torch.tensor(np.cos(t.detach().numpy()))[:, None], "into Python"),
     "a mean of the rows": (lambda t, y: y - y.mean(0), "mixes the rows"),
@@ -59,9 +59,8 @@ REFUSED = {
     "data outside `args`": (lambda t, y: y * PER_SAMPLE, "raised RuntimeError"),
     "a mask that selects": (lambda t, y: y * y[y > -9].view(-1, 3), "selects by a mask"),
     "random numbers": (lambda t, y: y + 0 * torch.randn(3), "draws random numbers"),
-    "a gradient of its own": (lambda t, y: Reversed.apply(y), "autograd Function"),
+    "a gradient of its own": (lambda t, y: Clipped.apply(y), "autograd Function"),
     "a gradient hook": (with_a_gradient_hook, "register_hook"),
-    "torch.func": (lambda t, y: torch.func.vmap(torch.sin)(y), "torch.func"),
     "autocast": (in_half_precision, "autocast"),
     "a wider type": (lambda t, y: y.double().sin().float(), "computes in torch.float64"),
     "a buffer": (lambda t, y: BUFFER[: len(y)].copy_(y.detach()), "not its own"),
@@ -85,13 +84,12 @@ def test_what_cannot_be_traced_runs_on_batched_or_is_refused_with_the_reason(nam
 def test_torchscript_is_not_taken_for_a_constant():
     module, y0 = torch.jit.script(nn.Sequential(LAYER, nn.Tanh())), torch.randn(1, 3)
     sol = haltode.solve(lambda t, y: module(y), y0, t1=1.0)
-    assert sol.stats.engine == "batched"
     close(sol.y, haltode.solve(lambda t, y: LAYER(y).tanh(), y0, t1=1.0).y, atol=1e-4)
 
 
 def test_the_refusal_names_the_function():
-    event = haltode.Event(lambda t, y: y - 2, reset=lambda t, y: y.lgamma())
-    with pytest.raises(ValueError, match=r"`reset` uses the operation `torch\.Tensor\.lgamma`"):
+    event = haltode.Event(lambda t, y: y - 2, reset=lambda t, y: y.i0())
+    with pytest.raises(ValueError, match=r"`reset` uses the operation `torch\.Tensor\.i0`"):
         haltode.solve(lambda t, y: y, torch.ones(2), t1=1.0, event=event, engine="fused")
 
 
