@@ -1,19 +1,15 @@
-"""The signatures, and the choice between haltode's solver and torchdiffeq's."""
+"""torchdiffeq's signatures."""
 
-import logging
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from haltode._torch import in_forward_mode, is_any_autocast_enabled, is_replica, never_compiled
+from haltode._torch import in_forward_mode, is_replica, never_compiled
 from haltode.choices import AdjointName
-from haltode.compat import handing_on
-from haltode.compat.knots import JUMPING_METHODS, adjoint_options_for, landing_on_knots
+from haltode.compat.choosing import hand_on, solve
 from haltode.compat.one_system import (
     Function,
     OdeintCall,
@@ -22,15 +18,7 @@ from haltode.compat.one_system import (
     is_real,
     with_moving_root,
 )
-from haltode.core.interpolant import listening
-from haltode.errors import EngineError, SolveError, UnsuitableLayerError
-from haltode.frontend.signals import SignalCalled, stop_at_signal
 from haltode.options import Adjoint
-from haltode.solvers.fused.tracing.branches import GuardError
-from haltode.solvers.fused.tracing.budget import NotYetError
-from haltode.source import Line
-
-_logger = logging.getLogger("haltode")
 
 
 @never_compiled
@@ -49,9 +37,9 @@ def odeint(
     """`torchdiffeq.odeint`, which differentiates by backprop unless another `adjoint` is named."""
     call = OdeintCall(func, y0, t, rtol, atol, method, options, event_fn)
     if adjoint is None and call.is_too_short:
-        return _hand_on(call, "odeint")
+        return hand_on(call, "odeint", {}, None)
     chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backprop")
-    return _solve(call, chosen, None, call.obstacle(), named=adjoint is not None, extra={})
+    return solve(call, chosen, None, call.obstacle(), named=adjoint is not None, extra={})
 
 
 @never_compiled
@@ -118,7 +106,7 @@ def odeint_adjoint(
         "adjoint_options": adjoint_options,
         "adjoint_params": params,
     }
-    return _solve(call, chosen, listed, obstacle, named=adjoint is not None, extra=extra)
+    return solve(call, chosen, listed, obstacle, named=adjoint is not None, extra=extra)
 
 
 @never_compiled
@@ -152,78 +140,3 @@ def odeint_event(
 
 def _as_adjoint(given: AdjointName | Adjoint | None, default: AdjointName) -> Adjoint:
     return given if isinstance(given, Adjoint) else Adjoint(default if given is None else given)
-
-
-def _solve(
-    call: OdeintCall,
-    adjoint: Adjoint,
-    params: tuple[Tensor, ...] | None,
-    obstacle: str | None,
-    named: bool,
-    extra: dict[str, Any],
-) -> Any:
-    name = "odeint" if adjoint.name == "backprop" else "odeint_adjoint"
-    extra = extra if name == "odeint_adjoint" else {}
-    if not (named or call.method_is_only_ours):
-        return _fastest(call, adjoint, params, obstacle, partial(_hand_on, call, name, **extra))
-    if obstacle is None:
-        return call.solve(adjoint, params)
-    if call.method_is_only_ours or adjoint.name in ("gauss", "quadrature"):
-        ours = f"method {call.method!r}" if call.method_is_only_ours else f"{adjoint.name} adjoint"
-        raise ValueError(
-            f"Only haltode has the {ours}, and only torchdiffeq takes {obstacle}. Do without one "
-            "of them."
-        )
-    return _hand_on(call, name, **extra)
-
-
-def _fastest(
-    call: OdeintCall,
-    adjoint: Adjoint,
-    params: tuple[Tensor, ...] | None,
-    obstacle: str | None,
-    hand_on: Callable[[], Any],
-) -> Any:
-    """On the fused engine if that gives torchdiffeq's answer sooner, and otherwise by torchdiffeq.
-
-    A solve that fails is torchdiffeq's too, since the code expects its exceptions and its NaNs.
-    """
-    watching: AbstractContextManager[None] = nullcontext()
-    reason = f"it has {obstacle}" if obstacle else call.why_not_by_default(adjoint)
-    if reason is None and not handing_on.is_paused(identity := handing_on.identity_of(call.func)):
-        try:
-            solution = call.solve(adjoint, params, only_fused=True)
-        except (EngineError, UnsuitableLayerError) as error:
-            line = getattr(error, "line", None)
-            reason = f"{error} ({Line(*line)})" if line else str(error)
-            if not isinstance(error, NotYetError):
-                handing_on.note_refusal(identity)
-            if isinstance(error, GuardError) and error.may_teach:
-                watching = error.branches.learning()
-        else:
-            handing_on.note_success(identity)
-            return solution
-    _logger.info("torchdiffeq solves this call: %s.", reason or "so it did the last ones")
-    with watching:
-        return hand_on()
-
-
-def _hand_on(call: OdeintCall, name: str, **extra: Any) -> Any:
-    # Imported here because it loads SciPy, which takes half a second.
-    import torchdiffeq
-
-    solver = getattr(torchdiffeq, name)
-    try:
-        with listening(stop_at_signal if call.method in JUMPING_METHODS else None):
-            return solver(**vars(call), **extra)
-    except SignalCalled as stop:
-        first_call = stop.call
-    # Only haltode's solver gives the times of a signal their gradient.
-    if name == "odeint" and call.obstacle() is None and not is_any_autocast_enabled():
-        with suppress(SolveError, UnsuitableLayerError):
-            return call.solve(Adjoint("backprop"), None)
-    landing = landing_on_knots(call, first_call)
-    if name == "odeint_adjoint":
-        extra["adjoint_options"] = adjoint_options_for(landing, extra)
-    with listening(None):
-        return solver(**vars(landing), **extra)

@@ -87,7 +87,7 @@ def test_fixed_steps_have_the_right_gradient(device, tensor, ours_only, adjoint,
 
 @pytest.mark.parametrize("adjoint", [None, "backsolve"])
 def test_the_adjoint_takes_tuples_branches_on_time_and_heeds_adjoint_params(
-    device, tensor, adjoint
+    device, tensor, ours_only, adjoint
 ):
     a, b = tensor(0.5, True), tensor(2.0, True)
     ignored = b * 1
@@ -260,7 +260,7 @@ def test_the_plain_adjoint_gives_torchdiffeqs_very_numbers(how):
 
 
 @pytest.mark.parametrize("adjoint", [None, "gauss"])
-def test_a_complex_state_with_real_and_complex_parameters(device, tensor, adjoint):
+def test_a_complex_state_with_real_and_complex_parameters(device, tensor, ours_only, adjoint):
     w, t = tensor(1.0, True), tensor([0.0, 1.0])
     c, y0 = (
         torch.tensor([x], dtype=torch.complex128, device=device, requires_grad=True)

@@ -11,7 +11,7 @@ from support.numerics import close, grads, relative_error, same_gradients
 from torch import nn
 
 import haltode
-from haltode.compat import handing_on
+from haltode.compat import pauses
 from haltode.solvers.fused import engine
 from haltode.solvers.fused.tracing import session, trace
 
@@ -21,7 +21,7 @@ TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 @pytest.fixture(autouse=True)
 def in_float64_with_no_past():
     session._histories.of.clear()
-    handing_on._pauses.clear()
+    pauses._pauses.clear()
     trace._used_once.clear()
     torch.set_default_dtype(torch.float64)
     yield

@@ -249,4 +249,5 @@ def _gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]
 ) -> list[Tensor]:
     found = zip(inputs, _torch.vjp(outputs, inputs, seeds), strict=True)
-    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in found]
+    gradients = (torch.zeros_like(x) if gradient is None else gradient for x, gradient in found)
+    return [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in gradients]

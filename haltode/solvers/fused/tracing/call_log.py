@@ -46,8 +46,10 @@ def _with_nones(container: type, is_none: list[bool], tensors: list[Tensor]) -> 
 
 
 class CallLog:
-    """Args:
-    memo, traced: The earlier recordings, and each of their tensors by its id.
+    """One recording.
+
+    Args:
+        memo, traced: The earlier recordings, and each of their tensors by its id.
     """
 
     def __init__(self, memo: Memo, traced: dict[int, Reference], dtype: torch.dtype) -> None:
