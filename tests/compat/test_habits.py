@@ -168,6 +168,15 @@ def test_second_derivatives(rows):
     assert relative_error(*found) < 1e-6
 
 
+@pytest.mark.parametrize("size", [0, 1e-10])
+def test_a_row_at_rest_has_the_gradient_that_the_others_steps_give_it(rows, size):
+    turn = torch.tensor([[0.0, 10.0], [-10.0, 0.0]])
+    y0 = torch.tensor([[1.0, 0.0], [size, 0.0]], requires_grad=True)
+    ys = haltode.odeint(lambda t, y: y @ turn, y0, torch.tensor([0.0, 2.0]))
+    close(grads(ys[1, 1, 0], y0)[0][1], torch.matrix_exp(2 * turn)[:, 0], 1e-5)
+    assert rows == [2]
+
+
 def test_an_event_stops_the_whole_system(rows):
     k, y0 = torch.tensor(0.7, requires_grad=True), torch.tensor([4.0, 2.0, 3.0])
     t, ys = haltode.odeint_event(

@@ -22,6 +22,7 @@ from haltode.solvers.engine import EngineResult
 from haltode.solvers.fused.native import NativeLibrary
 from haltode.solvers.fused.tracing.functions import Function, each_function
 from haltode.solvers.fused.tracing.record import ROWS
+from haltode.solvers.fused.tracing.recorder import Recorder
 from haltode.solvers.fused.tracing.rows import RowLayout
 from haltode.solvers.fused.tracing.session import history_of
 from haltode.solvers.fused.tracing.trace import Trace, tensors_of
@@ -103,7 +104,8 @@ def _compare(library: NativeLibrary, problem: Problem, trace: Trace, result: Eng
     history.habits.hide_calls = True
     recorded = history.record(problem)
     history.habits.hide_calls, recorder = trace.findings.hides_calls, recorded.recorder
-    if recorder.path[-1].known is not trace.findings:
+    is_same = recorder.path[-1].known is trace.findings
+    if not is_same or (problem.system.field.one_system and _has_changed(trace, recorder)):
         raise TracingError("its functions change between calls")
     with _torch.set_forward_mode_enabled(False):
         if trace.rows.count > 1 and problem.system.field.one_system:
@@ -126,6 +128,14 @@ def _compare(library: NativeLibrary, problem: Problem, trace: Trace, result: Eng
             inputs = torch.cat([y, items.repeat(2)[:, None].to(y), t[:, None]], 1)
             if difference := program.difference(number, function, inputs, leaves.all):
                 raise TracingError(f"`{name}` {difference}")
+
+
+def _has_changed(trace: Trace, now: Recorder) -> bool:
+    """Whether any number is another than before, as with a little noise from NumPy."""
+    before = trace.recorded.recorder
+    pairs = zip(before.shared, now.shared, strict=True)
+    is_equal = partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
+    return before.numbers != now.numbers or not all(is_equal(a, b) for a, b in pairs)
 
 
 def _points(problem: Problem, result: EngineResult) -> tuple[Rows, Tensor, Tensor]:

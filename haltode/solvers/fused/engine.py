@@ -19,7 +19,12 @@ from haltode.solvers.fused.comparison import check_when_due
 from haltode.solvers.fused.gpu import nvrtc
 from haltode.solvers.fused.gpu.first_use import device_problem
 from haltode.solvers.fused.in_torch import solve_in_torch
-from haltode.solvers.fused.one_system import as_rows, joined, with_gradients_only_for
+from haltode.solvers.fused.one_system import (
+    as_rows,
+    joined,
+    with_gradients_only_for,
+    with_steps_for_rows_at_rest,
+)
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
 from haltode.solvers.fused.threads import safe_threads
 from haltode.solvers.fused.tracing.branches import GuardError
@@ -64,6 +69,9 @@ def _solve_traced(
     given = with_gradients_only_for(problem.params, traced) if problem.only_params else traced
     engine = KernelEngine(as_rows(problem, traced) if one_system else problem, given)
     result = engine.solve()
+    if one_system and (limited := with_steps_for_rows_at_rest(engine.problem, result)):
+        engine = KernelEngine(limited, given)
+        result = engine.solve()
     may_differ = traced.model.has_requirements and settings.engine == "auto"
     if result.h_at_failure is not None and (one_system or may_differ):
         raise _why_it_failed(problem, traced)

@@ -11,8 +11,11 @@ from haltode import _torch
 from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.problem import Problem, Span
 from haltode.errors import EngineError
+from haltode.solvers.engine import EngineResult
 from haltode.solvers.fused.tracing.rows import RowLayout
 from haltode.solvers.fused.tracing.trace import Trace
+
+_FEW_STEPS, _TOLERANCES_AT_REST = 3, 30
 
 
 def as_rows(problem: Problem, trace: Trace) -> Problem:
@@ -45,6 +48,27 @@ def as_rows(problem: Problem, trace: Trace) -> Problem:
         settings=settings,
         jump_t=for_each_row(problem.jump_t),
         t_eval=for_each_row(problem.t_eval),
+    )
+
+
+def with_steps_for_rows_at_rest(rows: Problem, result: EngineResult) -> Problem | None:
+    """The problem with a limit on its steps, if backprop needs one.
+
+    A row at rest takes steps of any length, though its sensitivity moves. In one system it would
+    have had to take those of the other rows.
+    """
+    settings = rows.settings
+    if rows.span.batch == 1 or not (settings.adaptive and settings.adjoint.name == "backprop"):
+        return None
+    if not result.y.requires_grad or (most := max(result.stats.steps.tolist())) <= _FEW_STEPS:
+        return None
+    y0, y1 = rows.y0.detach(), result.y.detach()
+    unseen = _TOLERANCES_AT_REST * (settings.atol + settings.rtol * y0.abs())
+    if not ((y1 - y0).abs() <= unseen).all(1).any():
+        return None
+    length = abs((rows.span.t1[0] - rows.span.t0[0]).item())
+    return replace(
+        rows, settings=replace(settings, dt_max=min(length / most, settings.longest_step))
     )
 
 
