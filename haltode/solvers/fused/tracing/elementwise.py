@@ -110,6 +110,11 @@ def _rrelu(x: Symbolic, noise: Symbolic, lower: Any, upper: Any, training: bool,
     return _leaky_relu(x, (lower + upper) / 2)
 
 
+def _log_sigmoid(x: Symbolic) -> tuple[Symbolic, Symbolic]:
+    """With the buffer that torch's backward operator takes."""
+    return (x < 0).choose(x - x.softplus(), 0 - (-x).softplus()), (-x.abs()).exp()
+
+
 def _sinc(x: Symbolic) -> Symbolic:
     angle = x.eq(0).choose(1, x * math.pi)
     return x.eq(0).choose(1, angle.sin() / angle)
@@ -201,7 +206,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "log_sigmoid_forward": lambda x: (x < 0).choose(x - x.softplus(), 0 - (-x).softplus()),
+    "log_sigmoid_forward": _log_sigmoid,
     "softshrink": lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
     "hardshrink": lambda x, lambd=0.5: (x.abs() <= lambd).choose(0, x),
     "threshold": lambda x, threshold, value: (x <= threshold).choose(value, x),

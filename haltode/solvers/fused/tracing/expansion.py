@@ -35,7 +35,7 @@ _OTHER_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "as_s
 _OTHER_VIEWS |= {"squeeze_", "unsqueeze_", "transpose_", "t_"}
 # These take only the shape or the type of their first argument.
 _NEW = {"zeros_like", "ones_like", "full_like", "empty_like"}
-_NEW |= {"new_zeros", "new_ones", "new_full", "new_empty"}
+_NEW |= {"new_zeros", "new_ones", "new_full", "new_empty", "_new_zeros_with_same_feature_meta"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 # These refuse the zeros or the NaNs that stand-ins hold.
 _GIVEN_ONES = {"div", "floor_divide", "remainder", "fmod", "binary_cross_entropy"}
@@ -66,7 +66,7 @@ class Expansion(_dispatch.DispatchMode):
         self._passes_numbers_on = passes_numbers_on
         with self:
             results = tensors_in(self._rewritten(function, args, kwargs))
-        for result in results:  # From here on none is a constant.
+        for result in filter(self._memory.is_constant, results):  # From here on none is.
             self._memory.elements(result)
         self._memory.placeholders.clear()
         return results
@@ -76,9 +76,15 @@ class Expansion(_dispatch.DispatchMode):
             is_scalar = isinstance(item, Tensor) and not item.ndim and is_integer(item.dtype)
             return is_scalar and not self._memory.is_constant(item)
 
-        if function is not Tensor.__getitem__ or not any(map(is_computed, tensors_in(args[1]))):
+        items: tuple[Any, ...] = ()
+        if function in (Tensor.__getitem__, Tensor.__setitem__):
+            items = args[1] if isinstance(args[1], tuple) else (args[1],)
+        lists = [item for item in items if isinstance(item, list | tuple)]
+        if any(not x.ndim and not self._memory.is_constant(x) for x in tensors_in(lists)):
+            raise UntraceableError("indexes by a list of values that depend on the sample")
+        if function is not Tensor.__getitem__ or not any(map(is_computed, items)):
             return REWRITTEN.get(function, function)(*args, **kwargs)
-        out = select_by_tensors(args[0], args[1], is_computed)
+        out = select_by_tensors(args[0], list(items), is_computed)
         for tensor in (args[0], out):  # In torch the one is a view of the other.
             self._memory.forbid_writes(tensor)
         return out
@@ -133,7 +139,8 @@ class Expansion(_dispatch.DispatchMode):
     def _as_number(self, tensor: Tensor) -> float:
         """A tensor that was passed in the place of a Python number, which has no gradient."""
         value = self._memory.read(tensor).reshape(())
-        if not self._passes_numbers_on:
+        # An integer may be the end of a slice, where torch would clip a placeholder unseen.
+        if not (self._passes_numbers_on and (value.is_shared or tensor.is_floating_point())):
             raise UntraceableError("passes a tensor where torch reads a number")
         return self.placeholder(value.detach(), not tensor.is_floating_point())
 
@@ -174,15 +181,25 @@ class Expansion(_dispatch.DispatchMode):
 
     def _by_parts(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         out = operator(*args, **kwargs)
+        memory, dtype = self._memory, out.dtype.to_real()
+
+        def operand(x: Any) -> Any:
+            """Arithmetic in Python would make another number of a placeholder."""
+            if not (isinstance(x, int | float) and x in memory.placeholders):
+                return x
+            return memory.new(
+                self._types.convert(memory.placeholders[x], torch.float64, dtype), dtype
+            )
+
+        args, kwargs = _torch.tree_map(operand, (args, kwargs))
         with self:
             parts = in_parts(operator, operator.overloadpacket.__name__, args, kwargs)
             if parts is NotImplemented:
                 raise NoRuleError
-            dtype = out.dtype.to_real()
             parts = [torch.as_tensor(part, dtype=dtype).expand(out.shape) for part in parts]
-        real, imag = map(self._memory.read, parts)
+        real, imag = map(memory.read, parts)
         value = stack([real, imag]) if out.is_complex() else real
-        return self._memory.fill(out, value if torch.is_grad_enabled() else value.detach())
+        return memory.fill(out, value if torch.is_grad_enabled() else value.detach())
 
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch has many of its rarer operators written in terms of the others."""
@@ -269,7 +286,9 @@ class Expansion(_dispatch.DispatchMode):
         value = rule.function(*map(operand, args), **{k: operand(x) for k, x in kwargs.items()})
         if name == "pow" and is_integer(dtype):
             value = value.trunc()
-        return [types.as_result(value, result)]
+        return [
+            types.as_result(x, result) for x in (value if isinstance(value, tuple) else [value])
+        ]
 
     def _other(
         self,

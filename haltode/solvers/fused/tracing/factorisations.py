@@ -55,8 +55,7 @@ def _info(fails: Symbolic, check_errors: bool) -> Symbolic:
 def cholesky(a: Symbolic, upper: bool, check_errors: bool) -> tuple[Symbolic, Symbolic]:
     size, a = _size(a), _transposed(a) if upper else a
     # torch reads one triangle, but shares its gradient with the other.
-    change = (_transposed(a) - a) * 0.5
-    rest = a + (change - change.detach())
+    rest = a.detach().with_slope(a, 0.5).with_slope(_transposed(a), 0.5)
     factor, pivots = np.zeros(a.shape, np.int64), []
     for j in range(size):
         column = rest[..., j:, j]

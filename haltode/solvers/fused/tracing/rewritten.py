@@ -8,10 +8,12 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from haltode.core.nested import tensors_in
 from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.rearranging import aten
 
@@ -55,11 +57,19 @@ def _new_tensor(like: Tensor, data: Any, dtype: Any = None, **kwargs: Any) -> Te
     return _from_data(like.new_tensor, data, dtype=dtype or like.dtype, **kwargs)
 
 
+def _new(like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its arguments are data if they have tensors in a list, and are otherwise sizes."""
+    if args and isinstance(args[0], list | tuple) and tensors_in(args[0]):
+        return _new_tensor(like, args[0])
+    return like.new(*args, **kwargs)
+
+
 REWRITTEN: dict[object, Callable[..., Tensor]] = {
     F.one_hot: _one_hot,
     F.cosine_similarity: _cosine_similarity,
     **{make: partial(_from_data, make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
     Tensor.new_tensor: _new_tensor,
+    Tensor.new: _new,
 }
 
 
@@ -77,16 +87,29 @@ def _triangular_solve(
     return x, a.expand(*x.shape[:-2], -1, -1)
 
 
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    """Only the gradient in `x`, which is the transposed convolution."""
+    _, stride, padding, dilation, transposed, _, groups, wanted = options
+    if transposed or any(wanted[1:]):
+        raise UntraceableError("uses `convolution_backward` in a form that has no rule")
+    axes = x.ndim - 2
+    stride, padding, dilation = (np.broadcast_to(own, axes) for own in (stride, padding, dilation))
+    spans = dilation * (np.array(weight.shape[2:]) - 1) + 1
+    unread = (np.array(x.shape[2:]) + 2 * padding - spans) % stride
+    sizes = [own.tolist() for own in (stride, padding, dilation)]
+    return aten.convolution(gradient, weight, None, *sizes, True, unread.tolist(), groups)
+
+
 # These come before torch's decompositions.
 DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.convolution_backward.default: _convolution_backward,
     aten.triangular_solve.default: _triangular_solve,
 }
 
 
-def select_by_tensors(x: Tensor, index: Any, is_computed: Callable[[Any], bool]) -> Tensor:
-    """`x[index]`, where torch would read the computed integers of the index into Python."""
-    items = list(index) if isinstance(index, tuple) else [index]
+def select_by_tensors(x: Tensor, items: list[Any], is_computed: Callable[[Any], bool]) -> Tensor:
+    """`x[*items]`, where torch would read the computed integers among them into Python."""
 
     def axes_taken(item: Any) -> int:
         if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):

@@ -78,6 +78,27 @@ TRACED = {
         [1, 2],
         [3],
     ),
+    "sorting NaN and infinity": (
+        lambda x: x.log().neg().argsort(dim=1, stable=True),
+        FLOAT,
+        [-1, 0, 2, -1, 1],
+        [2, 4, 1, 0, 3],
+    ),
+    "the greatest is NaN": (lambda x: x.log().neg().topk(2).indices, FLOAT, [0, 1, -1], [2, 0]),
+    "the median is NaN": (lambda x: x.log().median(1, True).indices, FLOAT, [3, -1, 2, -1], [1]),
+    "a running NaN": (lambda x: x.log().cummax(1).indices, FLOAT, [1, 1, -1, 5], [0, 1, 2, 2]),
+    "pooling an infinity": (
+        lambda x: F.avg_pool1d(x.log(), 2).exp(),
+        FLOAT,
+        [0, 1, 2, 8],
+        [0, 4],
+    ),
+    "a large complex divisor": (
+        lambda x: (1 / torch.complex(x[:, :1], x[:, 1:])).real * 1e25,
+        FLOAT,
+        [3e25, 4e25],
+        [3 / 25],
+    ),
     "floor division by infinity": (lambda x: x // math.inf, FLOAT, [-3, 3], [-1, 0]),
 }
 # These may take either engine.
@@ -161,6 +182,31 @@ def test_an_index_that_leaves_its_range_during_the_solve_raises(name):
         solve(4.5)
     with pytest.raises(haltode.SolveError):
         solve(4.5, engine="fused")
+
+
+@pytest.mark.parametrize("factorise", [torch.linalg.cholesky, torch.linalg.inv])
+def test_a_factorisation_that_fails_during_the_solve_raises(factorise):
+    def solve(t1):
+        def field(t, y):
+            return (factorise((2 - t).relu()[:, None, None]) > 0).flatten().float()
+
+        return haltode.solve(field, torch.zeros(2), **EULER | {"t1": t1})
+
+    assert solve(1.0).stats.engine == "fused"
+    with pytest.raises(torch.linalg.LinAlgError):
+        solve(4.0)
+
+
+def test_a_singular_matrix_has_the_slopes_of_its_determinant():
+    entries = torch.tensor([[0.0, 2, 0, 3]], requires_grad=True)
+    sol = haltode.solve(
+        lambda t, y, a: a.view(-1, 2, 2).det(),
+        torch.zeros(1),
+        args=entries,
+        engine="fused",
+        **EULER,
+    )
+    close(grads(sol.y, entries)[0], [[3, 0, -2, 0]])
 
 
 @pytest.mark.parametrize("by", ["data", "NumPy"])

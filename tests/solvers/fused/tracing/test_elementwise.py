@@ -10,6 +10,7 @@ from support.kernel import assert_as_in_torch, in_kernel
 
 from haltode import Status
 from haltode.solvers.fused.interface import OPCODES
+from haltode.solvers.fused.program.graph import TRANSPARENT
 from haltode.solvers.fused.program.operations import OPERATIONS
 from haltode.solvers.fused.tracing.rules import RULES, RuleKind
 
@@ -58,10 +59,10 @@ hypot logical_and logical_or logical_xor heaviside xlogy logaddexp"""
 EXPANDED = """multiply less less_equal greater greater_equal not_equal arctan2 subtract divide
 true_divide negative positive absolute square fix isfinite clip arcsin arccos arctan arcsinh arccosh
 arctanh ndtr expit selu rrelu prelu relu6 softsign logsigmoid tanhshrink dropout"""
-# Operators that only the kernel has, or that one of those functions or `test_operators` uses.
+# Operators that only the kernel has, or that those functions, `test_operators` or `torch.func` use.
 INTERNAL = """add_product sub_product sqrt_cubed through_tanh silu_slope gelu_slope alias to_float32
 zero _prelu_kernel rrelu_with_noise log_sigmoid_forward bitwise_not bitwise_and bitwise_or
-bitwise_xor"""
+bitwise_xor tanh_backward sigmoid_backward silu_backward with_slope"""
 WITH_A_RULE = {
     name.partition(".")[0] for name, rule in RULES.items() if rule.kind is RuleKind.ELEMENTWISE
 }
@@ -175,7 +176,7 @@ def test_every_operation_that_a_trace_can_have_has_a_derivative():
     of_steps = {"copy", "multiply_add", "add_where", "at_least", "at_most", "larger_magnitude"}
     of_steps |= {"finite_or", "random_size"}
     on_single_numbers = {name for name, code in OPCODES.items() if code < OPCODES["dot"]}
-    assert on_single_numbers - of_steps == set(OPERATIONS) - {"alias", "detach"}
+    assert on_single_numbers - of_steps == set(OPERATIONS) - set(TRANSPARENT)
 
 
 def test_a_nan_is_kept_where_torch_keeps_it():

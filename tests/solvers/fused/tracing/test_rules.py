@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.kernel import assert_as_in_torch
-from torch import linalg, nn
+from torch import distributions, fft, linalg, nn
 
 from haltode import Interpolant
 from haltode._dispatch import DispatchMode
@@ -16,6 +16,9 @@ W, SQUARE, V, CUBE, KERNEL = SHARED = [
     for shape in ((7, 6), (6, 6), (6,), (4, 6, 6), (4, 1, 2, 2))
 ]
 ORDER, KNOTS = torch.tensor([4, 0, 0, 5, 2, 1]), torch.linspace(-2, 2, 7).double()
+SENDERS, RECEIVERS = torch.tensor([[0, 1, 2, 2, 1], [1, 0, 1, 1, 1]])
+NEAREST = "nearest", "nearest-exact"
+EDGES = torch.linspace(-2, 2, 301).double()
 
 
 def matrix(x):
@@ -24,6 +27,58 @@ def matrix(x):
 
 def mass(x):
     return x[:, :3, None] * x[:, None, 3:] + torch.eye(3, dtype=x.dtype).roll(1, 0)
+
+
+def image(x):
+    return x.view(-1, 1, 2, 3)
+
+
+def volume(x):
+    return torch.stack([x, x.sin()], 1).view(-1, 1, 2, 2, 3)
+
+
+def covariance(x):
+    return matrix(x).mT @ matrix(x) + torch.eye(3, dtype=x.dtype)
+
+
+def wave(x):
+    return torch.complex(x[:, :3], x[:, 3:])
+
+
+def parts(*results):
+    return [part for z in results for part in (z.real, z.imag)]
+
+
+def tied(x):
+    """Whole numbers, each of which has a gradient of its own."""
+    return x.round() + (x - x.detach())
+
+
+def messages(x):
+    nodes = x.view(-1, 3, 2)
+    sent = tied(nodes[:, SENDERS] * V[:5, None])
+    index = RECEIVERS.view(1, -1, 1).expand_as(sent)
+    return [
+        torch.zeros_like(nodes).scatter_add_(1, index, sent),
+        *(nodes.scatter_reduce(1, index, sent, how) for how in ("prod", "mean", "amin")),
+        tied(nodes).scatter_reduce(1, index, sent, "amax", include_self=False),
+        nodes.index_reduce(1, RECEIVERS, sent, "mean", include_self=False),
+        nodes.index_copy(1, SENDERS[1:3], sent[:, :2]),
+        x.T.index_put((ORDER,), x.T.sin(), accumulate=True).T,
+    ]
+
+
+def spectral_layer(x):
+    modes = torch.zeros(len(x), 2, 2, dtype=torch.complex128)
+    weights = torch.complex(CUBE[:2, :2, :1], CUBE[2:, :2, :1])
+    modes[..., :1] = torch.einsum("bix,iox->box", fft.rfft(matrix(x))[..., 1:], weights)
+    return fft.irfft(modes.mul_(1 + 2j), 3)
+
+
+def energy(x):
+    hidden = F.silu(F.layer_norm(F.linear(x, W), [7])).sigmoid().tanh()
+    stencil = F.conv1d(x.view(1, 1, 6), KERNEL[:1, :, 0], stride=3).square()
+    return F.logsigmoid(hidden)[1:].sum() + hidden[0] + stencil.sum() + x.view(2, 3).diagonal()[1]
 
 
 def assigned(x):
@@ -86,16 +141,23 @@ CASES = {
     "moving": lambda x: (
         *(x.flip(1), x.fliplr(), x.roll(2, 1), matrix(x).rot90(1, (1, 2)), x.unfold(1, 3, 2)),
         *(x.diag_embed().diagonal(0, 1, 2), mass(x).tril(), mass(x).triu(1), x @ V.diag()),
+        F.pixel_shuffle(x.repeat(1, 2).view(-1, 4, 1, 3), 2),
+        *(F.pixel_unshuffle(image(x)[..., :2], 2), F.channel_shuffle(x[..., None], 2)),
+        F.unfold(image(x), 2, padding=1),
     ),
     "padding": lambda x: (
         *(F.pad(x, (1, 2)), F.pad(x, (1, -1), value=0.3)),
         *(F.pad(x[:, None], (2, 1), mode) for mode in ("circular", "reflect", "replicate")),
         *(F.pad(mass(x)[:, None], (1, 0, 2, 1), mode) for mode in ("reflect", "replicate")),
+        *(F.pad(volume(x), (1, 0) * 3, mode) for mode in ("reflect", "replicate")),
     ),
     "indexing": lambda x: (
         *(x[..., None, 1:], x[:, [2, 0]], x[:, ORDER], x[:, ORDER > 1], x.index_select(1, ORDER)),
         *(matrix(x)[:, [0, 1], [2, 0]], x.index_add(1, ORDER, x * x, alpha=2)),
         x.T.index_put((ORDER[2:],), x.T[:4] * 2).T,
+        *(x.index_fill(1, ORDER[:2], 0.3), x.masked_scatter(ORDER > 1, x[:, :3].sin())),
+        *(x.select_scatter(-x[:, 0], 1, 2), x.slice_scatter(-x[:, :2], 1, 2, 4)),
+        mass(x).diagonal_scatter(x[:, :3], 0, 1, 2),
     ),
     "computed indices": lambda x: (
         *(W[x.argmax(1)], W[:, 0][x[:, 0].floor().long().clamp(-3, 3)], W[x.argmin(1), 2]),
@@ -103,6 +165,14 @@ CASES = {
         *(x.gather(1, x.argmax(1, True)), x.take_along_dim(x.argmin(1, True), 1)),
         *(x.scatter(1, x.argmax(1, True), -x[:, :1]), x[torch.arange(len(x)), x.argmin(1)]),
     ),
+    "computed indices along any axis": lambda x: (
+        *(CUBE[1:, x.argmax(1), 2:5].movedim(1, 0), W.T[:, x.argmin(1)].T, W.take(x.argmax(1))),
+        *(CUBE[2, x.argmax(1), -x.argmin(1)], F.embedding(x.argmin(1), W, padding_idx=1)),
+        CUBE.flatten()[(x.sigmoid() * 143).long()],
+        x.scatter_add(1, (x[:, :3].sigmoid() * 3).long(), x[:, 3:]),
+        x.index_put((torch.arange(len(x)), x.argmax(1)), x[:, 0]),
+    ),
+    "scattering": messages,
     "converting": lambda x: (
         *(x.to(x).type_as(x).double().cpu(), torch.as_tensor(x), x.type(x.dtype)),
         *(x.long() + x, x.int() * x, x.round().bool().float() * x),
@@ -118,10 +188,16 @@ CASES = {
             (x.repeat(1, 3) * x[:, :1]).sum(1),
         ),
         *(x.var(1), x.var(1, unbiased=False), x.std(dim=1, correction=2, keepdim=True)),
+        *(*torch.var_mean(x, 1), *torch.std_mean(x, 1, keepdim=True), x.logcumsumexp(1)),
     ),
     "extremes": lambda x: (
         *(x.max(1).values, *x.min(1, keepdim=True), torch.max(x, -x), torch.min(x, V)),
         *(x.amax(1), torch.cat([x, x], 1).amin(1), (x > 0).any(1), (x > -1).all(1)),
+    ),
+    "ordering": lambda x: (
+        *(*tied(x).sort(dim=1, stable=True), *tied(x).sort(dim=1, descending=True, stable=True)),
+        *(*matrix(x).topk(2), *matrix(x).kthvalue(2, 1), *tied(x).median(1)),
+        *(*tied(x).cummax(1), *matrix(tied(x)).cummin(2)),
     ),
     "norms": lambda x: (
         *(x.norm(p, 1) for p in (1, 2, 3, 2.7, torch.inf)),
@@ -134,6 +210,7 @@ CASES = {
     "normalising": lambda x: (
         *(F.layer_norm(x, [6], V, W[0]), F.layer_norm(matrix(x), [2, 3]), F.rms_norm(x, [6], V)),
         *(F.group_norm(x, 2, V, W[0]), F.batch_norm(x, KNOTS[1:], KNOTS[1:].exp(), V, W[1])),
+        F.instance_norm(matrix(x), weight=V[:2], bias=V[2:4]),
     ),
     "shared matrices": lambda x: (
         *(F.linear(x, W, W[:, 0]), F.linear(x, V), F.linear(matrix(x), W[:2, :3]), x @ W.T, x @ V),
@@ -147,6 +224,35 @@ CASES = {
         *(torch.cross(x[:, :3], x[:, 3:], 1), linalg.solve(mass(x), x[:, :3])),
         *(linalg.solve(mass(x), matrix(x).mT), linalg.inv(mass(x)), mass(x).inverse()),
     ),
+    "Cholesky": lambda x: (
+        linalg.cholesky(mass(x) + 30 * torch.eye(3), upper=True),
+        torch.cholesky_solve(x[:, :3, None], factor := linalg.cholesky(covariance(x))),
+        *(torch.cholesky_inverse(factor), linalg.cholesky_ex(mass(x)).info),
+        linalg.solve_triangular(factor.mT, matrix(x), upper=True, left=False, unitriangular=True),
+    ),
+    "other factorisations": lambda x: (
+        *(*linalg.lu(mass(x)), *linalg.qr(matrix(x).mT), *linalg.qr(mass(x).triu())),
+        linalg.lu_solve(*linalg.lu_factor(mass(x)), matrix(x), left=False),
+    ),
+    "determinants": lambda x: (
+        *(mass(x).det(), *mass(x).slogdet(), covariance(x).logdet()),
+        (SQUARE[:5, :5] + x[:, :5].diag_embed()).det(),
+    ),
+    "Fourier transforms": lambda x: (
+        *parts(fft.rfft(x, 5), fft.fft(x, norm="ortho"), fft.ifft2(wave(x)[:, None] * V[:2, None])),
+        *(fft.irfft(1j * V[:4] * fft.rfft(x)), fft.irfft2(fft.rfft2(matrix(x)) ** 2, (2, 3))),
+        spectral_layer(x),
+    ),
+    "complex numbers": lambda x: (
+        *parts((z := wave(x)).conj() * z.flip(1), z / z.roll(1, 1), z / (2 + 1j), 1 - z, z - 0.37),
+        *parts((1j * x).exp(), torch.polar(x.abs(), x), torch.cat([z, x], 1), z.sum(1), z**-2),
+        *parts(z @ torch.complex(W[:3], W[4:]).conj(), F.pad(z, (1, 0), value=2), z.conj()),
+        *(z.abs(), (0 * z).abs(), z.angle(), z.norm(dim=1), torch.view_as_real(z)),
+    ),
+    "distributions": lambda x: (
+        distributions.Normal(V, x.exp()).log_prob(x),
+        distributions.MultivariateNormal(x[:, :3], covariance(x)).log_prob(V[:3]),
+    ),
     "einsum": lambda x: (
         *(torch.einsum("bi,ji->bj", x, W), torch.einsum("bii->b", mass(x))),
         *(torch.einsum("bi,kij,bj->bk", x, CUBE, x), torch.einsum("...ij,...kj", mass(x), mass(x))),
@@ -156,6 +262,9 @@ CASES = {
         F.conv1d(matrix(x), KERNEL[:, 0], V[:4], padding=1, stride=2),
         F.conv1d(matrix(x), KERNEL[:, :, 0], padding="same", dilation=2, groups=2),
         F.conv2d(matrix(x)[:, None], KERNEL, padding=(1, 0)),
+        F.conv3d(volume(x), KERNEL[:1, None]),
+        F.conv_transpose1d(matrix(x), KERNEL[:2, 0], V[:4], 2, 1, 1, groups=2),
+        F.conv_transpose2d(image(x), KERNEL[:1], stride=(2, 1), dilation=(1, 2)),
     ),
     "cells": lambda x: (
         torch.gru_cell(x, -x[:, :2], SQUARE, W[1:, :2], V, W[0]),
@@ -165,24 +274,41 @@ CASES = {
             for cell in (torch.rnn_tanh_cell, torch.rnn_relu_cell)
         ),
     ),
-    "attention": lambda x: F.scaled_dot_product_attention(matrix(x), mass(x), mass(x).mT),
+    "attention": lambda x: (
+        F.scaled_dot_product_attention(matrix(x), mass(x), mass(x).mT),
+        F.scaled_dot_product_attention(*[mass(x)[:, None]] * 3, is_causal=True),
+    ),
     "pooling": lambda x: (
         *(F.adaptive_avg_pool1d(matrix(x), 1), F.adaptive_avg_pool2d(matrix(x)[:, None], (1, 1))),
+        *(F.avg_pool1d(x, 3, 2, 1), F.avg_pool2d(image(x), 2, ceil_mode=True)),
+        *(F.avg_pool3d(volume(x), 2), F.adaptive_avg_pool1d(x, 4)),
+        *(F.adaptive_avg_pool3d(volume(x), 2), F.adaptive_max_pool3d(volume(x), 2)),
+        *F.max_pool2d(image(tied(x)), 2, padding=1, return_indices=True),
+        *(F.max_pool3d(volume(x), 2), F.adaptive_max_pool1d(x, 4)),
     ),
-    "decomposed by torch": lambda x: (
-        *(x.nansum(1), x.index_fill(1, ORDER[:2], 0.3), x.count_nonzero(1)),
-        F.scaled_dot_product_attention(*[mass(x)[:, None]] * 3, is_causal=True),
-        F.pixel_shuffle(x.repeat(1, 4).view(-1, 4, 2, 3), 2),
+    "resizing": lambda x: (
+        *(F.interpolate(x[:, None], 8, mode=mode) for mode in (*NEAREST, "linear")),
+        *(F.interpolate(image(x), (3, 2), mode=mode) for mode in (*NEAREST, "bicubic")),
+        F.interpolate(image(x), scale_factor=1.5, mode="bilinear", align_corners=True),
+        F.interpolate(image(x), 2, mode="bilinear", antialias=True),
+        *(F.interpolate(volume(x), 2, mode=mode) for mode in ("nearest", "trilinear")),
     ),
+    "decomposed by torch": lambda x: (x.nansum(1), x.count_nonzero(1), x.clone().renorm_(2, 0, 1)),
     "searching": lambda x: (
         *(torch.bucketize(x.round(), KNOTS, right=True), torch.searchsorted(KNOTS, x.round())),
         torch.searchsorted(x.abs().cumsum(1), x * x),
+        *(
+            torch.bucketize(at, EDGES, right=side)
+            for at in (x, x.round())
+            for side in (False, True)
+        ),
     ),
     "interpolants": lambda x: [
         Interpolant(KNOTS, W, kind)(x[:, 0]) for kind in ("hold", "linear", "cubic")
     ],
     "an energy's gradient": gradient_of_an_energy,
     "a vector-Jacobian product": hutchinson,
+    "backward operators": torch.func.vmap(torch.func.grad(energy)),
 }
 
 
@@ -193,6 +319,9 @@ def joined(case):
         return torch.cat([part.reshape(len(x), -1).to(x.dtype) for part in parts], 1)
 
     return function
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -211,7 +340,8 @@ def test_those_cases_use_every_rule():
     with Watch():
         for case in CASES.values():
             case(torch.randn(5, 6).double())
-    assert unused == {"dot"}  # It has the rule of `mv`, and no room for a batch.
+    # These have no room for a batch, and are in `test_one_system_rules.py`.
+    assert unused == {"dot", "trace", "block_diag", "_pdist_forward", "_is_any_true"}
 
 
 @pytest.mark.parametrize(
@@ -225,8 +355,11 @@ def test_those_cases_use_every_rule():
             *(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 3, 3, padding=1, padding_mode="circular")),
             *(nn.GroupNorm(1, 3), nn.ReLU(inplace=True), nn.Flatten()),
         ),
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (3, 2)), nn.TransformerEncoderLayer(2, 2, 3, batch_first=True).eval()
+        ),
     ],
-    ids=["layer norm", "weight norm", "spectral norm", "eval mode", "stencil"],
+    ids=["layer norm", "weight norm", "spectral norm", "eval mode", "stencil", "transformer"],
 )
 def test_torchs_modules(make):
     module = make().double()
