@@ -40,6 +40,9 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 # These refuse the zeros or the NaNs that stand-ins hold.
 _GIVEN_ONES = {"div", "floor_divide", "remainder", "fmod", "binary_cross_entropy"}
 _GIVEN_ONES |= {"linalg_lu_solve", "cholesky_inverse"}
+# torch's decompositions of these take seconds to load, and end in functions that the kernel lacks.
+_SPECIAL = {"lgamma", "digamma", "mvlgamma", "igamma", "igammac", "erfinv", "i0", "i1"}
+_SPECIAL |= {"special_ndtri", "special_log_ndtr", "special_erfcx", "special_i0e", "special_i1e"}
 # A placeholder is a whole number that every type of 32 bits holds, and that no function means.
 _FIRST_PLACEHOLDER = 7_340_033
 _WORK_OF_A_CALL, _WORK_OF_A_COPY = 3, 0.0005  # as in `Graph.spend`
@@ -203,15 +206,16 @@ class Expansion(_dispatch.DispatchMode):
 
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch has many of its rarer operators written in terms of the others."""
+        name = operator.overloadpacket.__name__
         decomposition = DECOMPOSITIONS.get(operator) or _dispatch.decomposition_of(operator)
-        if decomposition is None:
+        if decomposition is None or name in _SPECIAL:
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 raise UntraceableError("draws random numbers")
             raise NoRuleError
         with self:
             parts = _torch.tree_leaves(decomposition(*args, **kwargs))
         # They may be views, or have other strides than the operator's own results.
-        out = self._run(operator, operator.overloadpacket.__name__, args, kwargs)
+        out = self._run(operator, name, args, kwargs)
         values = [
             # In the place of a result that only torch's backward pass reads, there may be anything.
             None if part is None or part.numel() != own.numel() else self._memory.read(part)
