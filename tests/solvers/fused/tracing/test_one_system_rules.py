@@ -3,14 +3,13 @@
 The check of new programs is off, so that a right value is the tracer's own doing.
 """
 
-import logging
-
 import pytest
 import torch
 import torch.nn.functional as F
 import torchdiffeq
 
 import haltode
+from haltode.solvers.fused import engine
 
 pytestmark = [
     pytest.mark.usefixtures("unchecked"),
@@ -68,15 +67,16 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", TRACED | OTHERS)
-def test_the_values_and_the_gradients_are_torchdiffeqs(name, caplog):
+def test_the_values_and_the_gradients_are_torchdiffeqs(name, monkeypatch):
     field, shape = (TRACED | OTHERS)[name]
     y0 = torch.randn(shape, dtype=torch.float64, requires_grad=True)
     times = torch.tensor([0.0, 0.4, 0.7], dtype=torch.float64)
 
     def results(odeint):
-        y = odeint(field, y0, times, method="midpoint")
+        y = odeint(field, y0, times, method="rk4", options={"step_size": 0.07})
         return y, *torch.autograd.grad(y.sin().sum(), [y0, *DATA], materialize_grads=True)
 
-    with caplog.at_level(logging.INFO, "haltode"):
-        torch.testing.assert_close(results(haltode.odeint), results(torchdiffeq.odeint))
-    assert ("torchdiffeq solves this call" in caplog.text) == (name in OTHERS)
+    solved, solve = [], engine._solve_traced
+    monkeypatch.setattr(engine, "_solve_traced", lambda *args: solved.append(1) or solve(*args))
+    torch.testing.assert_close(results(haltode.odeint), results(torchdiffeq.odeint))
+    assert bool(solved) == (name in TRACED)
