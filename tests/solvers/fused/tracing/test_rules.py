@@ -233,6 +233,7 @@ CASES = {
     "other factorisations": lambda x: (
         *(*linalg.lu(mass(x)), *linalg.qr(matrix(x).mT), *linalg.qr(mass(x).triu())),
         linalg.lu_solve(*linalg.lu_factor(mass(x)), matrix(x), left=False),
+        torch.triangular_solve(matrix(x).mT, covariance(x), transpose=True).solution,
     ),
     "determinants": lambda x: (
         *(mass(x).det(), *mass(x).slogdet(), covariance(x).logdet()),
@@ -321,7 +322,7 @@ def joined(case):
     return function
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce", "ignore:torch.triangular_solve")
 
 
 @pytest.mark.parametrize("name", CASES)
