@@ -16,6 +16,7 @@ from haltode.solvers.fused import engine
 from haltode.solvers.fused.tracing import session, trace
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
+RING = torch.eye(6).roll(1, 0).to_sparse()
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,16 @@ def checked(m, t, y):
     return slope
 
 
+def normalised(m, t, y):
+    return m.net(F.batch_norm(y, None, None, training=True))
+
+
+def written_into(m, t, y):
+    matrix = m.k.clone()
+    matrix[0, 1] = t
+    return y @ matrix
+
+
 def timed(columns):
     return lambda m, t, y: m.net(torch.cat([y, columns(t, y)], 1))
 
@@ -127,6 +138,9 @@ HABITS = {
     "no batch": (by_elements, [(3,)], {"k": 2}, 1),
     "a mean of the batch": (lambda m, t, y: m.net(y - y.mean(0)), [(6, 3)], {}, 1),
     "a graph": (lambda m, t, y: m.net(m.k @ y), [(6, 3)], {"k": (6, 6)}, 1),
+    "a sparse graph": (lambda m, t, y: m.net(torch.sparse.mm(RING.to(y), y)), [(6, 3)], {}, 1),
+    "batch statistics": (normalised, [(6, 3)], {}, 1),
+    "a weight written into": (written_into, [(6, 3)], {"k": (3, 3)}, 6),
     "the size of the batch": (lambda m, t, y: m.net(y) / len(y), [(6, 3)], {}, 6),
     "a flow": (with_a_divergence, [(6, 3), (6,)], {"k": 3}, 6),
     "a total": (lambda m, t, y: (m.net(y[0]), y[0].square().sum()), [(6, 3), ()], {}, 1),

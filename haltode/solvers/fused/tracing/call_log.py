@@ -29,6 +29,7 @@ _PLAIN, SEQUENCES = (Tensor, nn.Parameter), (list, tuple)
 _ITERABLES = (*SEQUENCES, range)
 _LITERALS = str, torch.dtype, torch.device, torch.memory_format, torch.layout
 _PLAIN_ENDS, _WHOLE_SLICE = {int, type(None)}, Container(slice, (None, None, None))
+_LARGEST_SPARSE = 250_000  # So small a matrix, such as a graph's, is shared as a dense one.
 _TRUTHS = Container(bool, (False,)), Container(bool, (True,))
 
 
@@ -222,6 +223,9 @@ class CallLog:
 
     def _share(self, tensor: Tensor) -> Reference:
         dtype = tensor.dtype
+        is_sparse = tensor.layout is not torch.strided
+        if is_sparse and tensor.numel() <= _LARGEST_SPARSE and not tensor.requires_grad:
+            tensor = tensor.to_dense()
         if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
             raise UntraceableError("uses a tensor that is not a plain, dense one")
         # NumPy may have this memory too, and may write to it unseen. Each use then gets a copy.

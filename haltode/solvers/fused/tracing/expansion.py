@@ -43,6 +43,8 @@ _GIVEN_ONES |= {"linalg_lu_solve", "cholesky_inverse"}
 # torch's decompositions of these take seconds to load, and end in functions that the kernel lacks.
 _SPECIAL = {"lgamma", "digamma", "mvlgamma", "igamma", "igammac", "erfinv", "i0", "i1"}
 _SPECIAL |= {"special_ndtri", "special_log_ndtr", "special_erfcx", "special_i0e", "special_i1e"}
+_STEPS = _COMPARISONS | {"floor", "ceil", "trunc", "round", "frac", "sign", "sgn", "heaviside"}
+_STEPS |= {"floor_divide", "remainder", "fmod"}
 # A placeholder is a whole number that every type of 32 bits holds, and that no function means.
 _FIRST_PLACEHOLDER = 7_340_033
 _WORK_OF_A_CALL, _WORK_OF_A_COPY = 3, 0.0005  # as in `Graph.spend`
@@ -275,6 +277,8 @@ class Expansion(_dispatch.DispatchMode):
             ends = zip(args[2:], (limits.max, limits.min), strict=True)
             args[2:] = [limit if given is None else given for given, limit in ends]
         check_type(dtype, types.state_type)
+        if name in _STEPS:
+            types.check_exact(dtype)
 
         def operand(x: Any) -> Any:
             if isinstance(x, Tensor):
@@ -306,6 +310,8 @@ class Expansion(_dispatch.DispatchMode):
         is_conversion = name in ("_to_copy", "copy")
         for dtype in () if is_conversion else given:
             check_type(dtype, types.state_type)
+        for dtype in () if result.is_floating_point or result.is_complex else given:
+            types.check_exact(dtype)
         if rule.kind in (RuleKind.OTHER, RuleKind.PROBING) and not result.is_floating_point:
             raise UntraceableError(f"uses `{name}` on integers")
         first_type = tensors_in(args)[0].dtype

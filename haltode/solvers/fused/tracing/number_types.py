@@ -33,6 +33,11 @@ class NumberTypes:
         self.is_narrowed = False
         self._largest_integer = int(1 / self.resolution)  # A sum of two such is still exact.
 
+    def check_exact(self, dtype: torch.dtype) -> None:
+        """For an operation with a step, where the last digit of an operand decides the result."""
+        if dtype.is_floating_point and dtype.itemsize > self.state_type.itemsize:
+            raise UntraceableError(f"compares or rounds in {dtype}, which is not the state's type")
+
     def convert(self, value: Symbolic, source: torch.dtype, target: torch.dtype) -> Symbolic:
         if source == target:
             return value

@@ -190,7 +190,7 @@ class Recorder(CallLog, TorchFunctionMode):
                 raise StopTracing from None
         out = func(*args, **kwargs)
         may_be_written = traits.is_fresh and self._habits.write_into_new_tensors
-        if may_be_written and self.reason is None and out.numel() and not out.requires_grad:
+        if may_be_written and self.reason is None and out.numel() and not _is_variable(out):
             return self._record_real(func, traits, args, kwargs, out)
         if self.asked_size and self.reason is None:
             if traits.may_be_for_the_batch and out.numel() and out.numel() % ROWS == 0:
@@ -354,6 +354,10 @@ class Recorder(CallLog, TorchFunctionMode):
         return self._remembered(key, signal._sample, t, derivative)
 
 
+def _is_variable(x: Tensor) -> bool:
+    return x.requires_grad and x.is_leaf
+
+
 def _is_any_wrapped(*values: Any) -> bool:
     return any(map(_torch.is_wrapped, tensors_in(values)))
 
@@ -373,7 +377,7 @@ def _check_options(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Refuse, before it can change anything, a call that updates statistics or fills a buffer."""
     refuse_varying_layer(func, args, kwargs)
     name = traits_of(func).name
-    if name == "batch_norm" and kwargs.get("training"):
+    if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
         raise StopTracing("uses `batch_norm` in training mode")
     if name == "instance_norm" and kwargs.get("running_mean") is not None:
         raise StopTracing("uses `instance_norm` with running statistics")

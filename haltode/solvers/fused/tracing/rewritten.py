@@ -105,6 +105,7 @@ DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.convolution_backward.default: _convolution_backward,
     aten.triangular_solve.default: _triangular_solve,
+    aten._sparse_addmm.default: torch.addmm,  # The recorder has made the matrix dense.
 }
 
 

@@ -142,8 +142,7 @@ class Symbolic(Arithmetic):
         broadcast = np.broadcast_arrays(*(self.lift(x).elements for x in operands))
         joined = self.like(np.moveaxis(np.stack(broadcast), 0, -1))
         marks = joined._marks_of_result(operation)
-        self.graph.spend(broadcast[0].size / self._repeats(marks))
-        scalars = joined.once_each(lambda line: self.graph.apply(operation, *line))
+        scalars = joined.once_each(lambda line: self.graph.apply(operation, *line), 1)
         return self.like(pack(scalars, marks))
 
     def _marks_of_result(self, operation: str) -> Scalars:
@@ -161,12 +160,12 @@ class Symbolic(Arithmetic):
             raise MixesRowsError
         return np.full(self.shape[:-1], _ACROSS_ROWS[operation, *first])
 
-    def _repeats(self, marks: Scalars) -> int:
-        """How often each scalar is among elements with these marks, as far as the work goes."""
-        return self.graph.rows if marks.any() else 1
+    def once_each(self, function: Callable[[tuple[int, ...]], Any], work: float = 0) -> Scalars:
+        """The function of the scalars of each line along the last axis, once for equal lines.
 
-    def once_each(self, function: Callable[[tuple[int, ...]], Any]) -> Scalars:
-        """The function of the scalars of each line along the last axis, once for equal lines."""
+        Args:
+            work: That of one call of the function.
+        """
         (*outer, width), rows = self.shape, self.graph.rows
         count, scalars = math.prod(outer), self.scalars
         blocks = scalars.reshape(1, 1, count, width)
@@ -178,13 +177,12 @@ class Symbolic(Arithmetic):
                     blocks = by_row
                     break
         before, repeats, after, _ = blocks.shape
-        lines = list(map(tuple, blocks[:, 0].reshape(before * after, width).tolist()))
-        distinct = dict.fromkeys(lines)
+        distinct, places = _distinct(blocks[:, 0].reshape(before * after, width))
         # Rows that differ would be refused in the end, after as much work again for each.
         if len(distinct) > max(_MANY_LINES, 2 * count // rows) and self.marks.any(-1).all():
             raise MixesRowsError
-        results = {line: function(line) for line in distinct}
-        out = np.array([results[line] for line in lines], np.int64)
+        self.graph.spend(len(distinct) * work)
+        out = np.array(list(map(function, map(tuple, distinct.tolist()))), np.int64)[places]
         item = out.shape[1:]
         return out.reshape(before, 1, after, *item).repeat(repeats, 1).reshape((*outer, *item))
 
@@ -204,8 +202,8 @@ class Symbolic(Arithmetic):
         if self.has_rows_along_last_axis:
             return self.across_rows(Symbolic.sum_of_last_axis, SUM_OF_ROWS)
         marks = common_mark(self.marks, -1)
-        self.graph.spend(self.elements.size / self._repeats(marks) * _WORK_OF_A_TERM)
-        return self.like(pack(self.once_each(partial(self.graph.total, from_zero=True)), marks))
+        total = partial(self.graph.total, from_zero=True)
+        return self.like(pack(self.once_each(total, self.shape[-1] * _WORK_OF_A_TERM), marks))
 
     def across_rows(self, reduce: Callable[["Symbolic"], "Symbolic"], mark: int) -> "Symbolic":
         """Reduce the last axis, which has all the rows, by reducing one row's part of it."""
@@ -232,11 +230,9 @@ class Symbolic(Arithmetic):
         """As `F.linear`, for shared weights and biases."""
         graph, (outputs, inputs) = self.graph, weights.shape
         marks = common_mark(self.marks, -1)
-        lines = marks.size / self._repeats(marks)
-        graph.spend(lines * (outputs + inputs * _WORK_OF_A_TERM))
-        graph.spend(max(lines, 1) * weights.elements.size * WORK_OF_A_WEIGHT)
+        work = outputs + inputs * _WORK_OF_A_TERM + weights.elements.size * WORK_OF_A_WEIGHT
         matrix = graph.add_matrix(weights.scalars, None if biases is None else biases.scalars)
-        scalars = self.once_each(lambda line: graph.linear(matrix, line, from_zero=True))
+        scalars = self.once_each(lambda line: graph.linear(matrix, line, from_zero=True), work)
         return self.like(pack(scalars, marks[..., None]))
 
     def look_up(self, table: LookupTable, operation: str = "lookup") -> "Symbolic":
@@ -245,12 +241,27 @@ class Symbolic(Arithmetic):
         The indices into a table of each row must have the marks of their rows.
         """
         marks = common_mark(self.marks[..., None], -1)
-        self.graph.spend(marks.size / self._repeats(marks) * table.stride)
 
         def item(index: tuple[int, ...]) -> list[int]:
             return [self.graph.add_node(operation, index, (table, j)) for j in range(table.stride)]
 
-        return self.like(pack(self[..., None].once_each(item), marks[..., None]))
+        return self.like(pack(self[..., None].once_each(item, table.stride), marks[..., None]))
+
+
+def _distinct(lines: Scalars) -> tuple[Scalars, Scalars]:
+    """The different lines, in the order in which they first come, and each line's place there."""
+    if len(lines) > _MANY_LINES:  # A hash of each line is much quicker to sort than the line.
+        factors = np.random.default_rng(0).integers(1 << 62, size=lines.shape[1]) | 1
+        hashes = lines @ factors
+        known = np.unique(hashes)
+        places = known.searchsorted(hashes)
+        firsts = np.full(len(known), len(lines))
+        np.minimum.at(firsts, places, np.arange(len(lines)))
+        if (lines[firsts[places]] == lines).all():
+            return lines[np.sort(firsts)], firsts.argsort().argsort()[places]
+    seen: dict[tuple[int, ...], int] = {}
+    places = np.array([seen.setdefault(tuple(x), len(seen)) for x in lines.tolist()], np.int64)
+    return np.array(list(seen), np.int64).reshape(len(seen), lines.shape[1]), places
 
 
 def _keeps_sums(operation: str, summed: Any) -> bool:
