@@ -20,6 +20,7 @@ from haltode.solvers.fused.tracing.trace import Trace
 
 _RESOLUTIONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 _COUNTS, _STATUS, _EVALUATIONS = map(interface.constant, ("counts", "status", "evaluations"))
+_LEAST_TO_SPREAD = 4  # saved times. Each step of a program that can spread them costs a little more.
 Tensors = Sequence[Tensor | None]
 
 
@@ -119,12 +120,15 @@ class KernelProblem(ABC):
 
 def recipe_for(problem: Problem) -> Recipe:
     settings, events = problem.settings, problem.system.events
+    is_continuous = settings.adjoint.name != "backprop"
+    saved = 0 if problem.t_eval is None else problem.t_eval.shape[1]
     return Recipe(
         None if settings.implicit else settings.tableau,
         settings.adjoint.name,
         problem.y0.dtype,
         atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
         threshold_column=events.threshold.column if events and events.threshold else -1,
+        spreads=is_continuous and not settings.implicit and saved >= _LEAST_TO_SPREAD,
     )
 
 

@@ -29,9 +29,16 @@ class BackwardTile : public FollowingTile {
 
   bool rows_are_done() const { return share.count == 0 && !going_ && !at_stop_; }
 
-  // The lanes whose rows are about to be replaced.
-  HALTODE_INLINE Lanes lanes_for_new_rows() {
-    return share.count ? lanes_to_refill(going_ | at_stop_, 1) : 0;
+  // Replaces finished rows, and takes others across their stops. Before the first it calls
+  // `release(lanes)`, and after the second `enter_segment(lane)` for each that goes on.
+  template <class Release, class Enter>
+  HALTODE_INLINE void prepare_lanes(Release release, Enter enter_segment) {
+    if (const Lanes idle = share.count ? lanes_to_refill(going_ | at_stop_, 1) : 0) {
+      release(idle);
+      admit(idle);
+    }
+    if (!at_stop_) return;
+    for (int lane : each(cross_stops())) enter_segment(lane);
   }
 
   HALTODE_NOINLINE void admit(Lanes idle) {
@@ -58,6 +65,7 @@ class BackwardTile : public FollowingTile {
             lane, size, [&](int i) { return given ? given[index * size + i] : 0; });
       });
       frame.bind(lane, index);
+      if (program().spreads) frame[kSpreadIntegrals].set_each(lane, 2, [](int) { return 0; });
       // The times after the stop hold the state at the stop.
       while (row.saves_left > 0 && last_key(row) > row.segment->stop * row.direction)
         add_saved(lane);
@@ -72,7 +80,7 @@ class BackwardTile : public FollowingTile {
     lanes &= with_row_;
     with_row_ &= ~lanes;
     HALTODE_UNROLL
-    for (int function = 0; function < program().functions; ++function) {
+    for (int function = 0; function < program().terms.count; ++function) {
       if (Gradient::terms_of(frame, function).row_columns.count == 0) continue;
       for (int lane : each(lanes)) gradient.flush_row(frame, function, lane);
     }
@@ -104,6 +112,11 @@ class BackwardTile : public FollowingTile {
   }
   int64_t last_place(const Row& row) const {
     return place_of(solve().saved, row.index, row.saves_left - 1) * size();
+  }
+
+  // The first of the segment's saved times that are still to come and whose key is at least this.
+  HALTODE_INLINE int64_t first_save_from(const Row& row, double key) const {
+    return first_from(solve().saved, row.index, key, row.segment->first_save, row.saves_left);
   }
 
   // The adjoint jumps by dL/dys at each saved time.

@@ -3,6 +3,9 @@
 //
 // No derivative reads the quadrature variables, so their adjoints are constants between jumps of
 // the adjoint, and only that of x is solved.
+//
+// The adjoint jumps at each saved time. A step either lands on the next of those, or crosses several
+// and spreads their jumps, as steps/spreading.py explains.
 #pragma once
 
 #include "integral.h"
@@ -13,13 +16,7 @@ class ContinuousAdjoint : public Integral {
 
   HALTODE_INLINE void take_turn() {
     if (!rows_are_done()) {
-      if (const Lanes idle = lanes_for_new_rows()) {
-        release(idle);
-        admit(idle);
-      }
-      if (at_stop_) {
-        for (int lane : each(cross_stops())) enter_segment(lane);
-      }
+      prepare_lanes([&](Lanes idle) { release(idle); }, [&](int lane) { enter_segment(lane); });
       if (going_) step();
       return;
     }
@@ -30,6 +27,17 @@ class ContinuousAdjoint : public Integral {
   }
 
  private:
+  // A step that spreads costs about as much as two that land, and more often fails. So it must cross
+  // this many saved times, in a row that has this many for each of its forward steps.
+  static constexpr int kLeastInAStep = 2, kLeastInARow = 3;
+
+  // What a lane knows of spreading in its segment.
+  struct Spread {
+    int64_t first_save;  // that its step crosses
+    int64_t most_saves_left;  // It lands on each saved time until no more than these are left.
+    int rejections;  // in a row
+  };
+
   HALTODE_INLINE void enter_segment(int lane) {
     Row& row = rows_[lane];
     const Segment& segment = *row.segment;
@@ -37,6 +45,11 @@ class ContinuousAdjoint : public Integral {
     singular_start_ &= ~only(lane);
     singular_stop_ &= ~only(lane);
     jumped_ |= only(lane);
+    if (program().spreads) {
+      spreads_[lane] = {0, row.saves_left, 0};
+      const bool is_crowded = solve().saved.count >= kLeastInARow * solve().paths[row.index].steps;
+      crowded_ = is_crowded ? crowded_ | only(lane) : crowded_ & ~only(lane);
+    }
     clocks_.t[lane] = segment.stop;
     // An adjoint of zero stays zero, so it skips to the last saved time that the loss depends on.
     if (adjoint_is_zero(lane)) {
@@ -63,8 +76,66 @@ class ContinuousAdjoint : public Integral {
     with_saves_ &= ~only(lane);
     if (!has_saves(row)) return;
     with_saves_ |= only(lane);
-    if (last_key(row) > step->start * row.direction)
+    limit_to_next_save(lane);
+  }
+
+  HALTODE_INLINE void limit_to_next_save(int lane) {
+    const Row& row = rows_[lane];
+    if (last_key(row) > step_start_[lane] * row.direction)
       clocks_.limit[lane] = last_key(row) * row.direction;
+  }
+
+  // Returns those of these lanes whose next step is to cross saved times, and gives them kMoments.
+  HALTODE_NOINLINE Lanes choose_spreading(Lanes lanes) {
+    for (int lane : each(lanes)) clocks_.limit[lane] = step_start_[lane];
+    choose_ends();
+    for (int lane : each(lanes)) {
+      if (is_worth_spreading(lane)) {
+        const Row& row = rows_[lane];
+        spreads_[lane].first_save = first_save_from(row, clocks_.end[lane] * row.direction);
+        close_panel(lane);
+      } else {
+        limit_to_next_save(lane);
+        lanes &= ~only(lane);
+      }
+    }
+    if (!lanes) return 0;
+    take_moments(frame[kMoments], size(), -1, lanes, [&](int lane) {
+      const Row& row = rows_[lane];
+      return saved_range(row.index, row.direction, spreads_[lane].first_save, row.saves_left,
+                         clocks_.at(lane, 0.5), clocks_.end[lane]);
+    });
+    frame[kStateBefore].assign(frame[kState], size(), lanes);
+    frame.set_flags(kSpreading, lanes);
+    return lanes;
+  }
+
+  HALTODE_INLINE bool is_worth_spreading(int lane) const {
+    Row row = rows_[lane];
+    if (row.saves_left > spreads_[lane].most_saves_left) return false;
+    for (int i = 0; i < kLeastInAStep; ++i) {
+      skip_unused_saves(row);
+      if (!has_saves(row) || last_key(row) <= clocks_.end[lane] * row.direction) return false;
+      --row.saves_left;
+    }
+    return true;
+  }
+
+  // After the lanes have advanced.
+  HALTODE_NOINLINE void end_spreading(Lanes spreading, Lanes accepted) {
+    frame.run_masked(kEndSpreading, accepted);
+    gradient.add(frame, program().functions, accepted);
+    count_evaluations(spreading, 2);
+    jumped_ |= spreading;
+    for (int lane : each(accepted)) {
+      rows_[lane].saves_left = spreads_[lane].first_save;
+      spreads_[lane].rejections = 0;
+    }
+    // Where spreading keeps failing, ever more saved times are landed on before the next try.
+    for (int lane : each(spreading & ~accepted)) {
+      Spread& spread = spreads_[lane];
+      spread.most_saves_left = rows_[lane].saves_left - (int64_t{1} << spread.rejections++) / 4;
+    }
   }
 
   // Where the derivative is not finite at an end of the segment, it is taken a little further in.
@@ -83,9 +154,10 @@ class ContinuousAdjoint : public Integral {
   }
 
   // Gives the rows whose adjoint has just begun or jumped their first stage.
-  HALTODE_NOINLINE void restart(Lanes lanes) {
+  HALTODE_NOINLINE void restart(Lanes lanes, Lanes spreading) {
     while (lanes) {
-      frame.run_masked(kRestart, lanes);
+      // Since kBeginSpreading moves the state of all that spread, it must restart them all.
+      frame.run_masked(spreading ? kBeginSpreading : kRestart, lanes | spreading);
       count_evaluations(lanes, 1);
       const Lanes doubtful = std::exchange(lanes, 0) & not_finite() & ~singular_stop_;
       for (int lane : each(doubtful))
@@ -107,22 +179,24 @@ class ContinuousAdjoint : public Integral {
   }
 
   HALTODE_NOINLINE void step() {
-    const Lanes going = going_, arriving = plan_steps(going);
+    const Lanes going = going_, may_spread = program().spreads ? going & with_saves_ & crowded_ : 0;
+    const Lanes spreading = may_spread ? choose_spreading(may_spread) : 0;
+    const Lanes arriving = plan_steps(going);
     if (const Lanes singular = going & (singular_start_ | singular_stop_))
       avoid_singular_ends(singular);
-    if (jumped_) restart(std::exchange(jumped_, 0) & going);
-    const Lanes accepted =
-        attempt(going, [&](Lanes iterating) { count_evaluations(iterating, 3); });
+    if (jumped_ | spreading) restart((std::exchange(jumped_, 0) & going) | spreading, spreading);
+    const Lanes accepted = attempt(going, [&](Lanes iterating) { count_evaluations(iterating, 3); }, spreading ? kAttemptSpreading : kAttempt);
     count_evaluations(going, program().evaluations);
-    const Lanes arrived = accepted & arriving;
+    const Lanes arrived = accepted & (arriving | spreading);
     const Lanes exhausted = going & count_attempts();
     const Lanes retried = find_singular_starts(going & ~accepted);
-    const Lanes stuck = going & ~arrived & ~retried & (program().adaptive ? adapt_steps() : going);
+    const Lanes stuck = going & ~arrived & ~retried & ~spreading & (program().adaptive ? adapt_steps() : going);
     for (int lane : each(exhausted | stuck)) {
       fail(rows_[lane].index, exhausted & only(lane) ? kMaxSteps : why_stuck(lane));
     }
     if (has_integral() && accepted) integrate_steps(accepted);
     advance(accepted);
+    if (spreading) end_spreading(spreading, spreading & accepted);
     going_ &= ~(exhausted | stuck);
     for (int lane : each(exhausted | stuck)) close_panel(lane);
     Lanes plain = arrived & going_ & ~with_saves_;
@@ -132,7 +206,9 @@ class ContinuousAdjoint : public Integral {
   }
 
   bool finished_ = false;
+  Spread spreads_[kMostLanes] = {};
   Lanes jumped_ = 0;
+  Lanes crowded_ = 0;  // The row has enough saved times to spread them.
   Lanes with_saves_ = 0;  // The segment has saved times that are still to come.
   Lanes singular_start_ = 0, singular_stop_ = 0;  // The derivative is not finite at that end of it.
 };

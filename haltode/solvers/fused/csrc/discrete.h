@@ -13,13 +13,7 @@ class DiscreteAdjoint : public BackwardTile {
   size_t bytes_in_a_turn() const { return 0; }
 
   HALTODE_INLINE void take_turn() {
-    if (const Lanes idle = lanes_for_new_rows()) {
-      release(idle);
-      admit(idle);
-    }
-    if (at_stop_) {
-      for (int lane : each(cross_stops())) enter_segment(lane);
-    }
+    prepare_lanes([&](Lanes idle) { release(idle); }, [&](int lane) { enter_segment(lane); });
     if (going_) step();
     finished_ = rows_are_done();
     if (!finished_) return;
@@ -57,47 +51,70 @@ class DiscreteAdjoint : public BackwardTile {
     return (in_last_step_ & only(lane)) && rows_[lane].segment->reaches_limit;
   }
 
-  // Takes in the gradient of the state at the time t of a lane's step. Since that time stays where
-  // it is if the step moves, the state then moves the other way, and the loss by `along_velocity`.
-  template <class Value>
-  HALTODE_INLINE void add_output(int lane, double t, double along_velocity, Value of_entry) {
-    const double start = step_start_[lane];
-    const double theta = std::clamp((t - start) / (step_end_[lane] - start), 0.0, 1.0);
+  double fraction_at(int lane, double t) const {
+    return std::clamp((t - step_start_[lane]) / (step_end_[lane] - step_start_[lane]), 0.0, 1.0);
+  }
+
+  // The time of an output stays where it is if its step moves. So the state there moves the other
+  // way, and the loss by `along_velocity`.
+  HALTODE_INLINE void hold_in_place(int lane, double theta, double along_velocity) {
     const double of_limit = ends_at_limit(lane) ? -theta * along_velocity : 0;
     of_limit_[lane] += of_limit;
     of_start_[lane] -= along_velocity + of_limit;
-    const Entries dense = frame[kDenseGradient];
-    const int terms = program().dense_terms;
-    for_entries(size(), [&](int i) {
-      Real term = of_entry(i);
-      HALTODE_UNROLL
-      for (int j = 0; j < terms; ++j, term *= Real(theta)) dense.lanes(i * terms + j)[lane] += term;
-    });
-    if (theta > 0) with_output_ |= only(lane);
   }
 
-  HALTODE_NOINLINE void add_outputs(int lane) {
-    Row& row = rows_[lane];
-    const Segment& segment = *row.segment;
-    const Entries a = frame[kState];
-    if ((in_last_step_ & only(lane)) && segment.event >= 0) {
-      add_output(lane, segment.stop, along(lane, Segment::kStopVelocity),
-                 [&](int i) { return a(i, lane); });
-      a.set_each(lane, size(), [](int) { return 0; });
-    }
-    // A time just before the segment holds the state at its start.
-    const double from = steps_[lane]->previous ? step_start_[lane] * row.direction : -kEndless;
-    for (skip_unused_saves(row); has_saves(row) && last_key(row) >= from; skip_unused_saves(row)) {
-      const Real* const jump = pass().results.saved + last_place(row);
-      const Real* const velocities = solve().request.saved_velocities;
-      double along_velocity = 0;
-      for (int i = 0; velocities && i < size(); ++i) {
-        if (jump[i] != 0) along_velocity += jump[i] * velocities[last_place(row) + i];
+  // The moments of the saved states' gradients are the gradient in the dense output's coefficients.
+  HALTODE_NOINLINE void add_saved_states(Lanes lanes) {
+    int64_t end[kMostLanes];
+    for (int lane : each(lanes)) {
+      Row& row = rows_[lane];
+      skip_unused_saves(row);
+      end[lane] = row.saves_left;
+      // A time just before the segment holds the state at its start.
+      const double start = step_start_[lane] * row.direction;
+      const double from = steps_[lane]->previous ? start : -kEndless;
+      if (!has_saves(row) || last_key(row) < from) {
+        lanes &= ~only(lane);
+        continue;
       }
-      add_output(lane, last_key(row) * row.direction, along_velocity,
-                 [&](int i) { return jump[i]; });
-      --row.saves_left;
+      if (last_key(row) > start) with_output_ |= only(lane);
+      row.saves_left = first_save_from(row, from);
+      if (solve().request.saved_velocities) hold_saved_times(lane, end[lane]);
     }
+    take_moments(frame[kMoments], size(), 0, lanes, [&](int lane) {
+      const Row& row = rows_[lane];
+      return saved_range(row.index, row.direction, row.saves_left, end[lane], step_start_[lane], step_end_[lane]);
+    });
+  }
+
+  HALTODE_NOINLINE void hold_saved_times(int lane, int64_t end) {
+    const Row& row = rows_[lane];
+    for (int64_t save = row.saves_left; save < end; ++save) {
+      const int64_t place = place_of(solve().saved, row.index, save) * size();
+      const Real* const jump = pass().results.saved + place;
+      double along_velocity = 0;
+      for (int i = 0; i < size(); ++i) {
+        if (jump[i] != 0) along_velocity += jump[i] * solve().request.saved_velocities[place + i];
+      }
+      const double t = key_of(solve().saved, row.index, save) * row.direction;
+      hold_in_place(lane, fraction_at(lane, t), along_velocity);
+    }
+  }
+
+  // The adjoint of a row that stopped at an event is that of one more output of its last step.
+  HALTODE_NOINLINE void add_stop(int lane) {
+    const Entries a = frame[kState], moments = frame[kMoments];
+    const double theta = fraction_at(lane, rows_[lane].segment->stop);
+    hold_in_place(lane, theta, along(lane, Segment::kStopVelocity));
+    for_entries(size(), [&](int i) {
+      Real term = std::exchange(a.lanes(i)[lane], 0);
+      HALTODE_UNROLL
+      for (int power = 0; power < program().dense_terms; ++power) {
+        moments.lanes(power * size() + i)[lane] += term;
+        term *= Real(theta);
+      }
+    });
+    if (theta > 0) with_output_ |= only(lane);
   }
 
   HALTODE_NOINLINE void step() {
@@ -108,8 +125,11 @@ class DiscreteAdjoint : public BackwardTile {
     clocks_.end = step_end_;
     show_steps();
     load_steps(going);
-    frame[kDenseGradient].fill(program().dense_terms * size(), 0);
-    for (int lane : each(going & (in_last_step_ | with_saves_))) add_outputs(lane);
+    frame[kMoments].fill(program().dense_terms * size(), 0);
+    if (going & with_saves_) add_saved_states(going & with_saves_);
+    for (int lane : each(going & in_last_step_)) {
+      if (rows_[lane].segment->event >= 0) add_stop(lane);
+    }
     if (program().events.count > 0) {
       frame[kSurfaceOffset].fill(size() + 1, 0);
       for (int lane : each(first)) {

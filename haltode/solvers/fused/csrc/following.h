@@ -53,7 +53,7 @@ class FollowingTile : public Tile {
 
   // Each lane goes to its limit in one step if that is likely to pass, and otherwise in equal ones.
   // Returns the lanes that the step takes there.
-  HALTODE_INLINE Lanes plan_steps(Lanes lanes) {
+  HALTODE_INLINE Lanes choose_ends() {
     Lanes arriving = 0;
     for_clocks([&](int i) {
       const Times t = clocks_.t.from(i), limit = clocks_.limit.from(i);
@@ -63,6 +63,12 @@ class FollowingTile : public Tile {
       clocks_.end.from(i) = end;
       arriving |= lanes_of(end == limit) << i;
     });
+    return arriving;
+  }
+
+  // The same, and tells the program.
+  HALTODE_INLINE Lanes plan_steps(Lanes lanes) {
+    const Lanes arriving = choose_ends();
     show_fractions();
     load_steps(lanes);
     return arriving;

@@ -129,7 +129,7 @@ class ForwardTile : public Events {
       row.evaluations += 1 + (on_surface >> lane & 1);
       if (solve().request.record) open_segment(lane, on_surface & only(lane));
       // A time before t0 does not move the state. One just before a reset counts as that reset's.
-      while (save_is_due(row, clocks_.t[lane] * row.direction, true)) {
+      while (save_is_due(row, clocks_.t[lane])) {
         save(lane, frame[kState], next_key(row) >= solve().t0[row.index] * row.direction);
       }
       double& h = clocks_.h[lane];
@@ -286,9 +286,8 @@ class ForwardTile : public Events {
 
   double next_key(const Row& row) const { return key_of(solve().saved, row.index, row.next_save); }
 
-  bool save_is_due(const Row& row, double key, bool inclusive) const {
-    if (row.next_save >= solve().saved.count) return false;
-    return inclusive ? next_key(row) <= key : next_key(row) < key;
+  bool save_is_due(const Row& row, double t) const {
+    return row.next_save < solve().saved.count && next_key(row) <= t * row.direction;
   }
 
   // Saves a lane's next state. If that `moves` with its time, it does so at kVelocity.
@@ -304,27 +303,39 @@ class ForwardTile : public Events {
 
   // A time at the end of a step is left to what comes next, which has that state exactly.
   HALTODE_NOINLINE void save_within_steps(Lanes lanes, Lanes crossed) {
-    const Entries theta = frame[kTheta], time = frame[kPointTime];
-    while (true) {
+    int64_t first[kMostLanes];
+    for (int lane : each(lanes)) {
+      Row& row = rows_[lane];
+      const double stop = crossed & only(lane) ? clocks_.at(lane, roots_[lane].high) : clocks_.end[lane];
+      first[lane] = row.next_save;
+      row.next_save = first_from(solve().saved, row.index, stop * row.direction, first[lane], solve().saved.count);
+      if (row.next_save == first[lane]) lanes &= ~only(lane);
+    }
+    interpolate_saved(frame[kDense], program().dense_terms, size(), lanes, [&](int lane) {
+      const Row& row = rows_[lane];
+      return saved_range(row.index, row.direction, first[lane], row.next_save, clocks_.t[lane], clocks_.end[lane]);
+    });
+    if (saved_velocities()) save_velocities(lanes, first);
+  }
+
+  // At the times that these lanes have just saved, from `next` on.
+  HALTODE_NOINLINE void save_velocities(Lanes lanes, int64_t* next) const {
+    while (lanes) {
       for (int lane : each(lanes)) {
         const Row& row = rows_[lane];
-        const double start = clocks_.t[lane], end = clocks_.end[lane];
-        const double stop = crossed & only(lane) ? clocks_.at(lane, roots_[lane].high) : end;
-        if (!save_is_due(row, row.direction * stop, false)) {
-          lanes &= ~only(lane);
-          continue;
-        }
-        const double t = next_key(row) * row.direction;
-        theta.set(0, lane, (t - start) / (end - start));
-        time.set(0, lane, t);
+        const double start = clocks_.t[lane];
+        const double t = key_of(solve().saved, row.index, next[lane]) * row.direction;
+        frame[kTheta].set(0, lane, (t - start) / (clocks_.end[lane] - start));
+        frame[kPointTime].set(0, lane, t);
       }
-      if (!lanes) return;
       frame.run(kInterpolate, lanes);
-      if (saved_velocities()) {
-        frame.run(kEvaluate, lanes);
-        frame.run(kCorrectVelocity, lanes);
+      frame.run(kEvaluate, lanes);
+      frame.run(kCorrectVelocity, lanes);
+      for (int lane : each(lanes)) {
+        const int64_t place = place_of(solve().saved, rows_[lane].index, next[lane]++);
+        frame[kVelocity].write_out(lane, saved_velocities() + place * size(), size());
+        if (next[lane] == rows_[lane].next_save) lanes &= ~only(lane);
       }
-      for (int lane : each(lanes)) save(lane, frame[kPoint], true);
     }
   }
 
@@ -504,7 +515,7 @@ class ForwardTile : public Events {
 
   // Retires a row whose velocity at its stop is in kVelocity.
   HALTODE_INLINE void finish(int lane, Status status, int event) {
-    while (save_is_due(rows_[lane], clocks_.t[lane] * rows_[lane].direction, true))
+    while (save_is_due(rows_[lane], clocks_.t[lane]))
       save(lane, frame[kState], true);
     retire(lane, status, event);
   }

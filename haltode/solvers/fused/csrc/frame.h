@@ -60,6 +60,7 @@ struct Frame {
     (*this)[kRtol].fill(1, solve.settings.rtol);
     (*this)[kAdjointRtol].fill(1, solve.settings.adjoint_rtol);
     (*this)[kAdjointFloor].fill(1, solve.settings.adjoint_floor);
+    (*this)[kIntegralTolerance].fill(1, solve.settings.integral_tolerance);
     (*this)[kAtol].set_all(program().atol_count, [&](int i, int) { return splat(solve.atol[i]); });
     run(kSetUp, first_lanes(lane_count()));
   }

@@ -139,8 +139,7 @@ class Integral : public BackwardTile {
   // A worse panel might leave its rounding errors behind when it is subtracted.
   static constexpr Real kMostGrowth = 16;
 
-  int kept_numbers() const { return (program().dense_terms - 1) * program().x_size + size(); }
-  RecordSize<AdjointStep> step_size() const { return RecordSize<AdjointStep>(kept_numbers()); }
+  RecordSize<AdjointStep> step_size() const { return RecordSize<AdjointStep>(program().kept); }
 
   HALTODE_INLINE void add_evaluations(int64_t row, int64_t count) const {
     int64_t& total = pass().counts[kEvaluations * settings().batch + row];
@@ -227,7 +226,7 @@ class Integral : public BackwardTile {
   HALTODE_NOINLINE void keep_steps(Lanes lanes) {
     frame.run(kWriteDense, lanes);
     step_size().write(
-        arena, frame[kAdjointDense], kept_numbers(), lanes, [&](int lane, AdjointStep* step) {
+        arena, frame[kAdjointDense], program().kept, lanes, [&](int lane, AdjointStep* step) {
           put(*step,
               AdjointStep{nullptr, steps_[lane], step_end_[lane], clocks_.t[lane],
                           clocks_.end[lane], frame[kEarliest](0, lane), frame[kLatest](0, lane)});
@@ -331,7 +330,7 @@ class Integral : public BackwardTile {
     show_fractions();
     load_steps(lanes);
     for (int lane : each(all_lanes() & ~lanes)) kept_[lane] = kept_[lowest(lanes)];
-    gather(frame[kAdjointDense], kept_numbers(), lanes,
+    gather(frame[kAdjointDense], program().kept, lanes,
            [&](int lane) { return numbers_of(kept_[lane]); });
   }
 

@@ -21,6 +21,7 @@ enum Slot {
   kRtol,
   kAdjointRtol,
   kAdjointFloor,
+  kIntegralTolerance,
   kAtol,
   kMask,  // 1 in the lanes that a routine is to change, and 0 in the others
 
@@ -70,7 +71,7 @@ enum Slot {
   kSurfaceOffset,  // the shift of y and t that takes a row off the surface of an event
 
   // The integral for the parameters' gradient. Its error is judged by one scalar integrand, s.
-  kAdjointDense,  // like kDense, and then the constant adjoints
+  kAdjointDense,  // like kDense, and then the adjoints of the quadrature variables
   kAdjointFraction,
   kAdjointRate,
   kIntegrandAtStart,
@@ -81,8 +82,14 @@ enum Slot {
   kPanelError,
   kCheck,  // the estimate of that error, before its safety factor and for a width of 1
 
-  // The discrete adjoint's gradients: in kDense, in a shift of all the steps, and in kStep.
-  kDenseGradient,
+  // (kPowers + 1, state): the sums of dL/dys over a step's saved times, times each power of their
+  // place in the step; and then the largest size that the plain sum has on the way.
+  kMoments,
+  kSpreading,        // 1 where a continuous adjoint's step crosses saved times
+  kStateBefore,      // such a step, and before the jump at its start
+  kSpreadIntegrals,  // of s and of |s|, over those steps of the row so far
+
+  // The discrete adjoint's gradients: in a shift of all the steps, and in kStep.
   kShiftGradient,
   kStepGradient,
 
@@ -102,6 +109,7 @@ enum Side {
 };
 
 constexpr int kCells = 8;  // in which a step is searched for events
+constexpr int kPowers = 5;  // No dense output has more terms.
 
 // The routines that the control flow runs by name. Those that a pass does not need are empty.
 enum Routine {
@@ -127,6 +135,9 @@ enum Routine {
   kPlaceNode,         // kPoint, kPointTime and kCotangent at the fraction kTheta of a panel
   kProjectIntegrand,  // s at that point, in kResult
   kEstimatePanel,
+  kBeginSpreading,  // kRestart, after the jump at the start of the steps of kSpreading
+  kAttemptSpreading,  // kAttempt, where some lanes spread
+  kEndSpreading,    // the jump at the end for the lanes of kMask, and kStateBefore for the others
   kRoutines,
 };
 
@@ -228,6 +239,7 @@ struct Program {
   int32_t dense_terms;
   int32_t recorded;  // numbers in a step of the tape
   int32_t discrete;  // whether the adjoint is
+  int32_t spreads;  // whether a continuous adjoint's steps may cross saved times
   int32_t corrects_velocity;
   int32_t atol_count;
 
@@ -235,6 +247,7 @@ struct Program {
   int32_t first_node;  // among the constants
   int32_t checked;     // whether the rule has an estimate of its error
   int32_t steps_in_a_panel;
+  int32_t kept;  // numbers in kAdjointDense
 
   int32_t frame_size;
   int32_t lasting;  // So many of the first entries carry something from one step to the next.
@@ -242,7 +255,7 @@ struct Program {
   List shared_bindings;
   List constant_bindings;
   List row_bindings;
-  List terms;               // for each function
+  List terms;               // for each function, and then for the slopes if jumps are spread
   int32_t change_routines;  // the first of one for each reset and each impulse
   int32_t node_routines;    // the first of one for each node, which adds its terms
   List routines;            // each a list of instructions
@@ -479,7 +492,7 @@ struct Launch {
   const int64_t* order;
   double* sums;  // (workers, sum_count), without those of the products
   int64_t sum_count;
-  Real* const* factors;  // for each function, (round, workers, points, factor_size)
+  Real* const* factors;  // for each of the program's terms, (round, workers, points, factor_size)
 };
 
 struct ResetsLaunch {

@@ -46,7 +46,7 @@ struct Gradient {
   HALTODE_NOINLINE void flush(const Frame& frame) {
     unflushed = 0;
     HALTODE_UNROLL
-    for (int function = 0; function < frame.program().functions; ++function) {
+    for (int function = 0; function < frame.program().terms.count; ++function) {
       const Terms& terms = terms_of(frame, function);
       const Entries totals = frame.entries.from(terms.totals);
       for_entries(terms.shared_count, [&](int i) {

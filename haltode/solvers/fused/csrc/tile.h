@@ -6,6 +6,7 @@
 #pragma once
 
 #include "frame.h"
+#include "saved.h"
 #include "tape.h"
 
 template <class T>
@@ -20,6 +21,17 @@ HALTODE_INLINE T shortest_step(T t) {
 
 HALTODE_INLINE double key_of(const SortedTimes& times, int64_t row, int64_t i) {
   return times.keys[row * times.stride + i];
+}
+
+// The first of a row's times from `first` to before `end` whose key is at least `key`, or `end`.
+HALTODE_INLINE int64_t first_from(const SortedTimes& times, int64_t row, double key, int64_t first, int64_t end) {
+  if (first >= end) return end;
+  const double* const keys = times.keys + row * times.stride;
+  // Bisection, in a form with no branch to mispredict.
+  for (int64_t left = end - first; left > 1; left -= left / 2) {
+    first += keys[first + left / 2 - 1] < key ? left / 2 : 0;
+  }
+  return first + (keys[first] < key);
 }
 
 // Where that time is in the user's (batch, count) table.
@@ -50,6 +62,15 @@ class Tile {
   const Program& program() const { return frame.program(); }
   int size() const { return program().state_size; }
   Lanes all_lanes() const { return first_lanes(frame.lane_count()); }
+
+  // A row's saved times from `first` to before `end`. Their places are 0 at the time `zero`, and 1 at the time `one`.
+  HALTODE_INLINE SavedRange saved_range(int64_t row, double direction, int64_t first, int64_t end,
+                                        double zero, double one) const {
+    const SortedTimes& times = solve().saved;
+    const int64_t offset = row * times.stride + first;
+    return {times.keys + offset, times.columns + offset, pass().results.saved + row * times.count * size(),
+            end - first, zero * direction, direction / (one - zero)};
+  }
 
   // Whether segments have their details.
   bool detailed() const {
@@ -137,7 +158,7 @@ class Tile {
   // Returns the lanes whose error is within the tolerance. Before each of Newton's iterations after
   // the first, it calls `iterating` with the lanes that need it.
   template <class Iterating>
-  HALTODE_INLINE Lanes attempt(Lanes lanes, Iterating iterating) const {
+  HALTODE_INLINE Lanes attempt(Lanes lanes, Iterating iterating, Routine routine = kAttempt) const {
     if (program().implicit) {
       frame.run(kBeginNewton, lanes);
       for (int iteration = 1; iteration < kMostIterations; ++iteration) {
@@ -147,7 +168,7 @@ class Tile {
         frame.run(kIterateNewton, going);
       }
     }
-    frame.run(kAttempt, lanes);
+    frame.run(routine, lanes);
     return lanes & frame[kError].where([](Vec error) { return error <= Real(1); });
   }
 

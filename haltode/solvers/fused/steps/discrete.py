@@ -58,9 +58,7 @@ class _Step:
 
     def pull_back(self) -> None:
         frame, tableau, x = self.frame, self.tableau, self.x
-        of_dense = [frame.new(frame.size) for _ in range(frame.terms)]
-        for power, part in enumerate(of_dense):
-            part.assign(frame.dense_gradient[power :: frame.terms])
+        of_dense = frame.moments[: frame.terms * frame.size].split(frame.terms)
         of_states: dict[int, Array] = {}
         of_length = frame.constant(0.0)
         for i in reversed(range(tableau.stages)):

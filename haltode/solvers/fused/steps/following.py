@@ -1,5 +1,8 @@
 """What the adjoint and the tangent share: both are linear equations along the stored steps."""
 
+from collections.abc import Callable
+from functools import partial
+
 from haltode.solvers.fused.program.builder import Array
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.frame import Frame, Function
@@ -37,11 +40,11 @@ class LinearEquation:
             self.linearise(c)
         self.derivative.run(Section.COMMON, Section.STATE, out=out)
 
-    def restart(self) -> None:
-        """Give the lanes of the mask their first stage."""
+    def restart(self, evaluate: Callable[[Array], None] | None = None) -> None:
+        """Give the lanes of the mask their first stage, which `evaluate(out)` may compute."""
         frame, slope = self.frame, self.frame.slope[: self.size]
         self.stage_state.assign(frame.state[: frame.x_size])
-        self.evaluate(0, False, fresh := frame.new(self.size))
+        (evaluate or partial(self.evaluate, 0, False))(fresh := frame.new(self.size))
         slope.assign(frame.mask.choose(fresh, slope))
         frame.error.assign(fresh.nan_unless_finite())
 

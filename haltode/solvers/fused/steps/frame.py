@@ -18,7 +18,7 @@ from haltode.solvers.fused.program.schedule import INPUTS, RESULT, WORK, Schedul
 FIELD, EVENTS, FIRST_CHANGE = map(interface.constant, ("field", "events", "first_change"))
 _MOST_INLINED = 64  # operations on single numbers
 _LASTING = {"state", "slope", "least_scale", "earliest", "latest", "sides", "surface_offset"}
-_LASTING |= {"integrand_at_start", "shift_gradient"}
+_LASTING |= {"integrand_at_start", "shift_gradient", "spread_integrals"}
 
 
 class Recipe(NamedTuple):
@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
     dtype: torch.dtype
     atol_count: int  # 1, or the size of the state
     threshold_column: int  # or −1
+    spreads: bool = False  # whether a continuous adjoint's steps may cross saved times
 
     @property
     def implicit(self) -> bool:
@@ -62,7 +63,8 @@ class Frame(Builder):
         )
         self._lengths |= dict.fromkeys(("point", "event_gradient", "surface_offset"), point)
         self._lengths |= dict.fromkeys(("cotangent", "result"), max(point, events))
-        self._lengths |= {"atol": recipe.atol_count, "dense_gradient": self.terms * self.size}
+        self._lengths |= {"atol": recipe.atol_count, "spread_integrals": 2}
+        self._lengths["moments"] = (interface.constant("powers") + 1) * self.size
         self._lengths["sides"] = interface.constant("side_fields") * events
         self._lengths["samples"] = (interface.constant("cells") + 1) * events
         self._lengths["events_at_end"] = events

@@ -8,7 +8,7 @@ import numpy as np
 from haltode.core import quadrature
 from haltode.solvers.fused.program.builder import Array, combine
 from haltode.solvers.fused.program.schedule import Section
-from haltode.solvers.fused.steps.following import LinearEquation
+from haltode.solvers.fused.steps.adjoint import Adjoint
 from haltode.solvers.fused.steps.frame import Recipe
 from haltode.solvers.fused.steps.radau import RadauStepper
 from haltode.solvers.fused.steps.stepper import Stepper
@@ -26,7 +26,7 @@ class Integral:
     def __init__(
         self,
         rule: quadrature.QuadratureRule,
-        adjoint: LinearEquation,
+        adjoint: Adjoint,
         stepper: Stepper,
         terms: Terms,
     ) -> None:
@@ -50,6 +50,8 @@ class Integral:
                 for node, u in enumerate(self.nodes):
                     self.adjoint.place(u)
                     self.adjoint.stage_state.assign(self.stepper.at(u))
+                    if recipe.spreads:
+                        self.adjoint.place_quadratures(u)
                     self._sample(node)
                 if self.checked:
                     self._estimate_error()
@@ -72,16 +74,22 @@ class Integral:
     def _write_waiting_panels(self) -> None:
         frame, x_size = self.frame, self.frame.x_size
         count = frame.terms * x_size
-        kept = frame.slot("adjoint_dense", count + frame.size - x_size, is_record=True)
+        # The quadrature variables' adjoints are constants, or lines where jumps are spread.
+        terms = 2 if frame.recipe.spreads else 1
+        frame.header.kept = count + terms * (frame.size - x_size)
+        kept = frame.slot("adjoint_dense", frame.header.kept, is_record=True)
+        of_quadratures = kept[count:]
         with frame.routine("write_dense"):
             self.stepper.write_dense(kept[:count])
-            kept[count:].assign(frame.state[x_size:])
+            of_quadratures[::terms].assign(frame.state[x_size:])
+            if frame.recipe.spreads:
+                of_quadratures[1::terms].assign(self.adjoint.change_of_quadratures())
 
         def place(u: float | Array) -> None:
             self.adjoint.place(u)
             theta = frame.adjoint_rate.multiply_add(u, frame.adjoint_fraction)
             self.adjoint.stage_state.assign(kept[:count].polynomial(theta, frame.terms))
-            frame.cotangent[x_size : frame.size].assign(kept[count:])
+            frame.cotangent[x_size : frame.size].assign(of_quadratures.polynomial(theta, terms))
 
         def sample(node: int) -> None:
             place(self.nodes[node])

@@ -5,7 +5,8 @@ The `batched` engine's stepper gives the reasons for the estimates of the error.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from copy import copy
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
@@ -113,6 +114,8 @@ class Stepper(ABC):
         """Given the mean square of the error, choose the next step. NaN shrinks it most."""
         frame = self.frame
         frame.error.assign(error)
+        if not self.adaptive:
+            return
         factor = frame.error.log().multiply_add(-0.5 / self.order, math.log(0.9)).exp()
         frame.factor.assign(frame.constant(0.2).at_least(factor).at_most(10.0))
 
@@ -123,24 +126,33 @@ class ExplicitStepper(Stepper):
         self.tableau, self.order, self.dense = tableau, tableau.order, tableau.dense
         self.adaptive = frame.header.adaptive = tableau.adaptive
 
-    def write_attempt(self) -> None:
-        frame, c = self.frame, self.tableau.nodes
-        with frame.routine("attempt"):
-            tolerance = self.equation.begin_attempt()
-            for i in range(1, len(c)):
-                self.stage(i, c, self.tableau.matrix[i], same_time=i > 1 and c[i] == c[i - 1])
-            nan = self.y1.nan_unless_finite()
-            if self.adaptive:
-                self.control(self._squared_error(tolerance).multiply_add(1 / frame.size, nan))
-            else:
-                frame.error.assign(self.k[-1].nan_unless_finite(nan))
+    def with_equation(self, equation: Equation) -> "ExplicitStepper":
+        """A stepper with the same stages, and so the same dense output."""
+        other = copy(self)
+        other.equation = equation
+        return other
 
-    def _squared_error(self, tolerance: Tolerance) -> Array:
+    def write_attempt(self) -> None:
+        with self.frame.routine("attempt"):
+            self.control(self.attempt())
+
+    def attempt(self) -> Array:
+        """Returns the mean square of the error, which for a fixed step is 0 or NaN."""
+        frame, c = self.frame, self.tableau.nodes
+        tolerance = self.equation.begin_attempt()
+        for i in range(1, len(c)):
+            self.stage(i, c, self.tableau.matrix[i], same_time=i > 1 and c[i] == c[i - 1])
+        nan = self.y1.nan_unless_finite()
+        if not self.adaptive:
+            return self.k[-1].nan_unless_finite(nan)
+        unit = self.in_tolerances(frame.step.abs(), self.allowed_error(tolerance))
+        return self.squared_error(self.k, unit).multiply_add(1 / frame.size, nan)
+
+    def squared_error(self, k: Sequence[Array], unit: Array) -> Array:
         """The embedded estimate, or what the null rules make of it if that is more."""
-        unit = self.in_tolerances(self.frame.step.abs(), self.allowed_error(tolerance))
-        embedded = combine(self.tableau.error or (), self.k).reduce("sum_of_squares", unit)
+        embedded = combine(self.tableau.error or (), k).reduce("sum_of_squares", unit)
         null = self.frame.constant(0.0)
         for rule in self.tableau.null_rules:
-            null = combine(rule, self.k).reduce("sum_of_squares", unit, null)
-        change = (self.k[-1] - self.k[0]).reduce("sum_of_squares", unit)
+            null = combine(rule, k).reduce("sum_of_squares", unit, null)
+        change = (k[-1] - k[0]).reduce("sum_of_squares", unit)
         return embedded.maximum(null * self.frame.constant(1.0).at_most(null / change))

@@ -13,17 +13,21 @@ from haltode.solvers.fused.program import functions
 from haltode.solvers.fused.program.builder import Array, Lifetime, combine
 from haltode.solvers.fused.program.instructions import Run, find_runs, moved
 from haltode.solvers.fused.program.schedule import Section
-from haltode.solvers.fused.steps.frame import EVENTS, FIRST_CHANGE, Frame, pullback
+from haltode.solvers.fused.steps.frame import EVENTS, FIRST_CHANGE, Frame, Function, pullback
 
 _SHORTEST_PROJECTED = 4
 
 
 class Terms:
-    """A function's pullback, with room for the terms of so many points."""
+    """A function's pullback, with room for the terms of so many points.
 
-    def __init__(self, frame: Frame, function: int, in_time: bool, points: int = 1) -> None:
+    Args:
+        like: Other terms of the same pullback, with which these then share it.
+    """
+
+    def __init__(self, frame: Frame, function: int, in_time: bool, points: int = 1, like: "Terms | None" = None) -> None:
         self.frame, self.points = frame, points
-        self.pullback = pullback(frame, function, in_time)
+        self.pullback: Function = like.pullback if like else pullback(frame, function, in_time)
         self._of = of = frame.model.build_once(functions.pullback, function, in_time)[1]
         sizes = [len(of.shared) + len(of.row_columns), 2 * len(of.tables)]
         sizes += [size for weights in of.matrices for size in weights.shape]

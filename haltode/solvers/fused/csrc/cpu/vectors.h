@@ -136,6 +136,38 @@ HALTODE_INLINE Vec load_unaligned(const Real* from) {
   return *reinterpret_cast<const UnalignedVec*>(from);
 }
 
+// The same for the first `count` numbers, from 1 to kWidth. The others are read as zeros.
+HALTODE_INLINE Vec load_first(const Real* from, int count) {
+#if defined(__AVX512DQ__) && HALTODE_VECTOR_BYTES == 64
+  typedef float Floats __attribute__((vector_size(64)));
+  const uint16_t mask = (1u << count * sizeof(Real) / 4) - 1;
+  return (Vec)__builtin_ia32_loadups512_mask(reinterpret_cast<const float*>(from), Floats{}, mask);
+#elif defined(__AVX__) && HALTODE_VECTOR_BYTES == 32
+  typedef float Floats __attribute__((vector_size(32)));
+  typedef int Ints __attribute__((vector_size(32)));
+  const Mask mask = mask_from<Mask>((1u << count) - 1);
+  return (Vec)__builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(from), (Ints)mask);
+#else
+  if (count == kWidth) return load_unaligned(from);
+  Vec v{};
+  for (int i = 0; i < kWidth - 1; ++i) v[i] = i < count ? from[i] : 0;
+  return v;
+#endif
+}
+
+// It stores in pieces, since some processors take long over a masked store.
+HALTODE_INLINE void store_first(Real* to, Vec v, int count) {
+  if (count == kWidth) return store_unaligned(to, v);
+  const Real* from = reinterpret_cast<const Real*>(&v);
+#pragma GCC unroll 4
+  for (int piece = kWidth / 2; piece > 0; piece /= 2) {
+    if (!(count & piece)) continue;
+    std::memcpy(to, from, piece * sizeof(Real));
+    to += piece;
+    from += piece;
+  }
+}
+
 // Swaps the off-diagonal blocks of size kHalf between two rows of a square of vectors.
 template <int kHalf, int... kLane>
 HALTODE_INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {

@@ -84,4 +84,6 @@ HALTODE_INLINE int lowest(uint64_t) { return 0; }
 HALTODE_INLINE void prefetch(uintptr_t) {}
 HALTODE_INLINE void store_unaligned(Real* to, Vec v) { *to = v; }
 HALTODE_INLINE Vec load_unaligned(const Real* from) { return *from; }
+HALTODE_INLINE Vec load_first(const Real* from, int) { return *from; }
+HALTODE_INLINE void store_first(Real* to, Vec v, int) { *to = v; }
 HALTODE_INLINE void transpose(Vec (&)[1]) {}
