@@ -27,6 +27,7 @@ from haltode.solvers.fused.passes import (
     as_inputs,
     compact,
     in_plain_memory,
+    with_saved_times,
 )
 from haltode.solvers.fused.program.functions import sizes_of
 from haltode.solvers.fused.program.model import TracedModel
@@ -234,20 +235,37 @@ class NativeProblem(KernelProblem):
     def passes(self, t_eval: TimeTable | None, tangents: Tensors | None = None) -> KernelPasses:
         return _NativePasses(self, t_eval, tangents)
 
-    def program(self, kind: str) -> _Program:
-        return self.model.build_once(_Program, self.library, self.recipe, kind)
+    def __del__(self) -> None:
+        self.library.free_problem(self.handle)
 
-    def spec_of(self, kind: str, results: Any, counts: Tensor) -> Any:
-        program, threads = self.program(kind), thread_count()
-        vectors = program.vectors_for(self.batch, threads)
-        compiled = program.compiled.get(vectors) if self.settings.compile else None
+
+class _NativePasses(KernelPasses):
+    problem: NativeProblem
+    _handle: int | None = None
+
+    def __del__(self) -> None:
+        self.problem.library.free_pass(self._handle)
+
+    def _program(self, kind: str) -> _Program:
+        """Only a backward pass has a program for many saved times."""
+        problem = self.problem
+        recipe = with_saved_times(problem.recipe, self._t_eval if kind == "backward" else None)
+        return problem.model.build_once(_Program, problem.library, recipe, kind)
+
+    def _spec(self, kind: str, results: Any, counts: Tensor) -> Any:
+        program, threads = self._program(kind), thread_count()
+        vectors = program.vectors_for(self.problem.batch, threads)
+        compiled = program.compiled.get(vectors) if self.problem.settings.compile else None
         return interface.PassSpec(
             program.handle, compiled, vectors, threads, results, counts=counts.data_ptr()
         )
 
-    def compile(self, kinds: list[str]) -> None:
+    def _compile(self, kinds: list[str]) -> None:
         """Build these passes' routines side by side; or warn, once, and leave them interpreted."""
-        tiles = [(x, x.vectors_for(self.batch, thread_count())) for x in map(self.program, kinds)]
+        tiles = [
+            (x, x.vectors_for(self.problem.batch, thread_count()))
+            for x in map(self._program, kinds)
+        ]
         if new := [
             (program, vectors) for program, vectors in tiles if vectors not in program.compiled
         ]:
@@ -261,23 +279,12 @@ class NativeProblem(KernelProblem):
                     f"The model is not compiled, and runs as it is: {reason}.", stacklevel=2
                 )
 
-    def __del__(self) -> None:
-        self.library.free_problem(self.handle)
-
-
-class _NativePasses(KernelPasses):
-    problem: NativeProblem
-    _handle: int | None = None
-
-    def __del__(self) -> None:
-        self.problem.library.free_pass(self._handle)
-
     def _forward(self, request: Any, results: Any) -> tuple[bool, int]:
         problem, library = self.problem, self.problem.library
         if problem.settings.compile:
             later = ["tangent"] if self._tangents else ["backward"] if request.record else []
-            problem.compile(["forward", *later])
-        spec, saved = problem.spec_of("forward", results, self.counts), _time_table(self._t_eval)
+            self._compile(["forward", *later])
+        spec, saved = self._spec("forward", results, self.counts), _time_table(self._t_eval)
         handle = library.forward(problem.handle, byref(spec), byref(request), byref(saved))
         self._handle = _allocated(handle)
         return library.complete(handle), library.most_resets(handle) if problem.model.events else 0
@@ -289,13 +296,13 @@ class _NativePasses(KernelPasses):
 
     def _backward(self, upstream: Any, gradients: Gradients, counts: Tensor) -> bool:
         library, tensors = self.problem.library, array("Q", map(address, gradients[5:]))
-        spec = self.problem.spec_of("backward", upstream, counts)
+        spec = self._spec("backward", upstream, counts)
         spec.inputs = as_inputs(gradients)
         return library.run_once(
             library.backward(self._handle, byref(spec), tensors.buffer_info()[0])
         )
 
     def _tangent(self, results: Any, tangents: Any, status: Tensor) -> bool:
-        library, spec = self.problem.library, self.problem.spec_of("tangent", results, status)
+        library, spec = self.problem.library, self._spec("tangent", results, status)
         spec.inputs = tangents
         return library.run_once(library.tangent(self._handle, byref(spec)))

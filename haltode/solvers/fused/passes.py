@@ -20,7 +20,7 @@ from haltode.solvers.fused.tracing.trace import Trace
 
 _RESOLUTIONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 _COUNTS, _STATUS, _EVALUATIONS = map(interface.constant, ("counts", "status", "evaluations"))
-_LEAST_TO_SPREAD = 4  # saved times. Each step of a program that can spread them costs a little more.
+_SAVES_TO_SPREAD = interface.constant("saves_to_spread")
 Tensors = Sequence[Tensor | None]
 
 
@@ -120,16 +120,21 @@ class KernelProblem(ABC):
 
 def recipe_for(problem: Problem) -> Recipe:
     settings, events = problem.settings, problem.system.events
-    is_continuous = settings.adjoint.name != "backprop"
-    saved = 0 if problem.t_eval is None else problem.t_eval.shape[1]
-    return Recipe(
+    recipe = Recipe(
         None if settings.implicit else settings.tableau,
         settings.adjoint.name,
         problem.y0.dtype,
         atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
         threshold_column=events.threshold.column if events and events.threshold else -1,
-        spreads=is_continuous and not settings.implicit and saved >= _LEAST_TO_SPREAD,
     )
+    return with_saved_times(recipe, problem.t_eval)
+
+
+def with_saved_times(recipe: Recipe, t_eval: TimeTable | None) -> Recipe:
+    """A program has the routines that spread an adjoint's jumps only if a row may need them."""
+    has_many = t_eval is not None and t_eval.shape[1] >= _SAVES_TO_SPREAD
+    spreads = has_many and not recipe.implicit and not recipe.discrete
+    return recipe if spreads == recipe.spreads else recipe._replace(spreads=spreads)
 
 
 class KernelPasses(ABC):

@@ -4,8 +4,8 @@
 // No derivative reads the quadrature variables, so their adjoints are constants between jumps of
 // the adjoint, and only that of x is solved.
 //
-// The adjoint jumps at each saved time. A step either lands on the next of those, or crosses several
-// and spreads their jumps, as steps/spreading.py explains.
+// The adjoint jumps at each saved time. A step either lands on the next of those, or crosses
+// several and spreads their jumps, as steps/spreading.py explains.
 #pragma once
 
 #include "integral.h"
@@ -27,15 +27,13 @@ class ContinuousAdjoint : public Integral {
   }
 
  private:
-  // A step that spreads costs about as much as two that land, and more often fails. So it must cross
-  // this many saved times, in a row that has this many for each of its forward steps.
-  static constexpr int kLeastInAStep = 2, kLeastInARow = 3;
+  static constexpr int kLeastInAStep = 2;  // One that spreads costs about as much as two that land.
 
   // What a lane knows of spreading in its segment.
   struct Spread {
-    int64_t first_save;  // that its step crosses
+    int64_t first_save;       // that its step crosses
     int64_t most_saves_left;  // It lands on each saved time until no more than these are left.
-    int rejections;  // in a row
+    int rejections;           // in a row
   };
 
   HALTODE_INLINE void enter_segment(int lane) {
@@ -47,7 +45,8 @@ class ContinuousAdjoint : public Integral {
     jumped_ |= only(lane);
     if (program().spreads) {
       spreads_[lane] = {0, row.saves_left, 0};
-      const bool is_crowded = solve().saved.count >= kLeastInARow * solve().paths[row.index].steps;
+      const bool is_crowded =
+          solve().saved.count >= kSavesToSpread * solve().paths[row.index].steps;
       crowded_ = is_crowded ? crowded_ | only(lane) : crowded_ & ~only(lane);
     }
     clocks_.t[lane] = segment.stop;
@@ -125,7 +124,7 @@ class ContinuousAdjoint : public Integral {
   HALTODE_NOINLINE void end_spreading(Lanes spreading, Lanes accepted) {
     frame.run_masked(kEndSpreading, accepted);
     gradient.add(frame, program().functions, accepted);
-    count_evaluations(spreading, 2);
+    count_evaluations(spreading, program().adaptive ? 3 : 2);  // the slopes, and the defect
     jumped_ |= spreading;
     for (int lane : each(accepted)) {
       rows_[lane].saves_left = spreads_[lane].first_save;
@@ -185,12 +184,15 @@ class ContinuousAdjoint : public Integral {
     if (const Lanes singular = going & (singular_start_ | singular_stop_))
       avoid_singular_ends(singular);
     if (jumped_ | spreading) restart((std::exchange(jumped_, 0) & going) | spreading, spreading);
-    const Lanes accepted = attempt(going, [&](Lanes iterating) { count_evaluations(iterating, 3); }, spreading ? kAttemptSpreading : kAttempt);
+    const Lanes accepted = attempt(
+        going, [&](Lanes iterating) { count_evaluations(iterating, 3); },
+        spreading ? kAttemptSpreading : kAttempt);
     count_evaluations(going, program().evaluations);
     const Lanes arrived = accepted & (arriving | spreading);
     const Lanes exhausted = going & count_attempts();
     const Lanes retried = find_singular_starts(going & ~accepted);
-    const Lanes stuck = going & ~arrived & ~retried & ~spreading & (program().adaptive ? adapt_steps() : going);
+    const Lanes stuck =
+        going & ~arrived & ~retried & ~spreading & (program().adaptive ? adapt_steps() : going);
     for (int lane : each(exhausted | stuck)) {
       fail(rows_[lane].index, exhausted & only(lane) ? kMaxSteps : why_stuck(lane));
     }
@@ -208,7 +210,7 @@ class ContinuousAdjoint : public Integral {
   bool finished_ = false;
   Spread spreads_[kMostLanes] = {};
   Lanes jumped_ = 0;
-  Lanes crowded_ = 0;  // The row has enough saved times to spread them.
+  Lanes crowded_ = 0;     // The row has enough saved times to spread them.
   Lanes with_saves_ = 0;  // The segment has saved times that are still to come.
   Lanes singular_start_ = 0, singular_stop_ = 0;  // The derivative is not finite at that end of it.
 };

@@ -83,7 +83,8 @@ class DiscreteAdjoint : public BackwardTile {
     }
     take_moments(frame[kMoments], size(), 0, lanes, [&](int lane) {
       const Row& row = rows_[lane];
-      return saved_range(row.index, row.direction, row.saves_left, end[lane], step_start_[lane], step_end_[lane]);
+      return saved_range(row.index, row.direction, row.saves_left, end[lane], step_start_[lane],
+                         step_end_[lane]);
     });
   }
 

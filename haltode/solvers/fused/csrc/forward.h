@@ -33,6 +33,7 @@ class ForwardTile : public Events {
   };
 
   static constexpr double kHorizon = 1e30;  // This stands for an infinite t1.
+  static constexpr int kManySaves = 4;  // in a step: enough to pay for transposing its polynomials
 
   bool has_events() const { return event_count() > 0; }
   Real* saved_velocities() const { return solve().request.saved_velocities; }
@@ -301,42 +302,61 @@ class ForwardTile : public Events {
     });
   }
 
-  // A time at the end of a step is left to what comes next, which has that state exactly.
+  // The key up to which a step saves. A time at its end is left to what comes next, which has that
+  // state exactly.
+  double end_of_saves(int lane, Lanes crossed) const {
+    const double stop =
+        crossed & only(lane) ? clocks_.at(lane, roots_[lane].high) : clocks_.end[lane];
+    return stop * rows_[lane].direction;
+  }
+
+  bool has_saves_before(const Row& row, double key, int count) const {
+    const int64_t last = row.next_save + count - 1;
+    return last < solve().saved.count && key_of(solve().saved, row.index, last) < key;
+  }
+
+  // The lanes take one saved time each in a round, except for those that have many.
   HALTODE_NOINLINE void save_within_steps(Lanes lanes, Lanes crossed) {
+    const Entries theta = frame[kTheta], time = frame[kPointTime];
+    Lanes crowded = 0;
+    while (true) {
+      for (int lane : each(lanes)) {
+        const Row& row = rows_[lane];
+        const double key = end_of_saves(lane, crossed);
+        if (!has_saves_before(row, key, 1)) {
+          lanes &= ~only(lane);
+          continue;
+        }
+        crowded |= Lanes{!saved_velocities() && has_saves_before(row, key, kManySaves)} << lane;
+        const double start = clocks_.t[lane], t = next_key(row) * row.direction;
+        theta.set(0, lane, (t - start) / (clocks_.end[lane] - start));
+        time.set(0, lane, t);
+      }
+      lanes &= ~crowded;
+      if (!lanes) break;
+      frame.run(kInterpolate, lanes);
+      if (saved_velocities()) {
+        frame.run(kEvaluate, lanes);
+        frame.run(kCorrectVelocity, lanes);
+      }
+      for (int lane : each(lanes)) save(lane, frame[kPoint], true);
+    }
+    if (crowded) save_all_at_once(crowded, crossed);
+  }
+
+  HALTODE_NOINLINE void save_all_at_once(Lanes lanes, Lanes crossed) {
     int64_t first[kMostLanes];
     for (int lane : each(lanes)) {
       Row& row = rows_[lane];
-      const double stop = crossed & only(lane) ? clocks_.at(lane, roots_[lane].high) : clocks_.end[lane];
       first[lane] = row.next_save;
-      row.next_save = first_from(solve().saved, row.index, stop * row.direction, first[lane], solve().saved.count);
-      if (row.next_save == first[lane]) lanes &= ~only(lane);
+      row.next_save = first_from(solve().saved, row.index, end_of_saves(lane, crossed), first[lane],
+                                 solve().saved.count);
     }
     interpolate_saved(frame[kDense], program().dense_terms, size(), lanes, [&](int lane) {
       const Row& row = rows_[lane];
-      return saved_range(row.index, row.direction, first[lane], row.next_save, clocks_.t[lane], clocks_.end[lane]);
+      return saved_range(row.index, row.direction, first[lane], row.next_save, clocks_.t[lane],
+                         clocks_.end[lane]);
     });
-    if (saved_velocities()) save_velocities(lanes, first);
-  }
-
-  // At the times that these lanes have just saved, from `next` on.
-  HALTODE_NOINLINE void save_velocities(Lanes lanes, int64_t* next) const {
-    while (lanes) {
-      for (int lane : each(lanes)) {
-        const Row& row = rows_[lane];
-        const double start = clocks_.t[lane];
-        const double t = key_of(solve().saved, row.index, next[lane]) * row.direction;
-        frame[kTheta].set(0, lane, (t - start) / (clocks_.end[lane] - start));
-        frame[kPointTime].set(0, lane, t);
-      }
-      frame.run(kInterpolate, lanes);
-      frame.run(kEvaluate, lanes);
-      frame.run(kCorrectVelocity, lanes);
-      for (int lane : each(lanes)) {
-        const int64_t place = place_of(solve().saved, rows_[lane].index, next[lane]++);
-        frame[kVelocity].write_out(lane, saved_velocities() + place * size(), size());
-        if (next[lane] == rows_[lane].next_save) lanes &= ~only(lane);
-      }
-    }
   }
 
   // The place of the jump that is a lane's limit, or -1 if that is t1.
@@ -515,8 +535,7 @@ class ForwardTile : public Events {
 
   // Retires a row whose velocity at its stop is in kVelocity.
   HALTODE_INLINE void finish(int lane, Status status, int event) {
-    while (save_is_due(rows_[lane], clocks_.t[lane]))
-      save(lane, frame[kState], true);
+    while (save_is_due(rows_[lane], clocks_.t[lane])) save(lane, frame[kState], true);
     retire(lane, status, event);
   }
 

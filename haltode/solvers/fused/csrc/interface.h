@@ -108,8 +108,11 @@ enum Side {
   kSideFields,
 };
 
-constexpr int kCells = 8;  // in which a step is searched for events
+constexpr int kCells = 8;   // in which a step is searched for events
 constexpr int kPowers = 5;  // No dense output has more terms.
+// A row's adjoint spreads its jumps if it has so many saved times for each forward step. With
+// fewer, landing on each costs less.
+constexpr int kSavesToSpread = 4;
 
 // The routines that the control flow runs by name. Those that a pass does not need are empty.
 enum Routine {
@@ -135,9 +138,9 @@ enum Routine {
   kPlaceNode,         // kPoint, kPointTime and kCotangent at the fraction kTheta of a panel
   kProjectIntegrand,  // s at that point, in kResult
   kEstimatePanel,
-  kBeginSpreading,  // kRestart, after the jump at the start of the steps of kSpreading
+  kBeginSpreading,    // kRestart, after the jump at the start of the steps of kSpreading
   kAttemptSpreading,  // kAttempt, where some lanes spread
-  kEndSpreading,    // the jump at the end for the lanes of kMask, and kStateBefore for the others
+  kEndSpreading,      // the jump at the end for the lanes of kMask, and kStateBefore for the others
   kRoutines,
 };
 
@@ -239,7 +242,7 @@ struct Program {
   int32_t dense_terms;
   int32_t recorded;  // numbers in a step of the tape
   int32_t discrete;  // whether the adjoint is
-  int32_t spreads;  // whether a continuous adjoint's steps may cross saved times
+  int32_t spreads;   // whether a continuous adjoint's steps may cross saved times
   int32_t corrects_velocity;
   int32_t atol_count;
 

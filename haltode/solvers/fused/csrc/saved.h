@@ -12,10 +12,10 @@ struct SavedRange {
   const int64_t* columns;
   Real* states;  // the row's, or their gradients: (saved times, state)
   int64_t count;
-  double origin, scale;
+  double origin, length;
 
   // Where a time lies in the step.
-  Real place(int64_t i) const { return (keys[i] - origin) * scale; }
+  Real place(int64_t i) const { return (keys[i] - origin) / length; }
 };
 
 // Calls `body(v, first, count)` for each run of entries that a vector holds, in each of the tile's
@@ -40,7 +40,8 @@ HALTODE_INLINE void interpolate_saved(Entries dense, int terms, int size, Lanes 
     for (int power = 0; power < kPowers; ++power) {
 #pragma GCC unroll 16
       for (int i = 0; i < kWidth; ++i) {
-        squares[power][i] = i < count && power < terms ? dense[(first + i) * terms + power][v] : Vec{};
+        squares[power][i] =
+            i < count && power < terms ? dense[(first + i) * terms + power][v] : Vec{};
       }
       transpose(squares[power]);
     }
@@ -66,10 +67,14 @@ HALTODE_INLINE void take_moments(Entries moments, int size, Real least, Lanes la
     Vec squares[kPowers + 1][kWidth];
     for (int lane = 0; lane < kWidth; ++lane) {
       Vec sums[kPowers] = {}, largest{};
-      const SavedRange range = lanes & only(v * kWidth + lane) ? range_of(v * kWidth + lane) : SavedRange{};
+      const SavedRange range =
+          lanes & only(v * kWidth + lane) ? range_of(v * kWidth + lane) : SavedRange{};
       for (int64_t i = range.count - 1; i >= 0; --i) {
         const Vec x = at_least(splat(range.place(i)), splat(least));
-        Vec term = load_first(range.states + range.columns[i] * size + first, count);
+        const Real* const gradient = range.states + range.columns[i] * size + first;
+        // The processor does not read ahead of masked loads, but it does of these.
+        prefetch(reinterpret_cast<uintptr_t>(gradient));
+        Vec term = load_first(gradient, count);
 #pragma GCC unroll 8
         for (int power = 0; power < kPowers; ++power) {
           sums[power] += term;

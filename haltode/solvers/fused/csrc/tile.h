@@ -24,7 +24,8 @@ HALTODE_INLINE double key_of(const SortedTimes& times, int64_t row, int64_t i) {
 }
 
 // The first of a row's times from `first` to before `end` whose key is at least `key`, or `end`.
-HALTODE_INLINE int64_t first_from(const SortedTimes& times, int64_t row, double key, int64_t first, int64_t end) {
+HALTODE_INLINE int64_t first_from(const SortedTimes& times, int64_t row, double key, int64_t first,
+                                  int64_t end) {
   if (first >= end) return end;
   const double* const keys = times.keys + row * times.stride;
   // Bisection, in a form with no branch to mispredict.
@@ -63,13 +64,18 @@ class Tile {
   int size() const { return program().state_size; }
   Lanes all_lanes() const { return first_lanes(frame.lane_count()); }
 
-  // A row's saved times from `first` to before `end`. Their places are 0 at the time `zero`, and 1 at the time `one`.
+  // A row's saved times from `first` to before `end`. Their places are 0 at the time `zero`, and 1
+  // at the time `one`.
   HALTODE_INLINE SavedRange saved_range(int64_t row, double direction, int64_t first, int64_t end,
                                         double zero, double one) const {
     const SortedTimes& times = solve().saved;
     const int64_t offset = row * times.stride + first;
-    return {times.keys + offset, times.columns + offset, pass().results.saved + row * times.count * size(),
-            end - first, zero * direction, direction / (one - zero)};
+    return {times.keys + offset,
+            times.columns + offset,
+            pass().results.saved + row * times.count * size(),
+            end - first,
+            zero * direction,
+            (one - zero) * direction};
   }
 
   // Whether segments have their details.

@@ -25,7 +25,9 @@ class Adjoint(LinearEquation):
         q = slice(frame.x_size, frame.size)
         moves = c > 0 and len(self.forcing[q])
         frame.cotangent[q].assign(
-            combine([-c], [self.forcing[q]], frame.step, frame.state[q]) if moves else frame.state[q]
+            combine([-c], [self.forcing[q]], frame.step, frame.state[q])
+            if moves
+            else frame.state[q]
         )
 
     def change_of_quadratures(self) -> Array:

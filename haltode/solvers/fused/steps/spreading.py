@@ -23,7 +23,12 @@ from haltode.solvers.fused.steps.terms import Terms
 
 _POWERS = interface.constant("powers")
 # An adjoint that is so much smaller than the jumps says nothing about their error.
-_MOST_CANCELLATION = 1e3
+_MOST_SHORTFALL = 1e3
+_GROWTH = 30.0  # of the adjoint over a step, up to which its smaller end still counts in full
+# The stages lie at simple fractions of the step, where an oscillation can look constant. So the
+# dense output's defect is taken at one that is not.
+_PROBE = (5**0.5 - 1) / 8
+_SHARE_OF_DEFECT = 0.1  # that counts as an error
 
 
 def _weights() -> NDArray[np.float64]:
@@ -54,8 +59,8 @@ class Spreading:
         self.before = frame.slot("state_before", frame.size)
         self.after = frame.new(frame.size, Lifetime.INTERNAL)
         self.nan = frame.new(1, Lifetime.INTERNAL)  # unless the slopes' terms are finite
-        self.is_checked = plain.adaptive and bool(adjoint.derivative.terms)
-        self.integrand: list[Array] = []  # of the parameters, at each stage
+        self.is_checked = bool(frame.header.checked)  # Whether there is an integral with a check.
+        self.integrand: list[Array] = []  # of the parameters, at each stage and at the probe
         self.integrals = frame.new(2, Lifetime.INTERNAL)  # as `spread_integrals`, with this step
 
     def write(self) -> None:
@@ -121,30 +126,57 @@ class Spreading:
         error = self.after.nan_unless_finite(self.nan) + plain
         if self.is_checked:
             frame.integrand_at_end.assign(self.integrand[-1])
-            error = error.maximum(self._error_of_integral())
         if self.stepper.adaptive:
-            # Jumps of alternating sign can cancel in the adjoint, and still add up in the loss.
-            size = frame.state.larger_magnitude(frame.next_state) + frame.limits.tiny
-            cancellation = (self.largest_sums / size).reduce("largest", start=1.0)
-            error = error.at_least(_MOST_CANCELLATION**-2) * (cancellation * cancellation)
+            error = error.maximum(self._error_of_adjoint())
+            if self.is_checked:
+                error = error.maximum(self._error_of_integral())
+            shortfall = self._shortfall()
+            error = error.at_least(_MOST_SHORTFALL**-2) * (shortfall * shortfall)
         self.stepper.control(frame.spreading.choose(error, plain))
+
+    def _defect(self, derivatives: list[Array], unit: Array) -> Array:
+        """The squared miss of the dense output's slope, given the stages and then the probe."""
+        powers = np.arange(len(self.stepper.dense))
+        weights = [*((powers + 1) * _PROBE**powers) @ self.stepper.dense, -1]
+        return combine(np.multiply(weights, _SHARE_OF_DEFECT), derivatives).reduce(
+            "sum_of_squares", unit
+        )
+
+    def _error_of_adjoint(self) -> Array:
+        stepper, probe = self.stepper, self.frame.new(self.size)
+        self.stage_state.assign(stepper.at(_PROBE))
+        self.evaluate(_PROBE, False, probe)
+        return self._defect([*stepper.k, probe], stepper.unit) * (1 / self.frame.size)
 
     def _error_of_integral(self) -> Array:
         """As if the integral were one more entry of the state, held to a share of the row's."""
-        frame, s, so_far = self.frame, self.integrand, self.frame.spread_integrals
+        frame, s, so_far = self.frame, self.integrand[:-1], self.frame.spread_integrals
         (total, size), width = self.integrals.split(2), frame.step.abs()
         total.assign(combine(self.stepper.tableau.b, s, width, so_far[0]))
         size.assign(combine([1 / len(s)] * len(s), [x.abs() for x in s], width, so_far[1]))
         scale = total.larger_magnitude(size * 0.1)
         allowed = scale.multiply_add(frame.integral_tolerance, frame.limits.tiny)
-        return self.stepper.squared_error(s, (width / allowed).at_most(frame.limits.max))
+        unit = (width / allowed).at_most(frame.limits.max)
+        return self.stepper.squared_error(s, unit).maximum(self._defect(self.integrand, unit))
+
+    def _shortfall(self) -> Array:
+        """How many times larger the jumps are than the adjoint that has tested the step for them.
+
+        Jumps of alternating sign can cancel in the adjoint, and still add up in the loss. And an
+        adjoint that grows from nothing does not feel a switch near that end of the step.
+        """
+        frame, tiny = self.frame, self.frame.limits.tiny
+        size = frame.state.larger_magnitude(frame.next_state) + tiny
+        weaker_end = frame.state.reduce("largest").at_most(frame.next_state.reduce("largest"))
+        at_an_end = self.largest_sums.reduce("largest") / weaker_end.multiply_add(_GROWTH, tiny)
+        return (self.largest_sums / size).reduce("largest", start=at_an_end.at_least(1.0))
 
     def _end(self) -> None:
         """The lanes of the mask have had their step accepted."""
         frame = self.frame
         otherwise = frame.spreading.choose(self.before, frame.state)
         frame.state.assign(frame.mask.choose(self.after, otherwise))
-        if self.is_checked:
+        if self.is_checked and self.stepper.adaptive:
             so_far = frame.spread_integrals
             so_far.assign(frame.mask.choose(self.integrals, so_far))
         self.adjoint.forcing.assign(0.0)

@@ -121,6 +121,8 @@ class Stepper(ABC):
 
 
 class ExplicitStepper(Stepper):
+    unit: Array  # of the last adaptive attempt: the step, over each entry's allowed error
+
     def __init__(self, frame: Frame, equation: Equation, tableau: Tableau) -> None:
         super().__init__(frame, equation, tableau.stages)
         self.tableau, self.order, self.dense = tableau, tableau.order, tableau.dense
@@ -145,8 +147,8 @@ class ExplicitStepper(Stepper):
         nan = self.y1.nan_unless_finite()
         if not self.adaptive:
             return self.k[-1].nan_unless_finite(nan)
-        unit = self.in_tolerances(frame.step.abs(), self.allowed_error(tolerance))
-        return self.squared_error(self.k, unit).multiply_add(1 / frame.size, nan)
+        self.unit = self.in_tolerances(frame.step.abs(), self.allowed_error(tolerance))
+        return self.squared_error(self.k, self.unit).multiply_add(1 / frame.size, nan)
 
     def squared_error(self, k: Sequence[Array], unit: Array) -> Array:
         """The embedded estimate, or what the null rules make of it if that is more."""

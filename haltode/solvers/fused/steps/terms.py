@@ -25,7 +25,14 @@ class Terms:
         like: Other terms of the same pullback, with which these then share it.
     """
 
-    def __init__(self, frame: Frame, function: int, in_time: bool, points: int = 1, like: "Terms | None" = None) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        function: int,
+        in_time: bool,
+        points: int = 1,
+        like: "Terms | None" = None,
+    ) -> None:
         self.frame, self.points = frame, points
         self.pullback: Function = like.pullback if like else pullback(frame, function, in_time)
         self._of = of = frame.model.build_once(functions.pullback, function, in_time)[1]
