@@ -1,4 +1,4 @@
-"""Many saved times in a step: gradients against closed forms, at a cost that goes with the steps."""
+"""Many saved times in a step: right gradients, at a cost that goes with the steps."""
 
 import pytest
 import torch
