@@ -73,7 +73,7 @@ def exercise(number, shape, adjoint):
 
     t0, t1 = torch.randn(2, batch)
     t1[:1] = t0[:1]
-    t_eval = torch.randn(batch, number % 4).repeat(1, 2)
+    t_eval = torch.randn(batch, 13 * (number % 4)).repeat(1, 2)
     sol = haltode.solve(field, x, t0=t0, t1=t1, t_eval=t_eval, **options)
     differentiate([sol.y, sol.ys, sol.evaluate(0.0)], [x, *field.parameters()], sol.status)
     with_events(field, x, number, options | {"t0": t0, "t1": t1, "t_eval": t_eval})

@@ -142,6 +142,9 @@ class Builder:
         self._code.append(instruction)
         self._newest = None
 
+    def call(self, routine: int) -> None:
+        self.add(Instruction("call", Run(0, 0), (), routine))
+
     def write(
         self, operation: str, length: int, operands: Sequence[Run], detail: Any = None
     ) -> Array:

@@ -11,7 +11,7 @@ from haltode.solvers.fused import interface
 from haltode.solvers.fused.program import functions
 from haltode.solvers.fused.program.builder import Array, Builder, Lifetime
 from haltode.solvers.fused.program.encoding import WIDEST_VECTOR, EncodedProgram, Encoder
-from haltode.solvers.fused.program.instructions import Instruction, Run, moved
+from haltode.solvers.fused.program.instructions import moved
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.schedule import INPUTS, RESULT, WORK, Schedule, Section
 
@@ -206,7 +206,7 @@ class Function:
         for section in filter(self.schedule.sections.__getitem__, sections):
             if section not in self._routines:
                 self._routines[section] = frame.add_routines([section], self._write)
-            frame.add(Instruction("call", Run(0, 0), (), self._routines[section]))
+            frame.call(self._routines[section])
         if out is not None:
             out.assign(frame.result[: len(out)])
 

@@ -11,11 +11,38 @@ from haltode.core.quadrature import random_direction
 from haltode.solvers.fused import interface
 from haltode.solvers.fused.program import functions
 from haltode.solvers.fused.program.builder import Array, Lifetime, combine
-from haltode.solvers.fused.program.instructions import Run, find_runs, moved
+from haltode.solvers.fused.program.instructions import Run, find_runs, moved, runs_of_copy
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.frame import EVENTS, FIRST_CHANGE, Frame, Function, pullback
 
 _SHORTEST_PROJECTED = 4
+_MOST_WRITTEN_OUT = 64  # instructions at each point. More, as a convolution has, are a routine.
+
+
+class _Scattered:
+    """Entries that are read at each point."""
+
+    def __init__(self, frame: Frame, entries: Sequence[int]) -> None:
+        self._frame, self.size, self._routine = frame, len(entries), None
+        self._runs = runs_of_copy(list(enumerate(entries)))
+        if len(self._runs) > _MOST_WRITTEN_OUT:
+            gathered = frame.new(self.size, Lifetime.INTERNAL)
+            self._routine = frame.add_routines([gathered], self._gather)
+            self._runs = [(Run(0, self.size), gathered.run)]
+
+    def _gather(self, target: Array) -> None:
+        for own, entries in self.paired(target):
+            own.assign(entries)
+
+    def paired(self, target: Array) -> list[tuple[Array, Array]]:
+        """As `Builder.paired`, for consecutive entries."""
+        frame, first = self._frame, target.run.first
+        if self._routine is not None:
+            frame.call(self._routine)
+        return [
+            (Array(frame, own._replace(first=first + own.first)), Array(frame, entries))
+            for own, entries in self._runs
+        ]
 
 
 class Terms:
@@ -42,7 +69,13 @@ class Terms:
         self._singles, self._tables, *factors = (self.pullback.terms[a:b] for a, b in ends)
         # A factor is its entries, and whether it is a cotangent. Matrices may have the same input.
         self._factors = [(tuple(entries), i % 2 == 0) for i, entries in enumerate(factors)]
-        distinct = dict.fromkeys(self._factors)
+        distinct = sorted(dict.fromkeys(self._factors), key=lambda factor: not factor[1])
+        self._cotangents, self._inputs = (
+            _Scattered(frame, [x for entries, own in distinct if own is kind for x in entries])
+            for kind in (True, False)
+        )
+        self._scattered_singles = _Scattered(frame, self._singles)
+        self._projection: tuple[int, Array] | None = None
         starts = list(accumulate((len(entries) for entries, _ in distinct), initial=0))
         self._factor_starts, self._factor_size = (
             dict(zip(distinct, starts, strict=False)),
@@ -56,21 +89,35 @@ class Terms:
     def set_aside(self, point: int = 0, weight: Array | float = 1.0) -> None:
         """After the pullback has run its TERMS. The points must come in order."""
         frame = self.frame
-        for own, terms in frame.paired(self.singles, self._singles):
+        for own, terms in self._scattered_singles.paired(self.singles):
             own.assign(terms.multiply_add(weight, own) if point else terms * weight)
         pairs, stride = self._of_tables[2 * point :], 2 * self.points
         for own, values in frame.paired(pairs[::stride], self._tables[::2]):
             own.assign(values * weight)
         for own, items in frame.paired(pairs[1::stride], self._tables[1::2]):
             own.assign(items)
-        for (entries, is_cotangent), start in self._factor_starts.items():
-            place = self._of_matrices[point * self._factor_size + start :]
-            for own, factor in frame.paired(place, entries):
-                own.assign(factor * weight if is_cotangent else factor)
+        place = self._of_matrices[point * self._factor_size :]
+        for own, factor in self._cotangents.paired(place):
+            own.assign(factor * weight)
+        for own, factor in self._inputs.paired(place[self._cotangents.size :]):
+            own.assign(factor)
 
     def project(self) -> Array:
         """The scalar s by which the integral's error is judged: the point's gradient, along a fixed
         direction. In a matrix the direction has rank one, so that s takes two dot products."""
+        frame = self.frame
+        if len(self._factors) <= _MOST_WRITTEN_OUT:
+            return self._write_projection()
+        if self._projection is None:
+            s = frame.new(1, Lifetime.INTERNAL)
+            self._projection = (
+                frame.add_routines([s], lambda s: s.assign(self._write_projection())),
+                s,
+            )
+        frame.call(self._projection[0])
+        return self._projection[1] * 1.0  # a copy, since the next call writes there again
+
+    def _write_projection(self) -> Array:
         frame = self.frame
         direction = iter(random_direction([len(self.pullback.terms)], 0).tolist())
 

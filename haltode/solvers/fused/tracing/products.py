@@ -104,6 +104,9 @@ def convolve(
         every: Any = [slice(None, None, step) for step in (*stride, *dilation)]
         return np.moveaxis(windows[..., *every], 1, axes + 1).copy()
 
+    # Each number of a patch is gathered by an instruction of its own, or nearly so.
+    places_in_a_row = x.elements.size / x.graph.rows / math.prod(stride)
+    x.graph.spend(places_in_a_row * math.prod(weight.shape[2:]))
     if not transposed:
         padded = pad(x, [side for side in reversed(padding) for _ in range(2)])
         patches = x.like(patches_of(padded.elements)).flatten(-axes - 1)

@@ -15,7 +15,6 @@ from torch.overrides import resolve_name
 from haltode import _dispatch
 from haltode.core.interpolant import Interpolant
 from haltode.core.nested import map_tensors
-from haltode.solvers.fused.program.derivatives import Pullback
 from haltode.solvers.fused.program.graph import (
     ZERO,
     Graph,
@@ -26,8 +25,13 @@ from haltode.solvers.fused.program.graph import (
 )
 from haltode.solvers.fused.program.model import EventColumn, TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes
-from haltode.solvers.fused.tracing.custom_functions import with_slopes
 from haltode.solvers.fused.tracing.expansion import Expansion, NoRuleError
+from haltode.solvers.fused.tracing.gradients import (
+    as_variable,
+    differentiate,
+    outputs_of_function,
+    with_own_nodes,
+)
 from haltode.solvers.fused.tracing.memory import Memory
 from haltode.solvers.fused.tracing.number_types import NumberTypes
 from haltode.solvers.fused.tracing.rearranging import call_interpolant
@@ -43,7 +47,6 @@ from haltode.solvers.fused.tracing.rows import RowLayout
 from haltode.solvers.fused.tracing.symbolic import (
     ANY_ROW,
     EVERY_ROW,
-    SUM_OF_ROWS,
     WORK_OF_A_WEIGHT,
     MixesRowsError,
     Symbolic,
@@ -174,7 +177,7 @@ class _Replay:
             if (axis := self.batch_axes.get((call.function, shape))) is not None:
                 stand_in = self._with_rows_marked(stand_in, axis)
             if number in self.variables:
-                stand_in = self._copy_of(stand_in, self._as_variable(self.memory.read(stand_in)))
+                stand_in = self._copy_of(stand_in, as_variable(self.memory.read(stand_in)))
             self.traced[number] = stand_in
         return None
 
@@ -188,7 +191,7 @@ class _Replay:
         if call.function == "input":
             values = [self._input(call.results[0][1], *call.args[:2])]
         elif call.function == "slopes":
-            values = self._with_slopes(*map(self._as_symbolic, call.args))
+            values = outputs_of_function(*map(self._as_symbolic, call.args))
             values = [value.detach() if call.detached else value for value in values]
         elif call.function is Interpolant._sample:
             kind, times, table, t, derivative = call.args
@@ -198,9 +201,7 @@ class _Replay:
             values = [value.detach() if call.detached else value]
         elif call.function is torch.autograd.grad:
             args, kwargs = self._as_symbolic(Container(list, call.args)), dict(call.kwargs)
-            values = self._differentiate(
-                *args, **{k: self._as_symbolic(x) for k, x in kwargs.items()}
-            )
+            values = differentiate(*args, **{k: self._as_symbolic(x) for k, x in kwargs.items()})
         else:
             return self._expanded(call)
         pairs = zip(values, call.results, strict=True)
@@ -305,7 +306,7 @@ class _Replay:
             table = LookupTable(True, self.columns_at[place], shape[1:].numel(), length)
             return self.zero.like(pack(index, own_marks(ROWS, 1))).look_up(table).reshape(shape)
         if source == "cotangent":
-            return self._with_own_nodes(self._as_symbolic(place))
+            return with_own_nodes(self._as_symbolic(place))
         return self._columns(source, self.columns_at[place] if source == "row" else 0, shape)
 
     def _tables(self, times: Any, values: Any) -> tuple[LookupTable, LookupTable, tuple[int, ...]]:
@@ -321,78 +322,6 @@ class _Replay:
             LookupTable(per_row, offsets[places[1]], math.prod(item), length),
             tuple(item),
         )
-
-    def _as_variable(self, value: Symbolic) -> Symbolic:
-        if not value.marks.all():
-            raise UntraceableError("differentiates in a tensor that does not depend on the sample")
-        return self._with_own_nodes(value)
-
-    def _with_own_nodes(self, value: Symbolic) -> Symbolic:
-        """An alias of each element. The detail tells two apart that hold the same number."""
-        graph, marks = self.graph, value.marks.ravel()
-        own = [graph.add_node("alias", (s,), len(graph.nodes)) for s in value.in_each_row()]
-        in_a_row = np.count_nonzero(marks) // self.rows.count
-        scalars = np.empty_like(marks)
-        scalars[marks.argsort(kind="stable")] = own[in_a_row:] + own[:in_a_row] * self.rows.count
-        return value.like(pack(scalars, marks).reshape(value.shape))
-
-    def _pairs_in_a_row(self, terms: Symbolic, factors: Symbolic) -> list[tuple[int, int]]:
-        """The pairs of scalars that one row gives to Σ term · factor."""
-        marks = (terms * factors).marks  # The product checks that their rows agree.
-        pairs = np.stack(np.broadcast_arrays(terms.scalars, factors.scalars), -1)
-        summed = marks == SUM_OF_ROWS
-        if (summed & ((terms.marks != SUM_OF_ROWS) | (factors.marks != ANY_ROW))).any():
-            raise MixesRowsError
-        flat = terms.like(pack(pairs[~summed], marks[~summed][:, None])).in_each_row()
-        return [*zip(flat[::2], flat[1::2], strict=True), *map(tuple, pairs[summed].tolist())]
-
-    def _with_slopes(
-        self, cotangents: Sequence[Symbolic], inputs: Sequence[tuple[Symbolic, Symbolic]]
-    ) -> list[Symbolic]:
-        """The outputs of an autograd Function, given each input with its gradient."""
-        variables = [s for g in cotangents for s in g.in_each_row()]
-        pairs = [pair for x, gradient in inputs for pair in self._pairs_in_a_row(gradient, x)]
-        outputs = with_slopes(self.graph, variables, pairs)
-        return [
-            g.like(pack(g[..., None].once_each(lambda line: outputs[line[0]]), g.marks))
-            for g in cotangents
-        ]
-
-    def _differentiate(
-        self,
-        outputs: Sequence[Symbolic],
-        inputs: Sequence[Symbolic],
-        grad_outputs: Any = None,
-        create_graph: bool = False,
-        allow_unused: bool = False,
-        materialize_grads: bool = False,
-        is_grads_batched: bool = False,
-        **_: Any,
-    ) -> list[Symbolic]:
-        """`torch.autograd.grad`. Each row's gradient must come from that row alone."""
-        graph, seeds = self.graph, []
-        wanted = {s for x in inputs for s in x.scalars.ravel().tolist()}
-        if is_grads_batched or any(graph.node(s).operation != "alias" for s in wanted):
-            raise UntraceableError("uses `autograd.grad` in a form that has no rule")
-        given = (
-            grad_outputs
-            if isinstance(grad_outputs, list | tuple)
-            else [grad_outputs] * len(outputs)
-        )
-        for output, cotangent in zip(outputs, given, strict=True):
-            seeds += self._pairs_in_a_row(
-                output, output.lift(1 if cotangent is None else cotangent)
-            )
-        gradients = Pullback(graph, seeds, wanted.__contains__).gradients
-        used, results = graph.ancestors(output for output, _ in seeds), []
-        for x in inputs:
-            scalars = x.scalars.ravel().tolist()
-            if used.isdisjoint(scalars) and not materialize_grads:
-                raise UntraceableError("differentiates in a tensor that the result does not use")
-            found = np.reshape([gradients.get(s, ZERO) for s in scalars], x.shape)
-            result = x.like(pack(found, x.marks))
-            results.append(result if create_graph else result.detach())
-        return results
 
     def _add_output(self, value: Symbolic, name: str, number: int) -> None:
         count, ways = self.rows.count, self.ways[name, number]
