@@ -49,7 +49,7 @@ def in_float64(case: Case) -> Case:
 
 
 def compare(case: Case) -> list[Result]:
-    """haltode's and torchdiffeq's. They alternate call by call, so neither finds the caches warm."""
+    """haltode's and torchdiffeq's. They alternate call by call, so neither has warm caches."""
     exact = gradient(torchdiffeq, in_float64(case), case.tol / 1000, adjoint=False)
     times: dict[ModuleType, list[float]] = {haltode: [], torchdiffeq: []}
     errors = {}
