@@ -9,16 +9,13 @@ from torch import Tensor, nn
 
 from haltode._torch import in_forward_mode, is_replica, never_compiled
 from haltode.choices import AdjointName
+from haltode.compat.call import OdeintCall
 from haltode.compat.choosing import hand_on, solve
-from haltode.compat.one_system import (
-    Function,
-    OdeintCall,
-    as_complex,
-    is_complex,
-    is_real,
-    with_moving_root,
-)
+from haltode.compat.roots import with_moving_root
+from haltode.compat.states import Function, as_complex, is_complex, is_real
 from haltode.options import Adjoint
+
+_BACKPROP, _GAUSS = Adjoint("backprop"), Adjoint("gauss")
 
 
 @never_compiled
@@ -38,7 +35,7 @@ def odeint(
     call = OdeintCall(func, y0, t, rtol, atol, method, options, event_fn)
     if adjoint is None and call.is_too_short:
         return hand_on(call, "odeint", {}, None)
-    chosen = _as_adjoint(adjoint, "gauss" if method == "radau5" else "backprop")
+    chosen = _as_adjoint(adjoint, _GAUSS if method == "radau5" else _BACKPROP)
     return solve(call, chosen, None, call.obstacle(), named=adjoint is not None, extra={})
 
 
@@ -78,10 +75,10 @@ def odeint_adjoint(
             "adjoint_options": adjoint_options,
         }
         out = odeint_adjoint(
-            **vars(call.in_real_numbers()), **settings, adjoint_params=listed, adjoint=adjoint
+            **call.in_real_numbers().arguments, **settings, adjoint_params=listed, adjoint=adjoint
         )
         return as_complex(out) if event_fn is None else (out[0], as_complex(out[1]))
-    chosen = _as_adjoint(adjoint, "gauss")
+    chosen = _as_adjoint(adjoint, _GAUSS)
     tolerances = {"rtol": adjoint_rtol, "atol": adjoint_atol}
     given = {name: value for name, value in tolerances.items() if value is not None}
     # The parameters are never in haltode's error norm, which is what "seminorm" asks for.
@@ -98,7 +95,7 @@ def odeint_adjoint(
         obstacle = "adjoint tolerances other than positive numbers"
     elif is_replica(func):
         obstacle = "a DataParallel replica, which hides its parameters"
-    elif chosen.name != "backprop":
+    elif given and chosen.name != "backprop":
         chosen = replace(chosen, **given)
     extra = {
         **{f"adjoint_{name}": value for name, value in given.items()},
@@ -138,5 +135,5 @@ def odeint_event(
     return with_moving_root(func, event_fn, t0, stop, states)
 
 
-def _as_adjoint(given: AdjointName | Adjoint | None, default: AdjointName) -> Adjoint:
-    return given if isinstance(given, Adjoint) else Adjoint(default if given is None else given)
+def _as_adjoint(given: AdjointName | Adjoint | None, default: Adjoint) -> Adjoint:
+    return default if given is None else given if isinstance(given, Adjoint) else Adjoint(given)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.compat import pauses
+from haltode.compat.call import OdeintCall
 from haltode.compat.knots import JUMPING_METHODS, adjoint_options_for, landing_on_knots
-from haltode.compat.one_system import OdeintCall
+from haltode.compat.one_system import solve_as_one_system
 from haltode.core.interpolant import listening
 from haltode.errors import EngineError, SolveError, UnsuitableLayerError
 from haltode.frontend.signals import SignalCalled, stop_at_signal
@@ -48,7 +49,7 @@ def solve(
             own = partial(_in_torch, call, adjoint, params)
         return _fastest(call, adjoint, params, obstacle, partial(hand_on, call, name, extra, own))
     if obstacle is None:
-        return call.solve(adjoint, params)
+        return solve_as_one_system(call, adjoint, params)
     if call.method_is_only_ours or adjoint.name in ("gauss", "quadrature"):
         ours = f"method {call.method!r}" if call.method_is_only_ours else f"{adjoint.name} adjoint"
         raise ValueError(
@@ -60,7 +61,9 @@ def solve(
 
 def _in_torch(call: OdeintCall, adjoint: Adjoint, params: Params) -> Any:
     """A model that is not for `fused` may be large, so its adjoint keeps no steps."""
-    return call.solve(adjoint if params is None else replace(adjoint, name="backsolve"), params)
+    return solve_as_one_system(
+        call, adjoint if params is None else replace(adjoint, name="backsolve"), params
+    )
 
 
 def _fastest(
@@ -76,18 +79,18 @@ def _fastest(
     """
     watching: AbstractContextManager[None] = nullcontext()
     reason = f"it has {obstacle}" if obstacle else call.why_not_by_default(adjoint)
-    if reason is None and not pauses.is_paused(identity := pauses.identity_of(call.func)):
+    if reason is None and not pauses.is_paused(call.func):
         try:
-            solution = call.solve(adjoint, params, only_fused=True)
+            solution = solve_as_one_system(call, adjoint, params, only_fused=True)
         except (EngineError, UnsuitableLayerError) as error:
             line = getattr(error, "line", None)
             reason = f"{error} ({Line(*line)})" if line else str(error)
             if not isinstance(error, NotYetError):
-                pauses.note_refusal(identity)
+                pauses.note_refusal(call.func)
             if isinstance(error, GuardError) and error.may_teach:
                 watching = error.branches.learning()
         else:
-            pauses.note_success(identity)
+            pauses.note_success(call.func)
             return solution
     _logger.info("This call is not on the fused engine: %s.", reason or "the last ones were not")
     with watching:
@@ -107,7 +110,7 @@ def hand_on(
     solver = getattr(torchdiffeq, name)
     try:
         with listening(stop_at_signal if call.method in JUMPING_METHODS else None):
-            return solver(**vars(call), **extra)
+            return solver(**call.arguments, **extra)
     except SignalCalled as stop:
         first_call = stop.call
     if own is not None:  # Only that gives the times of a signal their gradient.
@@ -117,7 +120,7 @@ def hand_on(
     if name == "odeint_adjoint":
         extra = extra | {"adjoint_options": adjoint_options_for(landing, extra)}
     with listening(None):
-        return solver(**vars(landing), **extra)
+        return solver(**landing.arguments, **extra)
 
 
 def _is_beyond_their_adjoint(call: OdeintCall) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from haltode._torch import tree_leaves, tree_map
-from haltode.compat.one_system import OdeintCall
+from haltode.compat.call import OdeintCall
 from haltode.core.functions import StateLayout
 from haltode.errors import HaltodeError
 from haltode.frontend.arguments import build_problem

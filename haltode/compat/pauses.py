@@ -22,7 +22,7 @@ class _Pause:
 _pauses: dict[Hashable, _Pause] = {}
 
 
-def identity_of(func: Any) -> Hashable:
+def _identity_of(func: Any) -> Hashable:
     """Its code and what it calls, which a wrapper keeps though it is made anew for each solve."""
     owner = getattr(func, "__self__", func)
     parts = list(getattr(owner, "__dict__", {}).values())
@@ -39,17 +39,18 @@ def identity_of(func: Any) -> Hashable:
     return code, called
 
 
-def is_paused(identity: Hashable) -> bool:
+def is_paused(func: Any) -> bool:
     """Call this once for each solve."""
-    if (pause := _pauses.get(identity)) is None or not pause.left:
+    pause = _pauses.get(_identity_of(func)) if _pauses else None
+    if pause is None or not pause.left:
         return False
     pause.left -= 1
     return True
 
 
-def note_refusal(identity: Hashable) -> None:
+def note_refusal(func: Any) -> None:
     """The pause doubles with each refusal in a row. The first makes none."""
-    if (pause := _pauses.get(identity)) is not None:
+    if (pause := _pauses.get(identity := _identity_of(func))) is not None:
         pause.length = pause.left = min(2 * pause.length + 1, _LONGEST_PAUSE)
         return
     if len(_pauses) >= _MOST_FUNCTIONS:
@@ -57,5 +58,6 @@ def note_refusal(identity: Hashable) -> None:
     _pauses[identity] = _Pause()
 
 
-def note_success(identity: Hashable) -> None:
-    _pauses.pop(identity, None)
+def note_success(func: Any) -> None:
+    if _pauses:
+        _pauses.pop(_identity_of(func), None)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +15,18 @@ from haltode._torch import parameters_of
 from haltode.core.system import States, System, Times
 from haltode.options import Settings
 
+T = TypeVar("T")
 TimeTable = Float[Tensor, "batch times"]
 
 # This stands for an infinite `t1`. A step of this length is still finite in float32.
 HORIZON = 1e30
+
+
+def changed(record: T, **fields: Any) -> T:
+    """`dataclasses.replace` in a tenth of the time. Cached properties are copied too."""
+    new = object.__new__(type(record))
+    vars(new).update(vars(record), **fields)
+    return new
 
 
 def clock_type(device: torch.device) -> torch.dtype:

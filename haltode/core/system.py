@@ -189,6 +189,11 @@ class System:
         events = self.events.functions if self.events else ()
         return [f for f in (self.field, self.integrand, self.diffusion, *events) if f is not None]
 
+    def callables(self) -> list[Callable[..., Any]]:
+        """All that the user gave, with the resets and the impulses."""
+        changes = [*(self.events.resets if self.events else ()), *(x.apply for x in self.impulses)]
+        return [f.function for f in (*self.functions(), *changes) if f is not None]
+
     def wrapped_in(self, wrap: Wrapper) -> "System":
         """With `wrap(function)` in the place of each of the user's functions."""
         return replace(

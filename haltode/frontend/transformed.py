@@ -28,9 +28,7 @@ class TransformedEngine:
 
     def __init__(self, problem: Problem, solver: Solver) -> None:
         self.problem, self.solver = problem, solver
-        functions: list[object] = []
-        problem.system.wrapped_in(lambda function: functions.append(function) or function)  # type: ignore[func-returns-value]
-        self.weights = ModuleWeights(functions)
+        self.weights = ModuleWeights(problem.system.callables())
         self.closure = _closed_over(problem, self.weights)
 
     def solve(self) -> EngineResult:

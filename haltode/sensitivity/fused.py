@@ -153,5 +153,5 @@ def run_kernel(
         used = set(map(id, inputs))
         unused = [p for p in parameters if id(p) not in used and p.requires_grad]
         if unused or any(x is not None and x.requires_grad for x in inputs):
-            return FusedAdjoint.apply(solve, again, len(inputs), *inputs, *unused)
+            return _torch.apply_unseen(FusedAdjoint, solve, again, len(inputs), *inputs, *unused)
     return solve.forward(None)

@@ -174,7 +174,8 @@ class KernelEngine:
             one_system, again = problem.system.field.one_system, None
             if self.copy.recipe.discrete:
                 again = SolveAgain(partial(solve_in_torch, problem, traced), on_failure=one_system)
-            if one_system and (effects := traced.effects) is not None and effects.any_found:
+            effects = traced.effects
+            if one_system and again is None and effects is not None and effects.any_found:
                 run.after_backward = lambda each: effects.count(
                     int(each.max()), since_the_start=False
                 )

@@ -24,6 +24,7 @@ from haltode.core.problem import Problem
 from haltode.core.solution import raise_for_failures
 from haltode.core.system import ArgsLayout, Events, ImpulseTable, Rows, System
 from haltode.solvers.batched.engine import BatchedEngine
+from haltode.solvers.fused.one_system import with_system_of_rows
 from haltode.solvers.fused.program.graph import Graph, LookupTable, Scalars
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.operations import OPERATIONS
@@ -86,6 +87,7 @@ def solve_in_torch(
     shared = [x.reshape(1, x.numel()) for x in tensors[count:]]
     numbers = y0.new_tensor([[*trace.numbers, *trace.model.graph.literals]])
     sources = [y0.new_zeros(1, 1), *shared, numbers, *row_data]
+    problem = with_system_of_rows(problem, trace.model)
     first, last = problem.span.ends
     ends = first if t0 is None else t0, last if t1 is None else t1
     problem = replace(
@@ -95,7 +97,7 @@ def solve_in_torch(
         span=replace(problem.span, ends=ends),
         params=sources,
         jump_t=jump_t,
-        t_eval=t_eval,
+        t_eval=None if t_eval is None else t_eval.expand(len(y0), -1),
     )
     with torch.autocast(y0.device.type, enabled=False):
         result = BatchedEngine(problem).solve()

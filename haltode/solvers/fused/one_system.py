@@ -9,9 +9,10 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.functions import StateLayout, UserFunction
-from haltode.core.problem import Problem, Span
+from haltode.core.problem import Problem, Span, changed
 from haltode.errors import EngineError
 from haltode.solvers.engine import EngineResult
+from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.tracing.rows import RowLayout
 from haltode.solvers.fused.tracing.trace import Trace
 
@@ -19,36 +20,35 @@ _FEW_STEPS, _TOLERANCES_AT_REST = 3, 30
 
 
 def as_rows(problem: Problem, trace: Trace) -> Problem:
-    """It has the traced model's rows. Its functions are not to be called."""
-    rows, system, settings = trace.rows, problem.system, problem.settings
+    """With the traced model's rows. Its `system` and its saved times are still those of the one."""
+    rows, settings, span = trace.rows, problem.settings, problem.span
     if (count := rows.count) == 1:
         return problem
-    field, sizes = system.field, system.field.layout.sizes
+    sizes = problem.system.field.layout.sizes
     if isinstance(settings.atol, Tensor):
         each = rows.split_state(settings.atol[None], sizes)
         if (each != each[0]).any():
             raise EngineError("its rows have an `atol` each")
         settings = replace(settings, atol=each[0])
-
-    def for_each_row(x: Any) -> Any:
-        return x.expand(count, *x.shape[1:]) if isinstance(x, Tensor) else x
-
-    ends: Any = [x.repeat(count) if isinstance(x, Tensor) else x for x in problem.span.ends]
-    layout = StateLayout(tuple((size // count,) for size in sizes), field.layout.tree)
-    return replace(
+    ends: Any = [x.repeat(count) if isinstance(x, Tensor) else x for x in span.ends]
+    return changed(
         problem,
-        system=replace(
-            system,
-            field=UserFunction(field.name, field.function, layout, one_system=True),
-            rows=torch.arange(count, device=problem.y0.device),
-            batch=count,
-        ),
         y0=rows.split_state(problem.y0, sizes),
-        span=Span(tuple(ends), problem.span.shared, count, problem.span.device),
+        span=Span(tuple(ends), span.shared, count, span.device),
         settings=settings,
-        jump_t=for_each_row(problem.jump_t),
-        t_eval=for_each_row(problem.t_eval),
+        jump_t=None if problem.jump_t is None else problem.jump_t.expand(count, -1),
     )
+
+
+def with_system_of_rows(problem: Problem, model: TracedModel) -> Problem:
+    """What `as_rows` has left out, since only a solve in torch needs it."""
+    system, count = problem.system, problem.span.batch
+    if system.batch == count:
+        return problem
+    layout = StateLayout(tuple((size,) for size in model.state_sizes), system.field.layout.tree)
+    field = UserFunction("field", system.field.function, layout, one_system=True)
+    rows = torch.arange(count, device=problem.y0.device)
+    return replace(problem, system=replace(system, field=field, rows=rows, batch=count))
 
 
 def with_steps_for_rows_at_rest(rows: Problem, result: EngineResult) -> Problem | None:

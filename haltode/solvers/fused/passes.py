@@ -43,8 +43,8 @@ def in_plain_memory(x: Tensor) -> Tensor:
 
 def compact(times: TimeTable | None) -> TimeTable | None:
     """With contiguous rows, of which there is only one if they are all the same."""
-    if times is None:
-        return None
+    if times is None or (times.is_contiguous() and not times.requires_grad):
+        return times
     return (times.detach()[:1] if times.stride(0) == 0 else times.detach()).contiguous()
 
 

@@ -127,6 +127,7 @@ class _Replay:
         # The stand-ins of the traced tensors and of the shared ones, by their numbers.
         self.traced: dict[int, Tensor] = {}
         self.shared: dict[int, Tensor] = {}
+        self.state_shapes: dict[int, torch.Size] = {}
         self.place = 0  # of the call in hand
         # A call that cannot be traced matters only if its result is used. One for a log is not.
         self.failures: dict[int, tuple[UntraceableError, int]] = {}
@@ -296,8 +297,9 @@ class _Replay:
         if (
             source == "t" and shape.numel() < self.rows.count
         ):  # It belongs to any row that it meets.
-            return self.zero.like(pack([self.graph.add_node("t", (), 0)], ANY_ROW))
+            return self.zero.like(pack(self.graph.add_node("t", (), 0), ANY_ROW))
         if source == "y":
+            self.state_shapes[place] = shape
             first = sum(self.recording.state_sizes[:place])
             return self._columns("y", first, shape, self.rows.state[place])
         if source == "item":  # The frame has the item's index in one more entry after the state.
@@ -325,8 +327,15 @@ class _Replay:
 
     def _add_output(self, value: Symbolic, name: str, number: int) -> None:
         count, ways = self.rows.count, self.ways[name, number]
-        outer = self.rows.state[len(self.outputs)] if name == "field" else 1
-        value = value.like(value.elements.reshape(outer, count, -1))
+        elements, outer = value.elements, 1
+        if name == "field":
+            shape, outer = self.state_shapes[len(self.outputs)], self.rows.state[len(self.outputs)]
+            if elements.size != shape.numel():  # torchdiffeq broadcasts a slope.
+                try:
+                    elements = np.broadcast_to(elements, shape)
+                except ValueError:
+                    raise UntraceableError("returns another shape than the state's") from None
+        value = value.like(elements.reshape(outer, count, -1))
         marks, scalars = value.marks, value.scalars
         is_misplaced = (marks != ANY_ROW) & (marks != own_marks(count, 2))
         if is_misplaced.any() or (scalars != scalars[:, :1]).any():

@@ -130,7 +130,7 @@ class _Session:
             history,
             effects,
         )
-        self.rows = 1 if problem.system.field.one_system else ROWS
+        self.one_system = problem.system.field.one_system
         self.sites: list[Site] = []
         self.row_data: list[Tensor] = []
         leaves: list[Any] = []
@@ -172,13 +172,21 @@ class _Session:
         return x if x.shape[0] else x.new_zeros(1, *x.shape[1:])
 
     def _rows_of(self, x: Tensor) -> Tensor:
-        return self._padded(x.detach())[_some_rows(len(x), x.device)[: self.rows]]
+        return self._padded(x.detach())[_some_rows(len(x), x.device)]
 
     def _times(self) -> Tensor:
-        return self._rows_of(self.problem.span.t0).to(self.problem.y0.dtype)
+        t0 = self.problem.span.t0
+        return (t0.detach()[0].clone() if self.one_system else self._rows_of(t0)).to(
+            self.problem.y0.dtype
+        )
 
     def _part(self, first: int, size: int, shape: tuple[int, ...]) -> Tensor:
-        return self._rows_of(self.problem.y0[:, first : first + size]).reshape(-1, *shape)
+        part = self.problem.y0.detach()[:, first : first + size]
+        return (
+            part.reshape(shape).clone()
+            if self.one_system
+            else self._rows_of(part).reshape(-1, *shape)
+        )
 
     def _state(self, layout: StateLayout) -> Any:
         if layout.tree is None:
@@ -205,7 +213,10 @@ class _Session:
         recorder, system, paths = self.recorder, self.problem.system, [Path(self.history.branches)]
         try:
             for count, path in enumerate(paths):
-                recorder.branching, before = path, self.effects.read() if self.effects else []
+                recorder.branching, before = (
+                    path,
+                    self.effects.before_a_call() if self.effects else [],
+                )
                 self._call_once(function, number, table)
                 self.sites += path.sites
                 if recorder.reason is not None:
@@ -236,20 +247,23 @@ class _Session:
             if recorder.reason is None:
                 parts = [out] if is_integrand or name == "event" else layout.parts(name, out)
                 for part in parts:
+                    if not isinstance(part, Tensor):
+                        raise UntraceableError(f"returns a {type(part).__name__}, and no tensor")
                     recorder.add_output(part, name, number)
-                if not recorder.path[-1].next and recorder.path[-1].known is None:
+                is_new = not recorder.path[-1].next and recorder.path[-1].known is None
+                if is_new and not self.one_system:
                     self._check_result(function, out, is_integrand)
         except (StopTracing, UntraceableError) as refusal:
             recorder.refuse(str(refusal), line_that_raised(refusal))
         except VaryingLayerError:
             raise
         except Exception as error:  # If it fails on the real batch too, that will show the error.
-            where = f" on {self.rows} rows" * (self.rows > 1)
+            where = "" if self.one_system else f" on {ROWS} rows"
             recorder.refuse(f"raised {error!r} when traced{where}", line_that_raised(error))
 
     def _check_result(self, function: UserFunction, out: Any, is_integrand: bool) -> None:
         """As the other engines do. A recording that has been here before has passed already."""
-        rows, dtype = self.rows, self.problem.y0.dtype
+        rows, dtype = ROWS, self.problem.y0.dtype
         if function.name == "event":
             as_event_values(out, rows, dtype)
         elif not is_integrand:

@@ -80,14 +80,12 @@ class _SingleNumber(_Store):
 
 class SideEffects:
     def __init__(self, system: System) -> None:
-        functions: list[object] = []
-        system.wrapped_in(lambda function: functions.append(function) or function)  # type: ignore[func-returns-value]
         self._stores: list[_Store] = []
         seen: set[int] = set()
-        for function in functions:
+        for function in system.callables():
             _find_stores(function, _DEPTH, seen, self._stores)
         self._start = self.read()
-        self.any_found = False
+        self.any_found = self._has_measured = False
         # For each function, what its last call added at each place, and if a stage calls it.
         self._steps: dict[str, tuple[dict[_Place, int], bool]] = {}
         self._generator_state: Tensor | None = None
@@ -95,6 +93,10 @@ class SideEffects:
 
     def read(self) -> list[Values]:
         return [store.read() for store in self._stores]
+
+    def before_a_call(self) -> list[Values]:
+        is_first, self._has_measured = not self._has_measured, True
+        return self._start if is_first else self.read()
 
     def _changes(self, old: list[Values], new: list[Values]) -> Iterator[tuple[_Place, Any, Any]]:
         for i, (a, b) in enumerate(zip(old, new, strict=True)):
@@ -115,7 +117,7 @@ class SideEffects:
     def measure(
         self, before: list[Values], name: str, at_each_stage: bool, is_another_branch: bool
     ) -> None:
-        """Call this after each call of a function, with what `read` gave before it."""
+        """Call this after each call of a function, with what `before_a_call` gave."""
         steps, sets_others = {}, False
         for place, old, new in self._changes(before, self.read()):
             self.any_found = True
