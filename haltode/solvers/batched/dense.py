@@ -86,6 +86,8 @@ class Tape(TensorRecord):
     order: Int64[Tensor, " accepted"]
     first: Int64[Tensor, " batch"]
     count: Int64[Tensor, " batch"]
+    # About how many of the field's units switch in each step, where an adjoint has counted them.
+    switches: Float[Tensor, " steps"] | None = None
 
     @staticmethod
     def sort(steps: DenseSteps, rows: Tensor, accepted: Tensor, batch: int) -> "Tape":

@@ -7,7 +7,7 @@ from support.numerics import close, grads
 from torch import nn
 
 import haltode
-from haltode.solvers.batched.adjoints import integrand
+from haltode.solvers.batched.adjoints import integrand, layers
 
 SIZE = 10  # of the state, and the number of points, so that rows could pass for columns
 ORDER = torch.arange(SIZE).roll(3)
@@ -40,7 +40,7 @@ def test_the_weighted_sum_is_autograds(name):
     x, adjoint = torch.randn(2, SIZE, SIZE, dtype=torch.float64)
     weights = F.pad(torch.rand(3, 2, dtype=torch.float64), (0, 0, 1, 1))
     out = (BY_HAND | BY_AUTOGRAD)[name](a, b, x)
-    assert (integrand._linear_layers([out]) is not None) == (name in BY_HAND)
+    assert (layers.find_layers([out]) is not None) == (name in BY_HAND)
 
     reading = integrand.Integrand(leaves).evaluate([out], [adjoint], weights)
     for given in (None, weights * torch.tensor([1, 0])):

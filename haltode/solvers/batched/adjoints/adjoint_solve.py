@@ -18,6 +18,7 @@ from haltode._torch import vjp
 from haltode.core.solution import Status, name_rows, raise_for_failures
 from haltode.core.system import Rhs, Rows, Stage, States, System, Times, VectorField
 from haltode.options import Settings
+from haltode.solvers.batched.adjoints.switches import allowed_error
 from haltode.solvers.batched.dense import DenseSteps, Tape
 from haltode.solvers.batched.integrate import SavedStates, SegmentResult
 from haltode.solvers.batched.stepper import Attempt, Stepper, failure_status, nan_unless_finite
@@ -187,6 +188,10 @@ class _AdjointLoop:
             h = h if settings.adaptive else torch.full_like(t, settings.dt or 0)
         else:
             settings, h = replace(settings, dt_max=None), torch.full_like(t, math.inf)
+            if result.tape.switches is not None and settings.method == "tsit5":
+                # Its weights are as large as −3.3, which makes the error of a jump at a random time
+                # three times dopri5's.
+                settings = replace(settings, method="dopri5")
         stepper = result.segment.make_stepper(settings, t, y, None)
         stepper.controller.follow = result.tape is not None
         f = self._field(self.tstops.source[self.cursor])(t, y)
@@ -215,7 +220,7 @@ class _AdjointLoop:
         steps = tape.steps.take(source).first_entries(self.a.shape[1])
         return _AdjointField(self.system, steps, self.constants, self.singular)
 
-    def _atol(self) -> float | Tensor:
+    def _atol(self, source: Rows, limit: Times) -> float | Tensor:
         settings, y, size = self.settings, self.stepper.y, self.a.shape[1]
         if not settings.adaptive:
             return 0.0
@@ -224,7 +229,11 @@ class _AdjointLoop:
             # A stiff adjoint would otherwise be followed down through every decade to underflow.
             self.least_scale = scale
         atol = scale * self.floor + torch.finfo(y.dtype).tiny
-        if self.result.tape is not None:
+        if (tape := self.result.tape) is not None:
+            if tape.switches is not None:
+                # A switch's error in an entry has nothing to do with the size of that entry.
+                length = self.stepper.h.minimum((limit - self.stepper.t).abs())
+                atol += scale * allowed_error(tape, source, length, settings.adjoint_rtol)[:, None]
             return atol
         of_state = torch.zeros_like(y[:, :size]) + settings.atol
         return torch.cat([of_state, atol.expand_as(of_state)], 1)
@@ -234,7 +243,7 @@ class _AdjointLoop:
         tstops, stepper, cursor = self.tstops, self.stepper, self.cursor
         source, limit = tstops.source.index_select(0, cursor), tstops.t.index_select(0, cursor)
         field = self._field(source)
-        attempt = stepper.step(field, limit, self._atol())
+        attempt = stepper.step(field, limit, self._atol(source, limit))
         self.cursor = cursor - attempt.landed.long()
         jumping = None
         if tstops.adjoint_jumps is not None:

@@ -29,7 +29,8 @@ from haltode.solvers.batched.adjoints.integral import (
     integrate_afterwards,
     integrate_each_step,
 )
-from haltode.solvers.batched.dense import Tape, TensorRecord
+from haltode.solvers.batched.adjoints.switches import with_switches
+from haltode.solvers.batched.dense import TensorRecord
 from haltode.solvers.batched.integrate import SavedStates, SegmentResult, with_tape
 from haltode.solvers.batched.radau import path_velocity
 
@@ -157,6 +158,10 @@ def _pull_back(
             a[some] += jump
             gradients = add_gradients(gradients, cotangents)
 
+    matters = (a != 0).any(1)
+    matters[saved.rows[(grad_saved != 0).any(1)]] = True
+    result = with_switches(result, matters.nonzero()[:, 0])
+
     # The adjoint jumps by ∂L/∂ys at each saved time.
     at_start = saved.t == segment.t0[saved.rows]
     at_stop = (saved.t == result.t[saved.rows]) & ~at_start
@@ -208,7 +213,7 @@ def _gather_saves(
         alone = replace(
             result,
             segment=part,
-            tape=Tape(tape.steps, steps, each, torch.ones_like(each)),
+            tape=replace(tape, order=steps, first=each, count=torch.ones_like(each)),
             y=saved.y[which],
             t=saved.t[which],
             status=result.status[rows],

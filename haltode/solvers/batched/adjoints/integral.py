@@ -19,6 +19,7 @@ from haltode.core.system import Rows, Times
 from haltode.sensitivity.parameters import add_gradients
 from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE, AdjointSteps
 from haltode.solvers.batched.adjoints.integrand import Integrand
+from haltode.solvers.batched.adjoints.switches import allowed_error
 from haltode.solvers.batched.dense import find_steps
 from haltode.solvers.batched.integrate import SegmentResult
 from haltode.solvers.batched.stepper import shortest_step
@@ -178,7 +179,11 @@ class ParameterIntegral:
         sums = torch.stack([width * (self._weights @ s), width.abs() * typical], 1)
         total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
         # The tolerance is relative to the row's result, but at least to a tenth of ∫ |s| dt.
-        coarse = width.abs() * miss > self._tolerance * torch.maximum(total.abs(), size / 10)
+        allowed = self._tolerance * torch.maximum(total.abs(), size / 10)
+        if self.tape is not None and self.tape.switches is not None:
+            source = path.source[panels.first]
+            allowed += size * allowed_error(self.tape, source, width, self._tolerance)
+        coarse = width.abs() * miss > allowed
         # The clock can place a jump no better than its shortest step.
         coarse &= width.abs() > shortest_step(panels.start, width.dtype)
         self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))

@@ -1,0 +1,125 @@
+"""Counting the kinks that each forward step passes: the units, such as ReLUs, that switch in it.
+
+At each switch the adjoint's slope and the parameter integrand jump. Error control would give every
+one a step of its own, which may err by the tolerance. A wide net has hundreds in one forward step.
+Their errors are small and of either sign, so that step is instead allowed their sum.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from haltode._torch import result_shape, saved_by
+from haltode.core.system import Rows, Times
+from haltode.solvers.batched.dense import Tape
+from haltode.solvers.batched.integrate import SegmentResult
+
+# With fewer units in a row, a step seldom passes enough switches to repay the counting.
+_FEWEST_UNITS = 256
+_ENTRIES_AT_ONCE = 2**17
+
+
+def _positive(name: str) -> Callable[[Any], Tensor]:
+    return lambda node: saved_by(node, name) > 0
+
+
+def _within_bounds(node: Any) -> Tensor:
+    x: Tensor = saved_by(node, "self")
+    return (x > saved_by(node, "min_val")) & (x < saved_by(node, "max_val"))
+
+
+# For each node of the autograd graph that has a kink, which side of it each entry is on.
+_SIDES = {
+    "ReluBackward0": _positive("result"),
+    "LeakyReluBackward0": _positive("self"),
+    "LeakyReluBackward1": _positive("result"),
+    "PreluKernelBackward0": _positive("self"),
+    "HardtanhBackward0": _within_bounds,
+}
+
+
+def with_switches(result: SegmentResult, rows: Rows) -> SegmentResult:
+    """Count the tape's `switches` in these rows, if the field has many units."""
+    tape, settings = result.tape, result.segment.settings
+    if tape is None or not settings.adaptive or settings.implicit:
+        return result
+    if len(rows := rows[tape.count[rows] > 0]) == 0:
+        return result
+    twice = rows[:1].repeat(2)  # A field with a bare `squeeze()` needs two rows.
+    first = tape.order[tape.first[twice]]
+    if _sides(result, twice, first, tape.steps.start[first]).shape[1] < _FEWEST_UNITS:
+        return result
+
+    # The units are read at each row's start, in the middle of each of its steps, and at its stop.
+    points = tape.count[rows] + 2
+    rows = rows.repeat_interleave(points)
+    starts = (points.cumsum(0) - points).repeat_interleave(points)
+    number = torch.arange(len(rows), device=rows.device) - starts - 1
+    source = tape.order[tape.first[rows] + number.clamp(min=0).minimum(tape.count[rows] - 1)]
+    start, end = tape.steps.start[source], tape.steps.end[source]
+    stop = torch.where(number >= tape.count[rows] - 1, result.t[rows], end)
+    t = torch.where(number < 0, start, (start + stop) / 2)
+    t = torch.where(number == tape.count[rows], stop, t)
+    rates = _changes(result, rows, source, t) / t.diff().abs()
+
+    # Units that switch all at once are one large jump, whose errors do not cancel. It raises the
+    # rate on only one side of a step's middle, so the lower of the two is taken.
+    middles = ((number >= 0) & (number < tape.count[rows])).nonzero()[:, 0]
+    counts = rates[middles - 1].minimum(rates[middles]) * (end - start)[middles].abs()
+    counts, rows = counts.nan_to_num(posinf=0), rows[middles]
+    totals = torch.zeros_like(result.t).index_add_(0, rows, counts)
+    switches = result.y.new_zeros(len(tape.steps.start))
+    switches[source[middles]] = (counts * totals[rows]).sqrt().to(switches.dtype)
+    return replace(result, tape=replace(tape, switches=switches))
+
+
+def allowed_error(tape: Tape, source: Rows, length: Times, tolerance: float) -> Tensor:
+    """The relative error that switches may add to a part of each of the forward steps `source`.
+
+    A whole step is allowed a tolerance for each switch, but at most √tolerance, so that whatever
+    else the field does is still followed. Its parts' errors are independent, so their squares add.
+    """
+    assert tape.switches is not None
+    whole = (tolerance * tape.switches[source]).clamp_(max=tolerance**0.5)
+    share = length / (tape.steps.end[source] - tape.steps.start[source])
+    return whole * share.abs().sqrt().to(whole.dtype)
+
+
+def _changes(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Tensor:
+    """How many units are on another side at each point than at the next."""
+    size, changes = max(2, _ENTRIES_AT_ONCE // result.y.shape[1]), []
+    for i in range(0, len(t) - 1, size):
+        part = slice(i, i + size + 1)
+        changes.append(_sides(result, rows[part], source[part], t[part]).diff(dim=0).sum(1))
+    return torch.cat(changes)
+
+
+def _sides(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Bool[Tensor, "rows units"]:
+    """Evaluate the field on the tape's steps `source`, and read the units from its graph."""
+    assert result.tape is not None
+    system, y = result.segment.system.take(rows), result.tape.steps.take(source).at(t)
+    function = system if system.x_size is None else system.dx_dt
+    with torch.enable_grad():
+        return _read_units(function(t.to(y.dtype), y[:, : system.x_size].requires_grad_()))
+
+
+def _read_units(value: Tensor) -> Bool[Tensor, "rows units"]:
+    rows = len(value)
+    sides = [value.new_zeros(rows, 0, dtype=torch.bool)]
+    pending: list[Any] = [value.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        # Only follow tensors that can have the batch as their first axis, alone or flattened.
+        if not (shape := result_shape(node)) or shape[0] % rows:
+            continue
+        if shape[0] == rows and (side := _SIDES.get(type(node).__name__)):
+            sides.append(side(node).reshape(rows, -1))
+        pending += [operand for operand, _ in node.next_functions]
+    return torch.cat(sides, 1)
