@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from numpy.polynomial import legendre
+from numpy.polynomial import legendre, polynomial
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 # Starting from a few steps to a panel shows the rule every feature that the solver met.
 STEPS_IN_A_KRONROD_PANEL = 8
+_HERMITE_NODES = np.array([-1.0, 0.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -99,3 +100,29 @@ def gauss_kronrod() -> QuadratureRule:
     misses = inner[0] * (np.eye(len(nodes))[[0, -1]] - at_ends)
     against_gauss = weights - _spread(nodes, gauss_nodes, gauss_weights)
     return QuadratureRule(nodes, weights, np.vstack([against_gauss, misses]))
+
+
+@cache
+def hermite_basis() -> Array:
+    """Maps a quintic's values and then its slopes, at −1, 0 and 1, to its coefficients."""
+    powers = polynomial.polyvander(_HERMITE_NODES, 5)
+    slopes = np.roll(powers, 1, axis=1) * np.arange(6)
+    return np.asarray(np.linalg.inv(np.vstack([powers, slopes])), np.float64)
+
+
+@cache
+def hermite_check() -> QuadratureRule:
+    """A rule whose checks are the errors of that quintic, as a fit to the running integral of s.
+
+    Unlike the whole integral, the running one also feels the part of s that is odd.
+    """
+    inner, weights = _gauss_legendre(5)
+    nodes = np.array([0, *inner, 1])
+    # Each column is a polynomial on [−1, 1]: the integrand that is 1 at just one of the nodes.
+    integrands = np.linalg.inv(polynomial.polyvander(2 * nodes - 1, 6))
+    integrals = polynomial.polyint(integrands)
+    known = [polynomial.polyval(_HERMITE_NODES, p).T for p in (integrals, integrands)]
+    quintics = hermite_basis() @ np.vstack(known)
+    worst = np.array([-1, 1]) / np.sqrt(3)  # where the error term x²(1 − x²)² is largest
+    misses = polynomial.polyval(worst, integrals) - polynomial.polyval(worst, quintics)
+    return QuadratureRule(nodes, _spread(nodes, inner, weights), misses.T / 2)

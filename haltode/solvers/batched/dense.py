@@ -139,9 +139,9 @@ def find_steps(start: Tensor, end: Tensor, low: Tensor, high: Tensor, t: Tensor)
 
     If every range is one step, the result has the shape of `low` and not that of `t`.
     """
-    direction = (end[high] - start[low]).sign()
+    direction = (end.take(high) - start.take(low)).sign()
     for _ in range(int((high - low).max()).bit_length() if low.numel() else 0):
-        middle = (low + high) // 2
-        beyond = ((t - end[middle]) * direction > 0) & (middle < high)
+        middle = (low + high) >> 1
+        beyond = ((t - end.take(middle)) * direction > 0) & (middle < high)
         low, high = torch.where(beyond, middle + 1, low), torch.where(beyond, high, middle)
     return low

@@ -1,4 +1,4 @@
-"""The gradient of linear layers is formed by hand, where that gives what autograd would."""
+"""The gradient of standard layers is formed by hand, where that gives what autograd would."""
 
 import pytest
 import torch
@@ -50,6 +50,49 @@ def test_the_weighted_sum_is_autograds(name):
             assert (got is None) == (want is None)
             if got is not None:
                 close(got, want, atol=1e-12)
+
+
+def image_net(*parts):
+    return nn.Sequential(nn.Unflatten(1, (4, 3, 3)), *parts, nn.Flatten()).double()
+
+
+class WithOnes(nn.Module):
+    def forward(self, x):
+        return torch.cat([torch.ones_like(x), x], -3)
+
+
+OF_IMAGES = {
+    "normed": lambda: [nn.GroupNorm(2, 4), nn.ReLU(), nn.Conv2d(4, 4, 3, padding=1)],
+    "strided": lambda: [nn.Conv2d(4, 6, (3, 2), 2, 2, 2), nn.ConvTranspose2d(6, 2, 3, 2, 1, 1)],
+    "grouped": lambda: [nn.Conv2d(4, 8, 2, groups=4, bias=False), WithOnes(), nn.Conv2d(16, 1, 1)],
+    "shared": lambda: [nn.Conv2d(4, 4, 3, padding=1), nn.Tanh(), nn.GroupNorm(1, 4)] * 2,
+    "of one axis": lambda: [nn.Flatten(2), nn.Conv1d(4, 2, 3), nn.GroupNorm(2, 2)],
+}
+
+
+@pytest.mark.parametrize("name", OF_IMAGES)
+def test_the_weighted_sum_of_convolutions_is_autograds(name):
+    net = image_net(*OF_IMAGES[name]())
+    leaves, out = [*net.parameters()], net(torch.randn(SIZE, 36, dtype=torch.float64))
+    assert layers.find_layers([out]) is not None
+    adjoint = torch.randn_like(out)
+    weights = F.pad(torch.rand(3, 2, dtype=torch.float64), (0, 0, 1, 1))
+    got = integrand.Integrand(leaves).evaluate([out], [adjoint], weights).total(None)
+    wanted = torch.autograd.grad(out, leaves, adjoint * weights.view(-1, 1))
+    for pair in zip(got, wanted, strict=True):
+        close(*pair, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.GroupNorm])
+def test_the_integral_of_a_layer_of_channels_is_controlled(kind):
+    # As below. The two places of the input are opposite, so that the norm leaves their signs.
+    layer = (nn.Conv1d(1, 1, 1) if kind is nn.Conv1d else nn.GroupNorm(1, 1, eps=1e-12)).double()
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    signs = torch.tensor([1.0, -1.0], dtype=torch.float64)
+    field = lambda t, y: layer((t - 0.3).sign()[:, None, None] * signs)  # noqa: E731
+    sol = haltode.solve(field, 0 * signs[None, None], t1=1.0, rtol=1e-7, engine="batched")
+    close(grads(sol.y[..., 0], layer.weight)[0].sum(), 0.4)
 
 
 def test_the_integral_of_a_layer_is_controlled_where_the_forward_steps_are_coarse(tensor, engine):

@@ -21,6 +21,7 @@ from haltode.options import Settings
 from haltode.solvers.batched.adjoints.switches import allowed_error
 from haltode.solvers.batched.dense import DenseSteps, Tape
 from haltode.solvers.batched.integrate import SavedStates, SegmentResult
+from haltode.solvers.batched.runge_kutta import ExplicitRungeKutta
 from haltode.solvers.batched.stepper import Attempt, Stepper, failure_status, nan_unless_finite
 
 # Beyond this fraction of its size, a state that was solved backwards has left its path.
@@ -148,6 +149,33 @@ def solve_adjoint(
         )
 
 
+def try_one_step(
+    result: SegmentResult, rows: Rows, source: Rows, start: Times, end: Times, a: States
+) -> tuple[AdjointSteps, Bool[Tensor, " rows"]]:
+    """A fifth-order step from `end` back to `start` for each a, and whether it is accurate."""
+    tape, settings, limits = result.tape, result.segment.settings, torch.finfo(a.dtype)
+    assert tape is not None
+    settings = _along_tape(replace(settings, method="tsit5", rtol=settings.adjoint_rtol), tape)
+    scale = a.abs().amax(1, keepdim=True)
+    atol = scale * settings.adjoint_floor(limits.eps) + limits.tiny
+    if tape.switches is not None:
+        atol += scale * allowed_error(tape, source, end - start, settings.rtol)[:, None]
+    field = _AdjointField(result.segment.system.take(rows), tape.steps.take(source), None, None)
+    stepper = Stepper(ExplicitRungeKutta(settings, end, a))
+    stepper.start(end, a, field(end, a), torch.full_like(end, math.inf))
+    attempt = stepper.step(field, start, atol)
+    return AdjointSteps(stepper.dense(attempt), rows, source, None), attempt.accepted
+
+
+def _along_tape(settings: Settings, tape: Tape) -> Settings:
+    """The settings of backward steps that lie within the tape's."""
+    if tape.switches is not None and settings.method == "tsit5":
+        # Its weights are as large as −3.3, which makes the error of a jump at a random time three
+        # times dopri5's.
+        settings = replace(settings, method="dopri5")
+    return replace(settings, dt_max=None)
+
+
 class _AdjointLoop:
     """The rows whose adjoint is still on its way, each with a `cursor` on its next stop time."""
 
@@ -187,11 +215,7 @@ class _AdjointLoop:
             h = result.controller_state.h[rows]
             h = h if settings.adaptive else torch.full_like(t, settings.dt or 0)
         else:
-            settings, h = replace(settings, dt_max=None), torch.full_like(t, math.inf)
-            if result.tape.switches is not None and settings.method == "tsit5":
-                # Its weights are as large as −3.3, which makes the error of a jump at a random time
-                # three times dopri5's.
-                settings = replace(settings, method="dopri5")
+            settings, h = _along_tape(settings, result.tape), torch.full_like(t, math.inf)
         stepper = result.segment.make_stepper(settings, t, y, None)
         stepper.controller.follow = result.tape is not None
         f = self._field(self.tstops.source[self.cursor])(t, y)

@@ -29,14 +29,13 @@ from haltode.solvers.batched.adjoints.integral import (
     integrate_afterwards,
     integrate_each_step,
 )
+from haltode.solvers.batched.adjoints.saves import has_many_saves, move_to_steps
 from haltode.solvers.batched.adjoints.switches import with_switches
 from haltode.solvers.batched.dense import TensorRecord
 from haltode.solvers.batched.integrate import SavedStates, SegmentResult, with_tape
 from haltode.solvers.batched.radau import path_velocity
 
 _PLACEHOLDER = torch.empty(0, device="cpu")
-_SAVES_WORTH_GATHERING = 4  # for each step
-_ENTRIES_GATHERED_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
@@ -163,16 +162,13 @@ def _pull_back(
     result = with_switches(result, matters.nonzero()[:, 0])
 
     # The adjoint jumps by ∂L/∂ys at each saved time.
-    at_start = saved.t == segment.t0[saved.rows]
-    at_stop = (saved.t == result.t[saved.rows]) & ~at_start
-    a.index_add_(0, saved.rows[at_stop], grad_saved[at_stop])
     stops, jumps = saved, grad_saved
-    if result.tape is not None and len(saved.t) > _SAVES_WORTH_GATHERING * len(result.tape.order):
-        stops, jumps, cotangents = _gather_saves(
-            result, integrator, leaves, saved, grad_saved, ~(at_start | at_stop)
-        )
+    if has_many_saves(result, saved):
+        stops, jumps, cotangents = move_to_steps(result, integrator, leaves, saved, grad_saved)
         gradients = add_gradients(gradients, cotangents)
-        at_start = stops.t == segment.t0[stops.rows]
+    at_start = stops.t == segment.t0[stops.rows]
+    at_stop = (stops.t == result.t[stops.rows]) & ~at_start
+    a.index_add_(0, stops.rows[at_stop], jumps[at_stop])
     tstops = StopTimes.plan(result, stops, ~(at_start | at_stop), jumps)
     steps = solve_adjoint(result, stops, tstops, a, dense=bool(leaves))
     cotangents = integrator(result, leaves, steps, constant_adjoints(result, tstops, a))
@@ -187,43 +183,6 @@ def _pull_back(
         velocity = velocity_along(result, saved.rows[which], t, (t, saved.y[which]))
         grad_times[which] = (grad_saved[which] * velocity).sum(1).to(grad_times.dtype)
     return [a, grad_t0, grad_t1, grad_times, *add_gradients(gradients, cotangents)]
-
-
-def _gather_saves(
-    result: SegmentResult,
-    integrator: Integrator,
-    leaves: Sequence[Tensor],
-    saved: SavedStates,
-    upstream: States,
-    inside: Tensor,
-) -> tuple[SavedStates, States, Gradients]:
-    """Take the gradient of each state `inside` a step back to that step's start.
-
-    The adjoint equation is linear, so each can go as a row of its own, side by side with the others
-    and not after them. Returns the new times, the jumps there, and the leaves' part on the way.
-    """
-    segment, tape, t, jumps = result.segment, result.tape, saved.t.clone(), upstream.clone()
-    assert tape is not None
-    gradients: Gradients = [None] * len(leaves)
-    for which in inside.nonzero()[:, 0].split(max(1, _ENTRIES_GATHERED_AT_ONCE // jumps.shape[1])):
-        rows, each = saved.rows[which], torch.arange(len(which), device=which.device)
-        steps = tape.order[tape.find(rows, saved.t[which])]
-        t[which] = start = tape.steps.start[steps]
-        part = replace(segment, system=segment.system.take(rows), t0=start, t1=segment.t1[rows])
-        alone = replace(
-            result,
-            segment=part,
-            tape=replace(tape, order=steps, first=each, count=torch.ones_like(each)),
-            y=saved.y[which],
-            t=saved.t[which],
-            status=result.status[rows],
-        )
-        a, no_saves = jumps[which], saved.map(lambda x: x[:0])
-        tstops = StopTimes.plan(alone, no_saves, inside[:0], a[:0])
-        path = solve_adjoint(alone, no_saves, tstops, a, dense=bool(leaves))
-        gradients = add_gradients(gradients, integrator(alone, leaves, path, None))
-        jumps[which] = a
-    return replace(saved, t=t), jumps, gradients
 
 
 def velocity_along(

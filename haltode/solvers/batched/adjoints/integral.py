@@ -146,6 +146,23 @@ class ParameterIntegral:
                     pending.append(halves)
             depth += 1
 
+    def resolves(self, path: AdjointSteps) -> Tensor:
+        """Whether each step, as one panel, passes the rule's checks. No gradient is added."""
+        passed = []
+        each = torch.arange(len(path.rows), device=path.rows.device)
+        for some in each.split(self.panels_at_once):
+            rows = path.rows[some]
+            panels = Panels(some, some, path.steps.start[some], path.steps.end[some])
+            t = torch.lerp(panels.start, panels.end, self._nodes)
+            y, a = self._states(path, panels, t, rows)
+            outputs = self._field_values(rows, t, y)
+            s = self._integrand.evaluate(outputs, a, y.new_zeros(t.shape)).s.view_as(t)
+            finite = s.isfinite().all(0)
+            coarse, sums = self._judge(path, panels, s.where(finite, 0), None)
+            self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
+            passed.append(finite & ~coarse)
+        return torch.cat(passed)
+
     def _add_panels(self, path: AdjointSteps, panels: Panels, depth: int) -> Panels | None:
         """Add the panels that are accurate enough, and return the halves of the others."""
         rows = path.rows[panels.first]
@@ -155,7 +172,7 @@ class ParameterIntegral:
         weights = self._weights[:, None] * width
         y, a = self._states(path, panels, t, rows)
         outputs = self._field_values(rows, t, y)
-        if self._checks is None or self._roughness is None:
+        if self._checks is None:
             weighted = [part * weights.view(-1, 1) for part in a]
             self.gradients = add_gradients(self.gradients, vjp(outputs, self.leaves, weighted))
             return None
@@ -169,21 +186,8 @@ class ParameterIntegral:
             y, a = self._states(path, panels, t, rows)
             values = self._integrand.evaluate(self._field_values(rows, t, y), a, weights)
         s = values.s.view_as(t)
-        typical, miss = s.abs().mean(0), (self._checks @ s).abs().amax(0)
-        roughness = self._roughness @ s  # Squared, it is negligible if s is smooth.
-        miss = miss.fmax(0.1 * roughness * (roughness / typical))
-        if depth >= _DEPTH_TO_SUSPECT_ROUNDING:
-            miss = miss.masked_fill(miss <= self._rounding(rows, t, y, a, s), 0)
-        # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
-        miss *= (100 * miss / typical).clamp_(1, 10)
-        sums = torch.stack([width * (self._weights @ s), width.abs() * typical], 1)
-        total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
-        # The tolerance is relative to the row's result, but at least to a tenth of ∫ |s| dt.
-        allowed = self._tolerance * torch.maximum(total.abs(), size / 10)
-        if self.tape is not None and self.tape.switches is not None:
-            source = path.source[panels.first]
-            allowed += size * allowed_error(self.tape, source, width, self._tolerance)
-        coarse = width.abs() * miss > allowed
+        rounding = self._rounding(rows, t, y, a, s) if depth >= _DEPTH_TO_SUSPECT_ROUNDING else None
+        coarse, sums = self._judge(path, panels, s, rounding)
         # The clock can place a jump no better than its shortest step.
         coarse &= width.abs() > shortest_step(panels.start, width.dtype)
         self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
@@ -196,6 +200,29 @@ class ParameterIntegral:
         status = (self._splits > self._max_steps) * Status.MAX_STEPS
         raise_for_failures(status, None, self._max_steps, self.system.rows)
         return panels.halves(coarse)
+
+    def _judge(
+        self, path: AdjointSteps, panels: Panels, s: Tensor, rounding: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Which panels are too coarse, and each one's ∫ s dt and ∫ |s| dt."""
+        assert self._checks is not None
+        assert self._roughness is not None
+        rows, width = path.rows[panels.first], (panels.start - panels.end).to(s.dtype)
+        typical, miss = s.abs().mean(0), (self._checks @ s).abs().amax(0)
+        roughness = self._roughness @ s  # Squared, it is negligible if s is smooth.
+        miss = miss.fmax(0.1 * roughness * (roughness / typical))
+        if rounding is not None:
+            miss = miss.masked_fill(miss <= rounding, 0)
+        # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
+        miss *= (100 * miss / typical).clamp_(1, 10)
+        sums = torch.stack([width * (self._weights @ s), width.abs() * typical], 1)
+        total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
+        # The tolerance is relative to the row's result, but at least to a tenth of ∫ |s| dt.
+        allowed = self._tolerance * torch.maximum(total.abs(), size / 10)
+        if self.tape is not None and self.tape.switches is not None:
+            source = path.source[panels.first]
+            allowed += size * allowed_error(self.tape, source, width, self._tolerance)
+        return width.abs() * miss > allowed, sums
 
     def _states(
         self, path: AdjointSteps, panels: Panels, t: Tensor, rows: Rows
