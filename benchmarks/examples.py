@@ -1,11 +1,12 @@
-"""Time the examples beside torchdiffeq or SciPy, and a convolutional block beside torchdiffeq.
+"""Time the examples beside torchdiffeq or SciPy, and convolutional blocks beside torchdiffeq.
 
 Each peer has the example's own weights, data and tolerances. Exits with 1 if the two disagree.
 """
 
+import argparse
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -173,14 +174,22 @@ def time_examples(verdict: Verdict) -> None:
             verdict.below_target.append(f"{name}: {ratio:.2f}× {peer}")
 
 
-def time_convolutional(
-    activation: type[nn.Module], tolerances: dict[str, float], verdict: Verdict
-) -> None:
-    """A block too large for `fused`. The errors are against backprop through 100 steps of rk4."""
+def convolutional_blocks() -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """Blocks that are too large for `fused`, each with its name and its images."""
+    convolution, norm = partial(nn.Conv2d, 32, 32, 3, padding=1), partial(nn.GroupNorm, 8, 32)
+    for activation in (nn.SiLU, nn.ReLU):
+        torch.manual_seed(0)
+        net = nn.Sequential(convolution(), activation(), convolution())
+        yield activation.__name__, net, torch.randn(16, 32, 14, 14)
     torch.manual_seed(0)
-    convolution = partial(nn.Conv2d, 32, 32, 3, padding=1)
-    field = haltode.as_field(nn.Sequential(convolution(), activation(), convolution()))
-    x, weights = torch.randn(16, 32, 14, 14), [*field.parameters()]
+    net = nn.Sequential(norm(), nn.ReLU(), convolution(), norm(), nn.ReLU(), convolution(), norm())
+    yield "GroupNorm and ReLU", net, torch.randn(16, 32, 6, 6)
+
+
+def time_convolutional(name: str, net: nn.Module, x: Tensor, verdict: Verdict) -> None:
+    """The errors are against backprop through 100 steps of rk4."""
+    field = haltode.as_field(net)
+    weights = [*field.parameters()]
 
     def in_haltode(**options: Any) -> Callable[[], Tensor]:
         return gradient(
@@ -191,30 +200,31 @@ def time_convolutional(
         return gradient(lambda: odeint(field, x, UNIT, **options)[1].square().mean(), weights)
 
     exact = in_torchdiffeq(method="rk4", options={"step_size": 0.01})()
-    runs = {
-        "torchdiffeq": in_torchdiffeq(**tolerances),
-        "default": in_haltode(**tolerances),
-        "loose": in_haltode(**tolerances, adjoint=haltode.Adjoint(rtol=0.03, atol=0.03)),
-        "backprop": in_haltode(**tolerances, adjoint="backprop"),
-    }
-    ms = take_turns(runs, rounds=3, seconds=0.3)
-    cells = [
-        f"{ms[who]:,.0f} ms, {(run() - exact).norm() / exact.norm():.0e}"
-        for who, run in runs.items()
-    ]
-    name = f"{activation.__name__}, {tolerances['rtol']:.0e}, {tolerances['atol']:.0e}"
-    print("|", " | ".join([name, *cells]), "|", flush=True)
-    if (ratio := ms["default"] / ms["torchdiffeq"]) > 2:
-        verdict.below_target.append(f"{name}: {ratio:.1f} times backprop's time, not 2")
+    for rtol, atol in ((1e-3, 1e-3), (1e-4, 1e-6)):
+        runs = {
+            "torchdiffeq": in_torchdiffeq(rtol=rtol, atol=atol),
+            "default": in_haltode(rtol=rtol, atol=atol),
+            "backprop": in_haltode(rtol=rtol, atol=atol, adjoint="backprop"),
+        }
+        errors = {who: (run() - exact).norm() / exact.norm() for who, run in runs.items()}
+        ms = take_turns(runs, rounds=3, seconds=0.3)
+        case = f"{name}, {rtol:.0e}, {atol:.0e}"
+        cells = [f"{ms[who]:,.0f} ms, {errors[who]:.0e}" for who in runs]
+        print("|", " | ".join([case, *cells]), "|", flush=True)
+        if (ratio := ms["default"] / ms["torchdiffeq"]) > 2:
+            verdict.below_target.append(f"{case}: {ratio:.1f} times backprop's time, not 2")
 
 
 def main() -> int:
-    time_examples(verdict := Verdict([], []))
-    print("\n| activation, rtol, atol | torchdiffeq | default | a loose adjoint | `backprop` |")
-    print("|---|--:|--:|--:|--:|")
-    for activation in (nn.SiLU, nn.ReLU):
-        for tolerances in ({"rtol": 1e-3, "atol": 1e-3}, {"rtol": 1e-4, "atol": 1e-6}):
-            time_convolutional(activation, tolerances, verdict)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["examples", "kinks"], help="one of the two tables")
+    only, verdict = parser.parse_args().only, Verdict([], [])
+    if only != "kinks":
+        time_examples(verdict)
+    if only != "examples":
+        print("\n| block, rtol, atol | torchdiffeq | default | `backprop` |\n|---|--:|--:|--:|")
+        for block in convolutional_blocks():
+            time_convolutional(*block, verdict)
     return verdict.report()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.polynomial import legendre, polynomial
@@ -40,6 +40,12 @@ class QuadratureRule:
         x = self.nodes - 0.5
         weights = x / np.prod(x[:, None] - x + np.eye(len(x)), 1)
         return weights / np.abs(weights).sum()
+
+    @cached_property
+    def null_rules(self) -> Array:
+        """Three orthonormal sums that vanish on low degrees. Chance seldom makes them all small."""
+        basis, _ = np.linalg.qr(legendre.legvander(2 * self.nodes - 1, len(self.nodes) - 1))
+        return basis.T[-3:]
 
 
 def random_direction(shape: Sequence[int], seed: int) -> Array:
@@ -125,4 +131,5 @@ def hermite_check() -> QuadratureRule:
     quintics = hermite_basis() @ np.vstack(known)
     worst = np.array([-1, 1]) / np.sqrt(3)  # where the error term x²(1 − x²)² is largest
     misses = polynomial.polyval(worst, integrals) - polynomial.polyval(worst, quintics)
-    return QuadratureRule(nodes, _spread(nodes, inner, weights), misses.T / 2)
+    # The other rules' checks overstate their errors many times, so these are made to do so too.
+    return QuadratureRule(nodes, _spread(nodes, inner, weights), 5 * misses.T)

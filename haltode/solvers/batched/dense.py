@@ -79,6 +79,15 @@ class DenseSteps(TensorRecord):
 
 
 @dataclass(frozen=True)
+class Switches(TensorRecord):
+    """How many of a field's units, such as ReLUs, switch in each step of a tape."""
+
+    in_step: Float[Tensor, " steps"]
+    in_row: Float[Tensor, " steps"]  # in all the steps of the same row
+    units: int  # in a row
+
+
+@dataclass(frozen=True)
 class Tape(TensorRecord):
     """The accepted steps of a batch. Row r took `order[first[r] : first[r] + count[r]]`."""
 
@@ -86,8 +95,7 @@ class Tape(TensorRecord):
     order: Int64[Tensor, " accepted"]
     first: Int64[Tensor, " batch"]
     count: Int64[Tensor, " batch"]
-    # About how many of the field's units switch in each step, where an adjoint has counted them.
-    switches: Float[Tensor, " steps"] | None = None
+    switches: Switches | None = None  # if an adjoint has counted them
 
     @staticmethod
     def sort(steps: DenseSteps, rows: Tensor, accepted: Tensor, batch: int) -> "Tape":

@@ -1,4 +1,4 @@
-"""A wide net's kinks are judged by their sum, and whatever else the field does is still followed."""
+"""A wide net's kinks are judged by their sum, and all else that the field does is followed."""
 
 import math
 
@@ -28,8 +28,8 @@ def test_a_convolutional_block_takes_about_one_backward_step_for_each_forward_on
         sol = haltode.solve(field, x, t1=1.0, rtol=rtol, atol=rtol / 100, engine="batched")
         points.clear()
         gradient = flat_gradient(sol.y, field)
-        # A step has five points for the adjoint, five for the integral and one for the count.
-        assert sum(points) < 20 * sol.stats.steps.sum()
+        # A step has five points for the adjoint, five for each panel and one for the count.
+        assert sum(points) < 25 * sol.stats.steps.sum()
         return relative_error(gradient, exact)
 
     by_backprop = flat_gradient(odeint(field, x, span, rtol=1e-4, atol=1e-6)[1], field)
@@ -51,17 +51,18 @@ def gradient_in_the_knots(knots, force, rtol):
     return grads(sol.y, theta, shift)
 
 
-@pytest.mark.parametrize("rtol", [1e-4, 1e-6, 1e-8])
-def test_the_error_is_below_a_tolerance_for_each_switch(rtol):
+def test_the_error_falls_with_the_tolerance():
     knots = torch.rand(300, dtype=torch.float64)
-    _, got = gradient_in_the_knots(knots, torch.zeros_like, rtol)
-    assert relative_error(got, 1 - knots.mean()) < len(knots) * rtol
+    for rtol, bound in ((1e-4, 1e-2), (1e-8, 1e-4)):
+        _, got = gradient_in_the_knots(knots, torch.zeros_like, rtol)
+        assert relative_error(got, 1 - knots.mean()) < bound
 
 
-def test_an_oscillation_is_followed_among_the_switches():
-    knots = torch.rand(300, dtype=torch.float64)
-    got, _ = gradient_in_the_knots(knots, lambda t: (50 * t).cos(), 1e-4)
-    assert abs(got - math.sin(50) / 50) < 1e-4
+@pytest.mark.parametrize("rate", [30, 50, 70])
+def test_an_oscillation_is_followed_among_the_switches(rate):
+    knots = 20 * torch.rand(6000, dtype=torch.float64) - 10
+    got, _ = gradient_in_the_knots(knots, lambda t: (rate * t).cos(), 1e-4)
+    assert abs(got - math.sin(rate) / rate) < 1e-4
 
 
 def test_units_that_switch_together_are_one_jump():

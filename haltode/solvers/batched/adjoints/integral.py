@@ -18,9 +18,9 @@ from haltode.core.solution import Status, raise_for_failures
 from haltode.core.system import Rows, Times
 from haltode.sensitivity.parameters import add_gradients
 from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE, AdjointSteps
-from haltode.solvers.batched.adjoints.integrand import Integrand
-from haltode.solvers.batched.adjoints.switches import allowed_error
-from haltode.solvers.batched.dense import find_steps
+from haltode.solvers.batched.adjoints.integrand import Integrand, IntegrandValues
+from haltode.solvers.batched.adjoints.switches import allowed_error, explained_noise
+from haltode.solvers.batched.dense import Tape, find_steps
 from haltode.solvers.batched.integrate import SegmentResult
 from haltode.solvers.batched.stepper import shortest_step
 
@@ -28,6 +28,8 @@ from haltode.solvers.batched.stepper import shortest_step
 _ENTRIES_AT_ONCE = 2**19
 _MOST_NODES_AT_ONCE = 2**12
 _DEPTH_TO_SUSPECT_ROUNDING = 3
+# What the Gauss rule's check gives for a random walk, as a fraction of the norm of its null rules.
+_MISS_FOR_NOISE = 0.02
 
 # (segment, leaves, backward steps, constant adjoints) → the gradient in each leaf
 Integrator = Callable[
@@ -129,9 +131,10 @@ class ParameterIntegral:
         self._weights = like.new_tensor(rule.weights)
         self._checks = None if rule.checks is None else like.new_tensor(rule.checks)
         self._roughness = None if rule.checks is None else like.new_tensor(rule.roughness)
+        self._rule = rule
         self._tolerance = settings.integral_tolerance(torch.finfo(like.dtype).eps)
         self._max_steps = settings.max_steps
-        self._sums = like.new_zeros(len(like), 2)  # ∫ s dt and ∫ |s| dt so far
+        self._sums = like.new_zeros(len(like), 3)  # the integrals of s, |s| and its usual size
         self._splits = torch.zeros_like(result.status)
 
     def add(self, path: AdjointSteps, first: Rows, last: Rows) -> None:
@@ -156,9 +159,10 @@ class ParameterIntegral:
             t = torch.lerp(panels.start, panels.end, self._nodes)
             y, a = self._states(path, panels, t, rows)
             outputs = self._field_values(rows, t, y)
-            s = self._integrand.evaluate(outputs, a, y.new_zeros(t.shape)).s.view_as(t)
-            finite = s.isfinite().all(0)
-            coarse, sums = self._judge(path, panels, s.where(finite, 0), None)
+            values = self._integrand.evaluate(outputs, a, y.new_zeros(t.shape))
+            finite = values.s.view_as(t).isfinite().all(0)
+            values = values._replace(s=values.s.nan_to_num(0, 0, 0))
+            coarse, sums = self._judge(path, panels, values, None)
             self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
             passed.append(finite & ~coarse)
         return torch.cat(passed)
@@ -187,7 +191,7 @@ class ParameterIntegral:
             values = self._integrand.evaluate(self._field_values(rows, t, y), a, weights)
         s = values.s.view_as(t)
         rounding = self._rounding(rows, t, y, a, s) if depth >= _DEPTH_TO_SUSPECT_ROUNDING else None
-        coarse, sums = self._judge(path, panels, s, rounding)
+        coarse, sums = self._judge(path, panels, values, rounding)
         # The clock can place a jump no better than its shortest step.
         coarse &= width.abs() > shortest_step(panels.start, width.dtype)
         self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
@@ -202,11 +206,12 @@ class ParameterIntegral:
         return panels.halves(coarse)
 
     def _judge(
-        self, path: AdjointSteps, panels: Panels, s: Tensor, rounding: Tensor | None
+        self, path: AdjointSteps, panels: Panels, values: IntegrandValues, rounding: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Which panels are too coarse, and each one's ∫ s dt and ∫ |s| dt."""
+        """Which panels are too coarse, and each one's part of `_sums`."""
         assert self._checks is not None
         assert self._roughness is not None
+        s = values.s.view(len(self._nodes), -1)
         rows, width = path.rows[panels.first], (panels.start - panels.end).to(s.dtype)
         typical, miss = s.abs().mean(0), (self._checks @ s).abs().amax(0)
         roughness = self._roughness @ s  # Squared, it is negligible if s is smooth.
@@ -215,14 +220,32 @@ class ParameterIntegral:
             miss = miss.masked_fill(miss <= rounding, 0)
         # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
         miss *= (100 * miss / typical).clamp_(1, 10)
-        sums = torch.stack([width * (self._weights @ s), width.abs() * typical], 1)
-        total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
+        counted = self.tape is not None and self.tape.switches is not None
+        usual = typical
+        if counted:
+            usual = values.usual_size().view_as(s).mean(0).nan_to_num_(0, 0).maximum(typical)
+        sums = torch.stack(
+            [width * (self._weights @ s), width.abs() * typical, width.abs() * usual], 1
+        )
+        total, size, usual_total = self._sums.index_add(0, rows, sums)[rows].unbind(1)
         # The tolerance is relative to the row's result, but at least to a tenth of ∫ |s| dt.
-        allowed = self._tolerance * torch.maximum(total.abs(), size / 10)
-        if self.tape is not None and self.tape.switches is not None:
-            source = path.source[panels.first]
-            allowed += size * allowed_error(self.tape, source, width, self._tolerance)
-        return width.abs() * miss > allowed, sums
+        coarse = width.abs() * miss > self._tolerance * torch.maximum(total.abs(), size / 10)
+        if counted:
+            coarse &= ~self._is_noise(path.source[panels.first], width.abs(), s, usual, usual_total)
+        return coarse, sums
+
+    def _is_noise(
+        self, source: Rows, width: Tensor, s: Tensor, usual: Tensor, usual_total: Tensor
+    ) -> Tensor:
+        """Whether switches explain each panel's roughness, and are allowed the error of that.
+
+        `usual` is the usual size of s in the panel, and `usual_total` its integral in the row.
+        """
+        assert self.tape is not None
+        noise = torch.linalg.vector_norm(s.new_tensor(self._rule.null_rules) @ s, dim=0)
+        explained = noise <= usual * explained_noise(self.tape, source, width)
+        allowed = usual_total * allowed_error(self.tape, source, width, self._tolerance)
+        return explained & (width * _MISS_FOR_NOISE * noise <= allowed)
 
     def _states(
         self, path: AdjointSteps, panels: Panels, t: Tensor, rows: Rows

@@ -24,6 +24,8 @@ class IntegrandValues(NamedTuple):
     s: Float[Tensor, " points"]
     # Gives the weighted sum. Pass it None, or new weights if some panels are to be left out.
     total: Callable[[NodeWeights | None], Gradients]
+    # Gives the size that s has along most directions. Along this one it may be small by chance.
+    usual_size: Callable[[], Float[Tensor, " points"]]
 
 
 class Integrand:
@@ -45,9 +47,12 @@ class Integrand:
             return [part * weights.view(-1, 1) for part in a]
 
         cotangents, changes = self._sum_and_changes(outputs, weighted(weights))
-        s: Any = sum((part * change).sum(1) for part, change in zip(a, changes, strict=True))
+        terms = [part * change for part, change in zip(a, changes, strict=True)]
+        s: Any = sum(part.sum(1) for part in terms)
         return IntegrandValues(
-            s, lambda w: cotangents if w is None else vjp(outputs, self._leaves, weighted(w))
+            s,
+            lambda w: cotangents if w is None else vjp(outputs, self._leaves, weighted(w)),
+            lambda: torch.linalg.vector_norm(torch.cat(terms, 1), dim=1),
         )
 
     def _sum_and_changes(
@@ -119,7 +124,14 @@ class Integrand:
                         sums[id(leaf)] = sums[id(leaf)] + part if id(leaf) in sums else part
             return [sums.get(id(leaf)) for leaf in self._leaves]
 
-        return IntegrandValues(s, total)
+        def usual_size() -> Tensor:
+            squares = torch.zeros_like(s)
+            for layer, delta in zip(layers, deltas, strict=True):
+                assert delta is not None
+                squares += layer.mean_square(delta)
+            return squares.sqrt()
+
+        return IntegrandValues(s, total, usual_size)
 
     def _directions(self, layer: int, like: Tensor, *sizes: int) -> Sequence[Tensor]:
         if (key := (layer, like.dtype, sizes)) not in self._rank_one:

@@ -35,9 +35,21 @@ class Layer:
     def __init__(self, node: Any, weight: Tensor, bias: Tensor | None) -> None:
         self.node, self.weight, self.bias = node, weight, bias
 
+    @cached_property
+    def x(self) -> Tensor:
+        """What the weight multiplies."""
+        raise NotImplementedError
+
     def along(self, delta: Tensor, directions: Directions) -> Float[Tensor, " points"]:
         """Each point's gradient along a direction, which has rank one to make that cheap."""
         raise NotImplementedError
+
+    def mean_square(self, delta: Tensor) -> Float[Tensor, " points"]:
+        """About what the square of `along` is, on average over the directions."""
+        of_x, of_delta = (torch.linalg.vector_norm(x.flatten(1), dim=1) for x in (self.x, delta))
+        seen = self.weight[0].numel() / self.x[0].numel()  # the part of x that one output reads
+        squares: Tensor = of_delta.square() * (seen * of_x.square() + 1)
+        return squares
 
     def gradients(self, weighted: Tensor, points: slice) -> Sequence[Tensor]:
         """Of the weight and the bias, summed over some `points`, whose δ is `weighted`."""
@@ -75,7 +87,7 @@ class _Convolution(Layer):
         mixed = (right @ x.flatten(2)).view(1, len(x), *x.shape[2:])
         # With the points as channels, each in a group of its own, this is a fast convolution.
         kernels = kernel.view(window).expand(len(x), 1, *window)
-        change = torch.convolution(mixed, kernels, None, *self.geometry, len(x))
+        change = torch.ops.aten.convolution(mixed, kernels, None, *self.geometry, len(x))
         return torch.linalg.vecdot(left @ delta.flatten(2), change.view(len(x), -1).add_(1))
 
     def gradients(self, weighted: Tensor, points: slice) -> Sequence[Tensor]:
@@ -94,19 +106,19 @@ class _Convolution(Layer):
 
 class _GroupNorm(Layer):
     @cached_property
-    def normalised(self) -> Float[Tensor, "points channels places"]:
+    def x(self) -> Float[Tensor, "points channels places"]:
         x, mean, scale = (saved_by(self.node, name) for name in ("input", "result1", "result2"))
         groups = x.detach().reshape(*mean.shape, -1)
         normalised: Tensor = (groups - mean[..., None]).mul_(scale[..., None])
         return normalised.view(*x.shape[:2], -1)
 
     def along(self, delta: Tensor, directions: Directions) -> Tensor:
-        delta = delta.reshape_as(self.normalised)
+        delta = delta.reshape_as(self.x)
         for_weight, for_bias = directions(delta.shape[1], delta.shape[1])
-        return torch.linalg.vecdot(delta, self.normalised) @ for_weight + delta.sum(2) @ for_bias
+        return torch.linalg.vecdot(delta, self.x) @ for_weight + delta.sum(2) @ for_bias
 
     def gradients(self, weighted: Tensor, points: slice) -> Sequence[Tensor]:
-        normalised = self.normalised[points]
+        normalised = self.x[points]
         weighted = weighted.reshape_as(normalised)
         return (weighted * normalised).sum(0).sum(1), weighted.sum(0).sum(1)
 

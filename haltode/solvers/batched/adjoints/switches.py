@@ -15,7 +15,7 @@ from torch import Tensor
 
 from haltode._torch import result_shape, saved_by
 from haltode.core.system import Rows, Times
-from haltode.solvers.batched.dense import Tape
+from haltode.solvers.batched.dense import Switches, Tape
 from haltode.solvers.batched.integrate import SegmentResult
 
 # With fewer units in a row, a step seldom passes enough switches to repay the counting.
@@ -51,7 +51,8 @@ def with_switches(result: SegmentResult, rows: Rows) -> SegmentResult:
         return result
     twice = rows[:1].repeat(2)  # A field with a bare `squeeze()` needs two rows.
     first = tape.order[tape.first[twice]]
-    if _sides(result, twice, first, tape.steps.start[first]).shape[1] < _FEWEST_UNITS:
+    units = _sides(result, twice, first, tape.steps.start[first]).shape[1]
+    if units < _FEWEST_UNITS:
         return result
 
     # The units are read at each row's start, in the middle of each of its steps, and at its stop.
@@ -72,21 +73,40 @@ def with_switches(result: SegmentResult, rows: Rows) -> SegmentResult:
     counts = rates[middles - 1].minimum(rates[middles]) * (end - start)[middles].abs()
     counts, rows = counts.nan_to_num(posinf=0), rows[middles]
     totals = torch.zeros_like(result.t).index_add_(0, rows, counts)
-    switches = result.y.new_zeros(len(tape.steps.start))
-    switches[source[middles]] = (counts * totals[rows]).sqrt().to(switches.dtype)
-    return replace(result, tape=replace(tape, switches=switches))
+    in_step, in_row = result.y.new_zeros(2, len(tape.steps.start))
+    in_step[source[middles]], in_row[source[middles]] = counts.to(in_step), totals[rows].to(in_row)
+    return replace(result, tape=replace(tape, switches=Switches(in_step, in_row, units)))
 
 
 def allowed_error(tape: Tape, source: Rows, length: Times, tolerance: float) -> Tensor:
     """The relative error that switches may add to a part of each of the forward steps `source`.
 
-    A whole step is allowed a tolerance for each switch, but at most √tolerance, so that whatever
-    else the field does is still followed. Its parts' errors are independent, so their squares add.
+    A row's N switches are allowed N tolerances. The squares of independent errors add, so n of them
+    get √(n/N) of that. No step gets more than √tolerance, which is about what backprop reaches.
     """
-    assert tape.switches is not None
-    whole = (tolerance * tape.switches[source]).clamp_(max=tolerance**0.5)
-    share = length / (tape.steps.end[source] - tape.steps.start[source])
-    return whole * share.abs().sqrt().to(whole.dtype)
+    switches = tape.switches
+    assert switches is not None
+    of_step = tolerance * (switches.in_step[source] * switches.in_row[source]).sqrt()
+    return of_step.clamp_(max=tolerance**0.5) * _share(tape, source, length).sqrt().to(of_step)
+
+
+def explained_noise(tape: Tape, source: Rows, length: Times) -> Tensor:
+    """How rough switches can make an integrand there, relative to the size of its terms.
+
+    It is a sum over the units, so a fraction q of them changes it by about √q. In convolutional
+    and dense nets, all but a few panels in a hundred stay below 1.5 √q. An oscillation that the
+    nodes do not resolve gives about 1, and must never pass for noise.
+    """
+    switches = tape.switches
+    assert switches is not None
+    expected = switches.in_step[source] * _share(tape, source, length).to(switches.in_step)
+    # A short part may hold more than its share, or a unit that weighs as much as several.
+    fraction = (expected + 16) / switches.units
+    return (1.5 * fraction.sqrt()).clamp_(max=0.5)
+
+
+def _share(tape: Tape, source: Rows, length: Times) -> Tensor:
+    return (length / (tape.steps.end[source] - tape.steps.start[source])).abs()
 
 
 def _changes(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Tensor:
