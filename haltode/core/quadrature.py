@@ -131,5 +131,4 @@ def hermite_check() -> QuadratureRule:
     quintics = hermite_basis() @ np.vstack(known)
     worst = np.array([-1, 1]) / np.sqrt(3)  # where the error term x²(1 − x²)² is largest
     misses = polynomial.polyval(worst, integrals) - polynomial.polyval(worst, quintics)
-    # The other rules' checks overstate their errors many times, so these are made to do so too.
-    return QuadratureRule(nodes, _spread(nodes, inner, weights), 5 * misses.T)
+    return QuadratureRule(nodes, _spread(nodes, inner, weights), misses.T / 2)

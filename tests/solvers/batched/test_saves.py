@@ -86,6 +86,8 @@ def test_a_sensitivity_that_the_state_does_not_show(name):
     # A single saved state would not be interpolated, so take them in runs of twenty.
     got = [grads(run, theta)[0] for run in sol.ys.view(-1, 20)]
     assert relative_error(torch.stack(got), integral(t).view(-1, 20).sum(1)) < 5e-4
+    together = grads(sol.ys * (signs := torch.randn_like(t)), theta)[0]
+    assert abs(together - signs @ integral(t)) < 1e-3 * integral(t).norm()
 
 
 def test_an_adjoint_that_turns_while_the_state_rests():

@@ -20,7 +20,7 @@ from haltode.sensitivity.parameters import add_gradients
 from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE, AdjointSteps
 from haltode.solvers.batched.adjoints.integrand import Integrand, IntegrandValues
 from haltode.solvers.batched.adjoints.switches import allowed_error, explained_noise
-from haltode.solvers.batched.dense import Tape, find_steps
+from haltode.solvers.batched.dense import find_steps
 from haltode.solvers.batched.integrate import SegmentResult
 from haltode.solvers.batched.stepper import shortest_step
 
@@ -107,6 +107,19 @@ class Panels(NamedTuple):
         )
 
 
+def _distinct_points(path: AdjointSteps, panels: Panels, nodes: int) -> tuple[Rows, Rows]:
+    """Which nodes to evaluate, and every node's place among those. Neighbours share an end."""
+    rows, count = path.rows[panels.first], len(panels.first)
+    order = rows.argsort(stable=True)
+    following = torch.empty_like(order).index_copy_(0, order, order.roll(-1))
+    shared = (rows[following] == rows) & (panels.start[following] == panels.end)
+    if path.jumps_at_end is not None:
+        shared &= ~path.jumps_at_end[panels.last]
+    others = torch.arange((nodes - 1) * count, device=rows.device)
+    ends = torch.where(shared, following, len(others) + (~shared).cumsum(0) - 1)
+    return torch.cat([others, len(others) + (~shared).nonzero()[:, 0]]), torch.cat([others, ends])
+
+
 class ParameterIntegral:
     """Accumulates the integral in `gradients`, one entry for each of the `leaves`."""
 
@@ -160,11 +173,15 @@ class ParameterIntegral:
             y, a = self._states(path, panels, t, rows)
             outputs = self._field_values(rows, t, y)
             values = self._integrand.evaluate(outputs, a, y.new_zeros(t.shape))
-            finite = values.s.view_as(t).isfinite().all(0)
-            values = values._replace(s=values.s.nan_to_num(0, 0, 0))
-            coarse, sums = self._judge(path, panels, values, None)
-            self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
-            passed.append(finite & ~coarse)
+            s = values.s.view_as(t)
+            fine = s.isfinite().all(0)
+            # The integral of a panel that fails is no measure for the others, so judge them again.
+            for _ in range(2):
+                values = values._replace(s=s.where(fine, 0).flatten())
+                coarse, sums = self._judge(path, panels, values, None)
+                fine &= ~coarse
+            self._sums.index_add_(0, rows, sums.masked_fill(~fine[:, None], 0))
+            passed.append(fine)
         return torch.cat(passed)
 
     def _add_panels(self, path: AdjointSteps, panels: Panels, depth: int) -> Panels | None:
@@ -175,13 +192,16 @@ class ParameterIntegral:
         width = (panels.start - panels.end).to(self._weights.dtype)
         weights = self._weights[:, None] * width
         y, a = self._states(path, panels, t, rows)
-        outputs = self._field_values(rows, t, y)
         if self._checks is None:
+            outputs = self._field_values(rows, t, y)
             weighted = [part * weights.view(-1, 1) for part in a]
             self.gradients = add_gradients(self.gradients, vjp(outputs, self.leaves, weighted))
             return None
 
-        values = self._integrand.evaluate(outputs, a, weights)
+        points, places = _distinct_points(path, panels, len(t))
+        outputs = self._field_values(rows, t, y, points)
+        values = self._integrand.evaluate(outputs, [x.index_select(0, points) for x in a], weights)
+        values = values.at(places)
         if not (finite := values.s.view_as(t).isfinite()).all():
             # The ends of a panel only serve the error estimate, so a singular one can be moved.
             t = t.where(
@@ -261,13 +281,17 @@ class ParameterIntegral:
             return y, [a]
         return y, [a, self._constants.index_select(0, rows.repeat(len(t)))]
 
-    def _field_values(self, rows: Rows, t: Tensor, y: Tensor) -> list[Tensor]:
-        """f, in two parts if there are quadrature variables."""
-        system, t = self.system, t.flatten().to(y.dtype)
+    def _field_values(
+        self, rows: Rows, t: Tensor, y: Tensor, points: Rows | None = None
+    ) -> list[Tensor]:
+        """f at every node or at some `points`, in two parts if there are quadrature variables."""
+        system, rows, t = self.system, rows.repeat(len(t)), t.flatten().to(y.dtype)
+        if points is not None:
+            rows, t, y = (x.index_select(0, points) for x in (rows, t, y))
         with torch.enable_grad(), run_eagerly():
             if self._constants is not None:
                 return [system.dx_dt(t, y), system.dq_dt(t, y)]
-            return [system.take(rows.repeat(len(self._nodes)))(t, y)]
+            return [system.take(rows)(t, y)]
 
     def _rounding(self, rows: Rows, t: Tensor, y: Tensor, a: list[Tensor], s: Tensor) -> Tensor:
         """How much s changes with the last bits of t and y. No halving gets below that.

@@ -27,6 +27,10 @@ class IntegrandValues(NamedTuple):
     # Gives the size that s has along most directions. Along this one it may be small by chance.
     usual_size: Callable[[], Float[Tensor, " points"]]
 
+    def at(self, places: Tensor) -> "IntegrandValues":
+        """With the points in other places, where one may come twice."""
+        return IntegrandValues(self.s[places], self.total, lambda: self.usual_size()[places])
+
 
 class Integrand:
     def __init__(self, leaves: Sequence[Tensor]) -> None:
@@ -39,12 +43,15 @@ class Integrand:
     def evaluate(
         self, outputs: Sequence[Tensor], a: Sequence[Tensor], weights: NodeWeights
     ) -> IntegrandValues:
-        """`outputs` are the parts of f and `a` those of the adjoint, with a row for each weight."""
+        """`outputs` are the parts of f and `a` those of the adjoint, with a row for each weight.
+
+        Some of the rows of the last node, whose weight is zero, may be left out.
+        """
         if self._plain_leaves and (layers := find_layers(outputs)) is not None:
             return self._through_layers(layers, outputs, a, weights)
 
         def weighted(weights: NodeWeights) -> list[Tensor]:
-            return [part * weights.view(-1, 1) for part in a]
+            return [part * weights.view(-1, 1)[: len(part)] for part in a]
 
         cotangents, changes = self._sum_and_changes(outputs, weighted(weights))
         terms = [part * change for part, change in zip(a, changes, strict=True)]
@@ -106,14 +113,14 @@ class Integrand:
     ) -> IntegrandValues:
         """This takes no second derivative."""
         deltas = vjp(outputs, [GradientEdge(layer.node, 0) for layer in layers], a)
-        s = weights.new_zeros(weights.numel())
+        s = weights.new_zeros(len(outputs[0]))
         for i, (layer, delta) in enumerate(zip(layers, deltas, strict=True)):
             assert delta is not None
             s += layer.along(delta, partial(self._directions, i, delta))
 
         def total(fewer: NodeWeights | None) -> Gradients:
             w = weights if fewer is None else fewer
-            used = slice(w.shape[1], -w.shape[1])
+            used = slice(w.shape[1], w[:-1].numel())
             sums: dict[int, Tensor] = {}
             for layer, delta in zip(layers, deltas, strict=True):
                 assert delta is not None

@@ -2,7 +2,7 @@
 
 At each switch the adjoint's slope and the parameter integrand jump. Error control would give every
 one a step of its own, which may err by the tolerance. A wide net has hundreds in one forward step.
-Their errors are small and of either sign, so that step is instead allowed their sum.
+Their errors are small and of either sign, so the backward pass is instead allowed their sum.
 """
 
 from collections.abc import Callable
