@@ -79,6 +79,15 @@ class DenseSteps(TensorRecord):
 
 
 @dataclass(frozen=True)
+class Switches(TensorRecord):
+    """How many of a field's units, such as ReLUs, switch in each step of a tape."""
+
+    in_step: Float[Tensor, " steps"]
+    in_row: Float[Tensor, " steps"]  # in all the steps of the same row
+    units: int  # in a row
+
+
+@dataclass(frozen=True)
 class Tape(TensorRecord):
     """The accepted steps of a batch. Row r took `order[first[r] : first[r] + count[r]]`."""
 
@@ -86,6 +95,7 @@ class Tape(TensorRecord):
     order: Int64[Tensor, " accepted"]
     first: Int64[Tensor, " batch"]
     count: Int64[Tensor, " batch"]
+    switches: Switches | None = None  # if an adjoint has counted them
 
     @staticmethod
     def sort(steps: DenseSteps, rows: Tensor, accepted: Tensor, batch: int) -> "Tape":
@@ -137,9 +147,9 @@ def find_steps(start: Tensor, end: Tensor, low: Tensor, high: Tensor, t: Tensor)
 
     If every range is one step, the result has the shape of `low` and not that of `t`.
     """
-    direction = (end[high] - start[low]).sign()
+    direction = (end.take(high) - start.take(low)).sign()
     for _ in range(int((high - low).max()).bit_length() if low.numel() else 0):
-        middle = (low + high) // 2
-        beyond = ((t - end[middle]) * direction > 0) & (middle < high)
+        middle = (low + high) >> 1
+        beyond = ((t - end.take(middle)) * direction > 0) & (middle < high)
         low, high = torch.where(beyond, middle + 1, low), torch.where(beyond, high, middle)
     return low

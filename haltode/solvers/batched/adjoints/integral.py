@@ -18,7 +18,8 @@ from haltode.core.solution import Status, raise_for_failures
 from haltode.core.system import Rows, Times
 from haltode.sensitivity.parameters import add_gradients
 from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE, AdjointSteps
-from haltode.solvers.batched.adjoints.integrand import Integrand
+from haltode.solvers.batched.adjoints.integrand import Integrand, IntegrandValues
+from haltode.solvers.batched.adjoints.switches import allowed_error, explained_noise
 from haltode.solvers.batched.dense import find_steps
 from haltode.solvers.batched.integrate import SegmentResult
 from haltode.solvers.batched.stepper import shortest_step
@@ -27,6 +28,8 @@ from haltode.solvers.batched.stepper import shortest_step
 _ENTRIES_AT_ONCE = 2**19
 _MOST_NODES_AT_ONCE = 2**12
 _DEPTH_TO_SUSPECT_ROUNDING = 3
+# What the Gauss rule's check gives for a random walk, as a fraction of the norm of its null rules.
+_MISS_FOR_NOISE = 0.02
 
 # (segment, leaves, backward steps, constant adjoints) → the gradient in each leaf
 Integrator = Callable[
@@ -104,6 +107,19 @@ class Panels(NamedTuple):
         )
 
 
+def _distinct_points(path: AdjointSteps, panels: Panels, nodes: int) -> tuple[Rows, Rows]:
+    """Which nodes to evaluate, and every node's place among those. Neighbours share an end."""
+    rows, count = path.rows[panels.first], len(panels.first)
+    order = rows.argsort(stable=True)
+    following = torch.empty_like(order).index_copy_(0, order, order.roll(-1))
+    shared = (rows[following] == rows) & (panels.start[following] == panels.end)
+    if path.jumps_at_end is not None:
+        shared &= ~path.jumps_at_end[panels.last]
+    others = torch.arange((nodes - 1) * count, device=rows.device)
+    ends = torch.where(shared, following, len(others) + (~shared).cumsum(0) - 1)
+    return torch.cat([others, len(others) + (~shared).nonzero()[:, 0]]), torch.cat([others, ends])
+
+
 class ParameterIntegral:
     """Accumulates the integral in `gradients`, one entry for each of the `leaves`."""
 
@@ -128,9 +144,10 @@ class ParameterIntegral:
         self._weights = like.new_tensor(rule.weights)
         self._checks = None if rule.checks is None else like.new_tensor(rule.checks)
         self._roughness = None if rule.checks is None else like.new_tensor(rule.roughness)
+        self._rule = rule
         self._tolerance = settings.integral_tolerance(torch.finfo(like.dtype).eps)
         self._max_steps = settings.max_steps
-        self._sums = like.new_zeros(len(like), 2)  # ∫ s dt and ∫ |s| dt so far
+        self._sums = like.new_zeros(len(like), 3)  # the integrals of s, |s| and its usual size
         self._splits = torch.zeros_like(result.status)
 
     def add(self, path: AdjointSteps, first: Rows, last: Rows) -> None:
@@ -145,6 +162,28 @@ class ParameterIntegral:
                     pending.append(halves)
             depth += 1
 
+    def resolves(self, path: AdjointSteps) -> Tensor:
+        """Whether each step, as one panel, passes the rule's checks. No gradient is added."""
+        passed = []
+        each = torch.arange(len(path.rows), device=path.rows.device)
+        for some in each.split(self.panels_at_once):
+            rows = path.rows[some]
+            panels = Panels(some, some, path.steps.start[some], path.steps.end[some])
+            t = torch.lerp(panels.start, panels.end, self._nodes)
+            y, a = self._states(path, panels, t, rows)
+            outputs = self._field_values(rows, t, y)
+            values = self._integrand.evaluate(outputs, a, y.new_zeros(t.shape))
+            s = values.s.view_as(t)
+            fine = s.isfinite().all(0)
+            # The integral of a panel that fails is no measure for the others, so judge them again.
+            for _ in range(2):
+                values = values._replace(s=s.where(fine, 0).flatten())
+                coarse, sums = self._judge(path, panels, values, None)
+                fine &= ~coarse
+            self._sums.index_add_(0, rows, sums.masked_fill(~fine[:, None], 0))
+            passed.append(fine)
+        return torch.cat(passed)
+
     def _add_panels(self, path: AdjointSteps, panels: Panels, depth: int) -> Panels | None:
         """Add the panels that are accurate enough, and return the halves of the others."""
         rows = path.rows[panels.first]
@@ -153,13 +192,16 @@ class ParameterIntegral:
         width = (panels.start - panels.end).to(self._weights.dtype)
         weights = self._weights[:, None] * width
         y, a = self._states(path, panels, t, rows)
-        outputs = self._field_values(rows, t, y)
-        if self._checks is None or self._roughness is None:
+        if self._checks is None:
+            outputs = self._field_values(rows, t, y)
             weighted = [part * weights.view(-1, 1) for part in a]
             self.gradients = add_gradients(self.gradients, vjp(outputs, self.leaves, weighted))
             return None
 
-        values = self._integrand.evaluate(outputs, a, weights)
+        points, places = _distinct_points(path, panels, len(t))
+        outputs = self._field_values(rows, t, y, points)
+        values = self._integrand.evaluate(outputs, [x.index_select(0, points) for x in a], weights)
+        values = values.at(places)
         if not (finite := values.s.view_as(t).isfinite()).all():
             # The ends of a panel only serve the error estimate, so a singular one can be moved.
             t = t.where(
@@ -168,17 +210,8 @@ class ParameterIntegral:
             y, a = self._states(path, panels, t, rows)
             values = self._integrand.evaluate(self._field_values(rows, t, y), a, weights)
         s = values.s.view_as(t)
-        typical, miss = s.abs().mean(0), (self._checks @ s).abs().amax(0)
-        roughness = self._roughness @ s  # Squared, it is negligible if s is smooth.
-        miss = miss.fmax(0.1 * roughness * (roughness / typical))
-        if depth >= _DEPTH_TO_SUSPECT_ROUNDING:
-            miss = miss.masked_fill(miss <= self._rounding(rows, t, y, a, s), 0)
-        # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
-        miss *= (100 * miss / typical).clamp_(1, 10)
-        sums = torch.stack([width * (self._weights @ s), width.abs() * typical], 1)
-        total, size = self._sums.index_add(0, rows, sums)[rows].unbind(1)
-        # The tolerance is relative to the row's result, but at least to a tenth of ∫ |s| dt.
-        coarse = width.abs() * miss > self._tolerance * torch.maximum(total.abs(), size / 10)
+        rounding = self._rounding(rows, t, y, a, s) if depth >= _DEPTH_TO_SUSPECT_ROUNDING else None
+        coarse, sums = self._judge(path, panels, values, rounding)
         # The clock can place a jump no better than its shortest step.
         coarse &= width.abs() > shortest_step(panels.start, width.dtype)
         self._sums.index_add_(0, rows, sums.masked_fill(coarse[:, None], 0))
@@ -191,6 +224,48 @@ class ParameterIntegral:
         status = (self._splits > self._max_steps) * Status.MAX_STEPS
         raise_for_failures(status, None, self._max_steps, self.system.rows)
         return panels.halves(coarse)
+
+    def _judge(
+        self, path: AdjointSteps, panels: Panels, values: IntegrandValues, rounding: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Which panels are too coarse, and each one's part of `_sums`."""
+        assert self._checks is not None
+        assert self._roughness is not None
+        s = values.s.view(len(self._nodes), -1)
+        rows, width = path.rows[panels.first], (panels.start - panels.end).to(s.dtype)
+        typical, miss = s.abs().mean(0), (self._checks @ s).abs().amax(0)
+        roughness = self._roughness @ s  # Squared, it is negligible if s is smooth.
+        miss = miss.fmax(0.1 * roughness * (roughness / typical))
+        if rounding is not None:
+            miss = miss.masked_fill(miss <= rounding, 0)
+        # The estimate presumes a smooth integrand. Where it is large, as at a jump, trust it less.
+        miss *= (100 * miss / typical).clamp_(1, 10)
+        counted = self.tape is not None and self.tape.switches is not None
+        usual = typical
+        if counted:
+            usual = values.usual_size().view_as(s).mean(0).nan_to_num_(0, 0).maximum(typical)
+        sums = torch.stack(
+            [width * (self._weights @ s), width.abs() * typical, width.abs() * usual], 1
+        )
+        total, size, usual_total = self._sums.index_add(0, rows, sums)[rows].unbind(1)
+        # The tolerance is relative to the row's result, but at least to a tenth of ∫ |s| dt.
+        coarse = width.abs() * miss > self._tolerance * torch.maximum(total.abs(), size / 10)
+        if counted:
+            coarse &= ~self._is_noise(path.source[panels.first], width.abs(), s, usual, usual_total)
+        return coarse, sums
+
+    def _is_noise(
+        self, source: Rows, width: Tensor, s: Tensor, usual: Tensor, usual_total: Tensor
+    ) -> Tensor:
+        """Whether switches explain each panel's roughness, and are allowed the error of that.
+
+        `usual` is the usual size of s in the panel, and `usual_total` its integral in the row.
+        """
+        assert self.tape is not None
+        noise = torch.linalg.vector_norm(s.new_tensor(self._rule.null_rules) @ s, dim=0)
+        explained = noise <= usual * explained_noise(self.tape, source, width)
+        allowed = usual_total * allowed_error(self.tape, source, width, self._tolerance)
+        return explained & (width * _MISS_FOR_NOISE * noise <= allowed)
 
     def _states(
         self, path: AdjointSteps, panels: Panels, t: Tensor, rows: Rows
@@ -206,13 +281,17 @@ class ParameterIntegral:
             return y, [a]
         return y, [a, self._constants.index_select(0, rows.repeat(len(t)))]
 
-    def _field_values(self, rows: Rows, t: Tensor, y: Tensor) -> list[Tensor]:
-        """f, in two parts if there are quadrature variables."""
-        system, t = self.system, t.flatten().to(y.dtype)
+    def _field_values(
+        self, rows: Rows, t: Tensor, y: Tensor, points: Rows | None = None
+    ) -> list[Tensor]:
+        """f at every node or at some `points`, in two parts if there are quadrature variables."""
+        system, rows, t = self.system, rows.repeat(len(t)), t.flatten().to(y.dtype)
+        if points is not None:
+            rows, t, y = (x.index_select(0, points) for x in (rows, t, y))
         with torch.enable_grad(), run_eagerly():
             if self._constants is not None:
                 return [system.dx_dt(t, y), system.dq_dt(t, y)]
-            return [system.take(rows.repeat(len(self._nodes)))(t, y)]
+            return [system.take(rows)(t, y)]
 
     def _rounding(self, rows: Rows, t: Tensor, y: Tensor, a: list[Tensor], s: Tensor) -> Tensor:
         """How much s changes with the last bits of t and y. No halving gets below that.
