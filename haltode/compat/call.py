@@ -178,8 +178,13 @@ def _obstacle_of(outline: Outline) -> str | None:
 
 
 def _has_callbacks(func: Function) -> bool:
-    names = getattr(func, "__dict__", {}), *map(vars, type(func).__mro__)
-    return not all(own.keys().isdisjoint(_CALLBACKS) for own in names)
+    in_instance = not getattr(func, "__dict__", {}).keys().isdisjoint(_CALLBACKS)
+    return in_instance or _class_has_callbacks(type(func))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _class_has_callbacks(kind: type) -> bool:
+    return any(hasattr(kind, name) for name in _CALLBACKS)
 
 
 def _is_positive(tolerance: Any) -> bool:

@@ -44,8 +44,9 @@ def solve_as_one_system(
     if result.ys is None:
         return result.t[0].to(call.t), layout.unflatten(torch.cat([problem.y0, result.y]))
     if weights is None and layout.tree is None:
-        return result.ys.view(result.ys.shape[1], *layout.shapes[0])
-    states = result.ys.squeeze(0)
+        shape = call.t.shape[0], *layout.shapes[0]
+        return result.ys if result.ys.shape == shape else result.ys.view(shape)
+    states = result.ys.view(-1, layout.size)
     if weights is not None:
         before, after = states.chunk(2)
         states = before.lerp(after, weights.to(states)[:, None])

@@ -153,6 +153,10 @@ class UserFunction:
     def wrapped_in(self, wrap: Wrapper) -> "UserFunction":
         return UserFunction(self.name, wrap(self.function), self.layout, self.one_system)
 
+    def trust(self) -> None:
+        """Spare it the checks of a first call, since it has been traced."""
+        self._vetted = self.changes_its_input = True
+
     def __call__(self, t: Times, y: States, args: Sequence[Any]) -> Any:
         if not self._vetted:
             return self._first_call(t, y, args)

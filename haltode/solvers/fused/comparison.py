@@ -158,7 +158,9 @@ def _whole_system(
     rows = torch.arange(layout.count, device=problem.y0.device)
 
     def field(t: Tensor, y: Tensor) -> Tensor:
-        return layout.split_state(system(t[:1], layout.join_state(y[:, None], sizes)[0]), sizes)
+        return layout.split_state(
+            system(t[:1], layout.join_state(y[:, None], sizes).flatten(1)), sizes
+        )
 
     t = torch.cat([problem.span.t0.to(result.t).expand(len(rows)), result.t]).detach()
     y = torch.cat([layout.split_state(problem.y0, sizes), result.y]).detach()

@@ -42,7 +42,8 @@ _NOT_BUILT = (
 def solve_fused(problem: Problem) -> tuple[Engine, EngineResult]:
     """Raises `EngineError`, with the reason, if there is no result that can be trusted.
 
-    Of one system that has rows, only the saved states are the system's. The rest is each row's.
+    Of one system that has rows, only the saved states are the system's, as `join_state` gives them.
+    The rest is each row's.
     """
     library = _kernel_for(problem)
     _check_settings(problem)
@@ -51,10 +52,9 @@ def solve_fused(problem: Problem) -> tuple[Engine, EngineResult]:
         try:
             engine, result = _solve_traced(library, problem, traced)
         except BaseException:
-            if traced.effects is not None:
-                traced.effects.undo()
+            traced.effects.undo()
             raise
-    if traced.effects is not None and traced.effects.any_found:
+    if traced.effects.any_found:
         evaluations = max(result.stats.evaluations.tolist(), default=0)
         # torchdiffeq's fixed steps have no closing stage.
         spare = problem.system.field.one_system and not problem.settings.adaptive
@@ -79,7 +79,7 @@ def _solve_traced(
     if traced.recorded.recorder.keeps_tensors:
         t, y = result.t, torch.cat([result.y, *result.quadratures], 1)
         if one_system:
-            t, y = t[:1], joined(y[:, None], problem, traced.rows)[0]
+            t, y = t[:1], joined(y[:, None], problem, traced.rows).flatten(1)
         call_at(problem, t, y)
     if one_system and result.ys is not None:
         result = result._replace(ys=joined(result.ys, problem, traced.rows))
@@ -175,7 +175,7 @@ class KernelEngine:
             if self.copy.recipe.discrete:
                 again = SolveAgain(partial(solve_in_torch, problem, traced), on_failure=one_system)
             effects = traced.effects
-            if one_system and again is None and effects is not None and effects.any_found:
+            if one_system and again is None and effects.any_found:
                 run.after_backward = lambda each: effects.count(
                     int(each.max()), since_the_start=False
                 )

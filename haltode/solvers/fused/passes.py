@@ -38,7 +38,7 @@ def as_inputs(tensors: Tensors) -> Any:
 
 
 def in_plain_memory(x: Tensor) -> Tensor:
-    return (x.resolve_neg() if x.is_neg() else x).contiguous()
+    return x if x.is_contiguous() and not x.is_neg() else x.resolve_neg().contiguous()
 
 
 def compact(times: TimeTable | None) -> TimeTable | None:

@@ -18,6 +18,7 @@ from haltode.solvers.fused.tracing.session import RecordingHistory
 def call_at(problem: Problem, t: Tensor, y: Tensor) -> None:
     """With autograd on if it would be at every stage."""
     tracking = torch.is_grad_enabled() and problem.settings.adjoint.name == "backprop"
+    problem.system.field.trust()
     with _torch.run_eagerly(), torch.set_grad_enabled(tracking):
         problem.system.call_each(t, y.clone() if tracking else y.detach().clone())
 

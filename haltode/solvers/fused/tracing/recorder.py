@@ -317,7 +317,7 @@ class Recorder(CallLog, TorchFunctionMode):
             )
         if self.reason is not None:
             raise StopTracing  # Its result would have no gradient.
-        with _dispatch.without_modes():
+        with self._unobserved():
             listed = self._encode(cotangents), self._encode(pairs)
             key = "slopes", listed, (), not torch.is_grad_enabled()
             results = self._remembered(key, lambda: [x.clone() for x in outputs])
@@ -325,8 +325,17 @@ class Recorder(CallLog, TorchFunctionMode):
         with self:
             return map_tensors(lambda x: new[id(x)] if id(x) in new else x.detach(), out)
 
+    @contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        self._is_handling = True
+        try:
+            with _torch.without_function_modes():
+                yield
+        finally:
+            self._is_handling = False
+
     def _cotangent(self, output: Tensor) -> Tensor:
-        with _dispatch.without_modes():
+        with self._unobserved():
             return self.add_input(("cotangent", self._encode(output)), torch.ones_like, output)
 
     def _outside_the_graph(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:

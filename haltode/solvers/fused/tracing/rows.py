@@ -42,18 +42,16 @@ class RowLayout:
         return torch.cat(list(map(self.split, y.split(list(sizes), -1), self.state)), 1)
 
     def join_state(self, y: Tensor, sizes: Sequence[int]) -> Tensor:
-        """The other way, from (count, times, state) to (1, times, state)."""
+        """The other way, from (count, times, state) to the system's states, with the times first.
+
+        They are contiguous, and their other axes are left as they come.
+        """
         count, times, _ = y.shape
-        parts = [y] if len(sizes) == 1 else y.split([size // count for size in sizes], -1)
-        joined = []
-        for part, outer, size in zip(parts, self.state, sizes, strict=True):
-            if outer > 1:
-                joined.append(
-                    part.unflatten(2, (outer, -1)).permute(1, 2, 0, 3).reshape(1, times, size)
-                )
-            else:
-                joined.append(part.transpose(0, 1).reshape(1, times, size))
-        return joined[0] if len(joined) == 1 else torch.cat(joined, 2)
+        if self.state == (1,):
+            return torch.transpose_copy(y, 0, 1)
+        parts = zip(y.split([size // count for size in sizes], -1), self.state, strict=True)
+        moved = (part.unflatten(2, (outer, -1)).permute(1, 2, 0, 3) for part, outer in parts)
+        return torch.cat([part.reshape(times, -1) for part in moved], 1)
 
     def split_shared(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Those that all the rows share, and the others with a row each."""

@@ -17,7 +17,7 @@ from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.branches import Branches, Path, Site
 from haltode.solvers.fused.tracing.record import ROWS, Memo, Reference
 from haltode.solvers.fused.tracing.recorder import Habits, RecordAgain, Recorder, StopTracing
-from haltode.solvers.fused.tracing.side_effects import SideEffects
+from haltode.solvers.fused.tracing.side_effects import SideEffects, Watch
 from haltode.source import line_that_raised
 
 _MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY, _MOST_NUMBERS_IN_A_HISTORY = 64, 4096, 2**24
@@ -34,7 +34,7 @@ class RecordingHistory:
     """The earlier recordings of one kind of problem."""
 
     def __init__(self) -> None:
-        self.may_have_side_effects = True
+        self.watch: Watch | None = None
         self.habits, self.branches = Habits(), Branches()
         self.forget()
 

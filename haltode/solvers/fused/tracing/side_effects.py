@@ -6,18 +6,19 @@ solver runs after all, it finds the variables as they were before the functions 
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
 
 from haltode import _torch
+from haltode.core.functions import innermost
 from haltode.core.system import System
 from haltode.errors import TracingError
 
@@ -78,18 +79,55 @@ class _SingleNumber(_Store):
         self.container.detach().fill_(value)
 
 
+class Watch(NamedTuple):
+    """The objects whose attributes were all that a field changed. Searching again takes long."""
+
+    field: Callable[[], object] | None  # a weak reference, or None for any field of this kind
+    owners: tuple[Callable[[], object], ...]
+
+
 class SideEffects:
-    def __init__(self, system: System) -> None:
-        self._stores: list[_Store] = []
-        seen: set[int] = set()
-        for function in system.callables():
-            _find_stores(function, _DEPTH, seen, self._stores)
-        self._start = self.read()
-        self.any_found = self._has_measured = False
+    def __init__(self, system: System, watch: Watch | None) -> None:
+        field = innermost(system.field.function)
+        self._one_system, self._stores = system.field.one_system, list[_Store]()
+        field = getattr(field, "function", field) if self._one_system else field
+        self._field = getattr(field, "__self__", field)
+        self._given = (
+            watch if watch and (watch.field is None or watch.field() is self._field) else None
+        )
+        if self._given is None:
+            seen: set[int] = set()
+            for function in system.callables():
+                _find_stores(function, _DEPTH, seen, self._stores)
+        else:
+            owners = (owner() for owner in self._given.owners)
+            self._stores = [_Store(vars(owner), owner) for owner in owners if owner is not None]
+        self._start, self._has_measured = self.read(), False
+        self._changed: set[int] = set()  # the stores
         # For each function, what its last call added at each place, and if a stage calls it.
         self._steps: dict[str, tuple[dict[_Place, int], bool]] = {}
         self._generator_state: Tensor | None = None
         self._draws = 0
+
+    @property
+    def any_found(self) -> bool:
+        return bool(self._changed)
+
+    def next_watch(self, is_new_recording: bool) -> Watch | None:
+        """Where the next solve has to look, unless that is everywhere."""
+        if self._given is not None:
+            return None if is_new_recording else self._given
+        if not (self._changed or self._one_system):
+            return Watch(None, ())
+        changed = [self._stores[i] for i in self._changed]
+        # A list may become a log at any time, by a flag that changes no call of torch.
+        if any(type(store) is _List for store in self._stores):
+            return None
+        if any(type(store) is not _Store or store.owner is None for store in changed):
+            return None
+        with suppress(TypeError):  # One of them cannot be referred to weakly.
+            return Watch(ref(self._field), tuple(ref(store.owner) for store in changed))
+        return None
 
     def read(self) -> list[Values]:
         return [store.read() for store in self._stores]
@@ -120,7 +158,7 @@ class SideEffects:
         """Call this after each call of a function, with what `before_a_call` gave."""
         steps, sets_others = {}, False
         for place, old, new in self._changes(before, self.read()):
-            self.any_found = True
+            self._changed.add(place[0])
             rise = self._number(place, new) - self._number(place, old)
             if rise > 0 and rise % 1 == 0:
                 steps[place] = int(rise)
@@ -144,10 +182,10 @@ class SideEffects:
 
     def count(self, evaluations: int, since_the_start: bool = True) -> None:
         """Raise the counters by so many calls of the field."""
-        totals: Counter[_Place] = Counter()
+        totals: dict[_Place, int] = {}
         for steps, at_each_stage in self._steps.values():
-            if at_each_stage:
-                totals.update(steps)
+            for place, step in steps.items() if at_each_stage else ():
+                totals[place] = totals.get(place, 0) + step
         for (i, key), step in totals.items():
             if key is _LENGTH:
                 continue

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,7 @@ from haltode.solvers.fused.tracing.symbolic import MixesRowsError
 # A function's first call may fill a cache. The second is then another recording, to be checked too.
 _MOST_RECORDINGS = 4
 _MOST_USED_ONCE = 8
+_LARGEST_EXPONENT = 125  # of two, in a normal float32 of either extreme
 
 # How many programs have served only one solve, by the functions of torch that they call.
 _used_once: Counter[object] = Counter()
@@ -70,32 +72,26 @@ class Trace(NamedTuple):
     numbers: list[float]
     findings: Findings
     recorded: Recorded
-    effects: SideEffects | None
+    effects: SideEffects
 
 
 def trace(problem: Problem) -> Trace:
     """Raises `EngineError`, with the reason, if the functions cannot be traced."""
     history = history_of(problem)
-    # One history of a system serves every instance of its class.
-    looks = history.may_have_side_effects or problem.system.field.one_system
-    effects = SideEffects(problem.system) if looks else None
+    effects, history.watch = SideEffects(problem.system, history.watch), None
     try:
         traced = _trace(problem, history, effects)
     except BaseException:
-        history.may_have_side_effects = True
-        if effects is not None:
-            effects.undo()
+        effects.undo()
         raise
-    history.may_have_side_effects = traced.recorded.recorder.keeps_tensors or bool(
-        effects and effects.any_found
-    )
+    history.watch = effects.next_watch(traced.findings.sightings == 1)
     return traced
 
 
-def _trace(problem: Problem, history: RecordingHistory, effects: SideEffects | None) -> Trace:
+def _trace(problem: Problem, history: RecordingHistory, effects: SideEffects) -> Trace:
     recorded, findings = _checked_recording(problem, history, effects)
     recorder = recorded.recorder
-    if effects is not None and problem.settings.engine == "auto":
+    if problem.settings.engine == "auto":
         effects.check_all_can_be_kept()
     if recorder.keeps_tensors and not findings.keeps_only_for_logging:
         check_kept_tensors(problem, history, recorder)
@@ -124,7 +120,7 @@ def tensors_of(recorded: Recorded, rows: RowLayout) -> tuple[list[Tensor], list[
 
 
 def _checked_recording(
-    problem: Problem, history: RecordingHistory, effects: SideEffects | None
+    problem: Problem, history: RecordingHistory, effects: SideEffects
 ) -> tuple[Recorded, Findings]:
     """One that is known to hold for this size of batch."""
     batch, habits = problem.y0.shape[0], history.habits
@@ -233,9 +229,9 @@ def _build(
 
 
 def _check_range(tensors: Sequence[Tensor]) -> None:
-    limits = torch.finfo(torch.float32)
-    for x in (x.detach().abs() for x in tensors if x.dtype == torch.float64):
-        if (((x > limits.max) & x.isfinite()) | ((x < limits.tiny) & (x > 0))).any():
+    for x in (x for x in tensors if x.dtype is torch.float64):
+        _, exponents = np.frexp(x.abs().numpy(force=True))  # NumPy is lent only a copy.
+        if np.abs(exponents).max(initial=0) > _LARGEST_EXPONENT:
             raise TracingError("its functions use a float64 that the state's float32 cannot hold")
 
 
