@@ -106,6 +106,12 @@ def checked(m, t, y):
     return slope
 
 
+def by_items(m, t, y):
+    assert 0 <= t.item() < 5
+    m.size = y.norm().item()
+    return m.net(torch.cat([y, torch.full((len(y), 1), 1 - t.item() ** 2)], 1))
+
+
 def normalised(m, t, y):
     return m.net(F.batch_norm(y, None, None, training=True))
 
@@ -125,6 +131,7 @@ HABITS = {
     "times t": (lambda m, t, y: m.net(y) * t, [(6, 3)], {}, 6),
     "t expanded": (timed(lambda t, y: t.expand(len(y), 1)), [(6, 3)], {"inputs": 4}, 6),
     "t filled in": (timed(lambda t, y: t * torch.ones(len(y), 1)), [(6, 3)], {"inputs": 4}, 6),
+    "an item of t": (by_items, [(6, 3)], {"inputs": 4}, 6),
     "a gate": (lambda m, t, y: m.net(y) * (t.view(1, 1) @ m.k).tanh(), [(6, 3)], {"k": (1, 3)}, 6),
     "context": (lambda m, t, y: m.net(y + m.k.exp()), [(6, 3)], {"k": (6, 3)}, 6),
     "context, transposed": (lambda m, t, y: m.net(y) * (m.k * t).T, [(6, 3)], {"k": (3, 6)}, 6),

@@ -56,13 +56,15 @@ class Budget:
     def __init__(self, calls: Sequence[Call], shared: Sequence[Tensor], one_system: bool) -> None:
         # These are of all the rows that were recorded.
         self._numbers = sum(call.results[0][1].numel() for call in calls if _is_elementwise(call))
+        self._patches = sum(map(_numbers_in_patches, calls))
         self._weights = sum(x.numel() for x in shared)
         self._of_a_solve = _WORK_OF_A_SOLVE + _WORK_OF_A_CALL * len(calls)
         self._saved = float(_WORK_AT_ONCE_FOR_A_SYSTEM if one_system else WORK_AT_ONCE)
 
     def least_work(self, rows: int, shared: Sequence[Tensor]) -> float:
         """This shows before the calls are expanded, so most large models are refused at once."""
-        return self._numbers / rows + WORK_OF_A_WEIGHT * sum(x.numel() for x in shared)
+        weights = sum(x.numel() for x in shared)
+        return self._numbers / rows + self._patches + WORK_OF_A_WEIGHT * weights
 
     def after_a_solve(self, problem: Problem) -> float:
         """The work that is now allowed. It only doubles, so that few builds are given up."""
@@ -73,9 +75,11 @@ class Budget:
         allowed = WORK_AT_ONCE * 2 ** math.floor(math.log2(self._saved / WORK_AT_ONCE))
         return MOST_WORK if _many_solves.get() else min(allowed, MOST_WORK)
 
-    def exceeded(self, most_work: float) -> EngineError:
-        kind = NotYetError if most_work < MOST_WORK else EngineError
-        return kind("its functions would take too long to build")
+
+def too_large(work: float, allowed: float) -> EngineError:
+    """For a program that takes at least this much work."""
+    kind = NotYetError if max(work, allowed + 1) <= MOST_WORK else EngineError
+    return kind("its functions would take too long to build")
 
 
 def check_gain(problem: Problem, model: TracedModel) -> None:
@@ -91,6 +95,17 @@ def _products(model: TracedModel) -> int:
     return sum(
         model.graph.matrices[x.detail].weights.size for x in nodes if x.operation == "linear"
     )
+
+
+def _numbers_in_patches(call: Call) -> int:
+    """Those that a convolution gathers for one image."""
+    if call.function not in (torch.conv1d, torch.conv2d, torch.conv3d) or len(call.args) < 2:
+        return 0
+    weight = call.args[1]
+    if weight.source != "shared":
+        return 0
+    _, channels, *window = weight.shape_and_type[0]
+    return channels * math.prod(window) * call.results[0][1][-len(window) :].numel()
 
 
 def _is_elementwise(call: Call) -> bool:

@@ -71,6 +71,8 @@ class Recorder(CallLog, TorchFunctionMode):
         self.line: Line | None = None  # of the reason
         self.branching: Path
         self.before_a_draw: Callable[[], None] | None = None
+        # Whether `item()` gives a tensor of one number, which serves in arithmetic and comparisons.
+        self.keeps_items = False
         self.has_drawn = self.saw_hidden_calls = self.keeps_tensors = False
         self.row_tables: dict[int, int] = {}  # where each interpolant of `args` is in the data
         # Once the functions know the size of the batch, it may be in any Python number. These are
@@ -254,6 +256,9 @@ class Recorder(CallLog, TorchFunctionMode):
             answer = self.branching.answer(lambda: func(*args))
             self._remembered(("branch", (self._traced[id(args[0])], answer), (), False), tuple)
             return answer
+        if func is Tensor.item and self.keeps_items and args[0].numel() == 1:
+            single = self._trace(Tensor.squeeze, traits_of(Tensor.squeeze), args, {})
+            return self._trace(Tensor.detach, traits_of(Tensor.detach), (single,), {})
         key = self._key(func, traits, args, kwargs)
         out = self._remembered(key, self._run, func, traits, args, kwargs)
         return out if not writes else None if traits.name == "setitem" else args[0]

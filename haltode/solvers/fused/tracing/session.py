@@ -21,6 +21,7 @@ from haltode.solvers.fused.tracing.side_effects import SideEffects, Watch
 from haltode.source import line_that_raised
 
 _MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY, _MOST_NUMBERS_IN_A_HISTORY = 64, 4096, 2**24
+_MANY_NUMBERS = 2**21
 _MOST_PATHS = 8  # through one function
 
 
@@ -41,6 +42,11 @@ class RecordingHistory:
     def forget(self) -> None:
         self._memo, self._numbers = Memo(), 0
         self._traced: dict[int, Reference] = {}
+
+    def forget_if_large(self) -> None:
+        """A system's recording holds all the results of one evaluation, for the whole batch."""
+        if self._numbers > _MANY_NUMBERS:
+            self.forget()
 
     def record(self, problem: Problem, effects: SideEffects | None = None) -> Recorded:
         """Raises `TracingError`, with the reason, if the functions cannot be recorded."""
@@ -64,6 +70,8 @@ class RecordingHistory:
         recorder = Recorder(memo, traced, problem.y0.dtype, self.habits, one_system)
         if one_system and effects is not None:
             recorder.before_a_draw = effects.before_a_draw
+        # Python compares in float64, which matters where a fixed step lands on a threshold.
+        recorder.keeps_items = one_system and problem.settings.adaptive
         session = _Session(problem, recorder, self, effects)
         try:
             with _torch.run_eagerly(), _torch.autograd_on():

@@ -17,7 +17,7 @@ from haltode.errors import EngineError, TracingError
 from haltode.solvers.fused.program.graph import TooLargeError
 from haltode.solvers.fused.program.model import TensorShape, TracedModel
 from haltode.solvers.fused.tracing.batch_size import BatchAxes, find_batch_axes
-from haltode.solvers.fused.tracing.budget import Budget, NotYetError, check_gain
+from haltode.solvers.fused.tracing.budget import Budget, NotYetError, check_gain, too_large
 from haltode.solvers.fused.tracing.kept import check_kept_tensors
 from haltode.solvers.fused.tracing.record import ROWS
 from haltode.solvers.fused.tracing.replay import Recording, Refusal, replay
@@ -103,6 +103,7 @@ def _trace(problem: Problem, history: RecordingHistory, effects: SideEffects) ->
     except EngineError as reason:
         if not isinstance(reason, NotYetError):
             history.branches.stop_forking(history.branches.forks.intersection(recorded.sites))
+            history.forget_if_large()
         raise
     shared, row_data = tensors_of(recorded, rows)
     if model.is_narrowed:
@@ -177,7 +178,7 @@ def _built(problem: Problem, recorded: Recorded, findings: Findings) -> Built:
     if isinstance(found, Built):
         return found
     if (refusal := found[0]).kind is TooLargeError:
-        raise findings.budget.exceeded(most_work)
+        raise too_large(refusal.work, most_work)
     raise TracingError(refusal.reason, recorder.path[1 + refusal.call].line)
 
 
@@ -189,8 +190,8 @@ def _build(
 
     def attempt(rows: RowLayout) -> TracedModel | Refusal:
         shared, row_data = tensors_of(recorded, rows)
-        if findings.budget.least_work(rows.count, shared) > most_work:
-            return Refusal("", TooLargeError, 0, 0)
+        if (work := findings.budget.least_work(rows.count, shared)) > most_work:
+            return Refusal("", TooLargeError, 0, work)
         recording = Recording(
             calls,
             rows,
