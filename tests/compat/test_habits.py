@@ -131,7 +131,6 @@ HABITS = {
     "times t": (lambda m, t, y: m.net(y) * t, [(6, 3)], {}, 6),
     "t expanded": (timed(lambda t, y: t.expand(len(y), 1)), [(6, 3)], {"inputs": 4}, 6),
     "t filled in": (timed(lambda t, y: t * torch.ones(len(y), 1)), [(6, 3)], {"inputs": 4}, 6),
-    "an item of t": (by_items, [(6, 3)], {"inputs": 4}, 6),
     "a gate": (lambda m, t, y: m.net(y) * (t.view(1, 1) @ m.k).tanh(), [(6, 3)], {"k": (1, 3)}, 6),
     "context": (lambda m, t, y: m.net(y + m.k.exp()), [(6, 3)], {"k": (6, 3)}, 6),
     "context, transposed": (lambda m, t, y: m.net(y) * (m.k * t).T, [(6, 3)], {"k": (3, 6)}, 6),
@@ -176,6 +175,14 @@ def test_fixed_steps_give_the_same_numbers_and_the_same_count(rows, method, opti
         module.odeint(field, y0, t, method=method, options=options).view(-1)
         counts.append(field.nfe)
     assert (rows, counts[0]) == ([4, 4], counts[1])
+
+
+def test_an_item_serves_in_arithmetic_in_a_comparison_and_in_a_log(rows):
+    field, y0 = Field(by_items, inputs=4), torch.randn(6, 3)
+    assert_as_torchdiffeq(field, y0, method="dopri5")
+    ys = haltode.odeint(field, y0, torch.tensor([0.0, 1.0]))
+    assert (rows, field.size) == ([6, 6], pytest.approx(ys[1].norm().item()))
+    assert type(field.size) is float
 
 
 def test_second_derivatives(rows):
