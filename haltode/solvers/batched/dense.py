@@ -84,6 +84,7 @@ class Switches(TensorRecord):
 
     in_step: Float[Tensor, " steps"]
     in_row: Float[Tensor, " steps"]  # in all the steps of the same row
+    pace: Float[Tensor, " steps"]  # of the fastest argument of a nonlinear function, in that row
     units: int  # in a row
 
 

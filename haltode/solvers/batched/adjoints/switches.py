@@ -3,18 +3,21 @@
 At each switch the adjoint's slope and the parameter integrand jump. Error control would give every
 one a step of its own, which may err by the tolerance. A wide net has hundreds in one forward step.
 Their errors are small and of either sign, so the backward pass is instead allowed their sum.
+That is only on intervals that are too short for the rest of the field to hide anything among them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from haltode._torch import result_shape, saved_by
-from haltode.core.system import Rows, Times
+from haltode._torch import result_shape, run_eagerly, saved_by
+from haltode.core.system import Rows, States, System, Times
+from haltode.solvers.batched.adjoints.pace import Arguments
 from haltode.solvers.batched.dense import Switches, Tape
 from haltode.solvers.batched.integrate import SegmentResult
 
@@ -51,7 +54,9 @@ def with_switches(result: SegmentResult, rows: Rows) -> SegmentResult:
         return result
     twice = rows[:1].repeat(2)  # A field with a bare `squeeze()` needs two rows.
     first = tape.order[tape.first[twice]]
-    units = _sides(result, twice, first, tape.steps.start[first]).shape[1]
+    system, t, y = _points(result, twice, first, tape.steps.start[first])
+    with torch.enable_grad(), run_eagerly():
+        units = _read_units(system(t, y)).shape[1]
     if units < _FEWEST_UNITS:
         return result
 
@@ -65,7 +70,9 @@ def with_switches(result: SegmentResult, rows: Rows) -> SegmentResult:
     stop = torch.where(number >= tape.count[rows] - 1, result.t[rows], end)
     t = torch.where(number < 0, start, (start + stop) / 2)
     t = torch.where(number == tape.count[rows], stop, t)
-    rates = _changes(result, rows, source, t) / t.diff().abs()
+    rates, paces = _changes(result, rows, source, t) / t.diff().abs()
+    paces = paces.nan_to_num(0, math.inf).masked_fill(number[1:] < 0, 0)
+    fastest = torch.zeros_like(result.t).scatter_reduce_(0, rows[1:], paces, "amax")
 
     # Units that switch all at once are one large jump, whose errors do not cancel. It raises the
     # rate on only one side of a step's middle, so the lower of the two is taken.
@@ -73,9 +80,10 @@ def with_switches(result: SegmentResult, rows: Rows) -> SegmentResult:
     counts = rates[middles - 1].minimum(rates[middles]) * (end - start)[middles].abs()
     counts, rows = counts.nan_to_num(posinf=0), rows[middles]
     totals = torch.zeros_like(result.t).index_add_(0, rows, counts)
-    in_step, in_row = result.y.new_zeros(2, len(tape.steps.start))
-    in_step[source[middles]], in_row[source[middles]] = counts.to(in_step), totals[rows].to(in_row)
-    return replace(result, tape=replace(tape, switches=Switches(in_step, in_row, units)))
+    table = result.y.new_zeros(3, len(tape.steps.start))
+    table[:, source[middles]] = torch.stack([counts, totals[rows], fastest[rows]]).to(table)
+    in_step, in_row, pace = table
+    return replace(result, tape=replace(tape, switches=Switches(in_step, in_row, pace, units)))
 
 
 def allowed_error(tape: Tape, source: Rows, length: Times, tolerance: float) -> Tensor:
@@ -83,11 +91,15 @@ def allowed_error(tape: Tape, source: Rows, length: Times, tolerance: float) -> 
 
     A row's N switches are allowed N tolerances. The squares of independent errors add, so n of them
     get √(n/N) of that. No step gets more than √tolerance, which is about what backprop reaches.
+    A part gets nothing unless it is short enough to resolve the field's smooth functions unchecked.
     """
     switches = tape.switches
     assert switches is not None
     of_step = tolerance * (switches.in_step[source] * switches.in_row[source]).sqrt()
-    return of_step.clamp_(max=tolerance**0.5) * _share(tape, source, length).sqrt().to(of_step)
+    of_part = of_step.clamp_(max=tolerance**0.5) * _share(tape, source, length).sqrt().to(of_step)
+    # Where its argument moves by u, the Gauss rule misses tanh by about (u / 5)⁶, and cos by less.
+    resolved = switches.pace[source] * length.abs() <= 5 * tolerance ** (1 / 6)
+    return of_part.where(resolved, 0)
 
 
 def explained_noise(tape: Tape, source: Rows, length: Times) -> Tensor:
@@ -109,22 +121,29 @@ def _share(tape: Tape, source: Rows, length: Times) -> Tensor:
     return (length / (tape.steps.end[source] - tape.steps.start[source])).abs()
 
 
-def _changes(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Tensor:
-    """How many units are on another side at each point than at the next."""
+def _changes(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Float[Tensor, "2 gaps"]:
+    """From each point to the next: how many units switch, and how far any argument moves."""
     size, changes = max(2, _ENTRIES_AT_ONCE // result.y.shape[1]), []
     for i in range(0, len(t) - 1, size):
         part = slice(i, i + size + 1)
-        changes.append(_sides(result, rows[part], source[part], t[part]).diff(dim=0).sum(1))
-    return torch.cat(changes)
+        system, times, y = _points(result, rows[part], source[part], t[part])
+        with torch.enable_grad(), run_eagerly(), (arguments := Arguments(times, y)):
+            value = system(times, y)
+        switched = _read_units(value).diff(dim=0).sum(1)
+        changes.append(torch.stack([switched.to(t), arguments.moves.to(t)]))
+    return torch.cat(changes, 1)
 
 
-def _sides(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Bool[Tensor, "rows units"]:
-    """Evaluate the field on the tape's steps `source`, and read the units from its graph."""
+def _points(
+    result: SegmentResult, rows: Rows, source: Rows, t: Times
+) -> tuple[System, Times, States]:
+    """The field and its operands on the tape's steps `source`."""
     assert result.tape is not None
     system, y = result.segment.system.take(rows), result.tape.steps.take(source).at(t)
-    function = system if system.x_size is None else system.dx_dt
-    with torch.enable_grad():
-        return _read_units(function(t.to(y.dtype), y[:, : system.x_size].requires_grad_()))
+    t = t.to(y.dtype)
+    if system.window is not None:  # Left to the system, this would pass for a kink of the field.
+        t = t.clamp(system.window[:, 0], system.window[:, 1])
+    return replace(system, window=None), t, y.requires_grad_()
 
 
 def _read_units(value: Tensor) -> Bool[Tensor, "rows units"]:
