@@ -69,3 +69,93 @@ def test_units_that_switch_together_are_one_jump():
     knots = torch.full((300,), 0.37, dtype=torch.float64)
     _, got = gradient_in_the_knots(knots, torch.zeros_like, 1e-6)
     assert relative_error(got, 1 - knots.mean()) < 1e-5
+
+
+def among_switches(force):
+    """∂z(1)/∂θ and ∂z(1)/∂z(0), where z' = force(t, clock, z, θ) beside 300 units that all switch.
+
+    Both θ and z are zero, so that the forward steps do not feel the force.
+    """
+    knots = torch.linspace(0, 1, 302, dtype=torch.float64)[1:-1]
+    theta = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    y0 = torch.zeros(1, 2, dtype=torch.float64, requires_grad=True)
+
+    def field(t, y):
+        clock, z = y.unbind(1)
+        hinges = (clock[:, None] - knots).relu().mean(1)
+        return torch.stack([torch.ones_like(z), force(t, clock, z, theta) + hinges / 1e9], 1)
+
+    sol = haltode.solve(field, y0, t1=1.0, rtol=1e-4, engine="batched")
+    of_theta, of_y0 = grads(sol.y[:, 1], theta, y0)
+    return of_theta, of_y0[0, 1]
+
+
+def cosine_in_a_buffer(x):
+    buffer = x.new_zeros(len(x), 2)
+    buffer[:, 1] = x
+    return buffer.sum(1).cos_()
+
+
+def chebyshev(x, degree):
+    lower, value = 1, x
+    for _ in range(degree - 1):
+        lower, value = value, 2 * x * value - lower
+    return value
+
+
+# Each is a function of the time and of a clock in the state, with its integral from 0 to 1.
+UNFELT = {
+    "of the time": (lambda t, _: (60 * t).cos(), math.sin(60) / 60),
+    "of the state": (lambda _, clock: (60 * clock).cos(), math.sin(60) / 60),
+    "in place": (lambda t, _: cosine_in_a_buffer(60 * t), math.sin(60) / 60),
+    "tanh": (lambda t, _: (80 * (t - 0.3)).tanh(), 0.4),
+    "quotient": (lambda t, _: 1 + 1 / (1 + (20 * t - 10) ** 2), 1 + math.atan(10) / 10),
+    "polynomial": (lambda t, _: 2 + chebyshev(2 * t - 1, 20), 2 + 1 / (1 - 20**2)),
+}
+
+
+@pytest.mark.parametrize("name", UNFELT)
+def test_a_force_that_the_state_does_not_feel_is_not_taken_for_switches(name):
+    shape, integral = UNFELT[name]
+    got, _ = among_switches(lambda t, clock, z, theta: theta * shape(t, clock))
+    assert abs(got - integral) < 5e-4 * max(abs(integral), 0.1)
+
+
+def test_nor_is_a_jump_in_time():
+    got, _ = among_switches(lambda t, clock, z, theta: theta * (1 + (t > 0.3)))
+    assert relative_error(got, got.new_tensor(1.7)) < 2e-3
+
+
+def test_nor_is_a_force_inside_the_units():
+    knots = torch.linspace(0, 1, 300, dtype=torch.float64)
+
+    def force(t, clock, z, theta):
+        return ((clock + theta * (190 * t).cos())[:, None] - knots).relu().mean(1)
+
+    exact = (math.sin(190) - (190 * knots).sin()).mean() / 190
+    assert abs(among_switches(force)[0] - exact) < 1e-3
+
+
+def test_nor_is_one_that_only_the_adjoint_feels():
+    _, got = among_switches(lambda t, clock, z, theta: theta + z * (120 * t).cos())
+    assert abs(got - math.exp(math.sin(120) / 120)) < 2e-3
+
+
+TIMED = {
+    "as a channel": lambda t, x: torch.cat([torch.ones_like(x[:, :1]) * t, x[:, 1:]], 1),
+    "in a slow wave": lambda t, x: x + (3 * t).sin(),
+}
+
+
+@pytest.mark.parametrize("name", TIMED)
+def test_a_block_that_reads_the_time_is_as_cheap(name):
+    net = nn.Sequential(nn.Conv2d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 4, 1), nn.Tanh())
+
+    def field(t, x):
+        return net(TIMED[name](t.view(-1, 1, 1, 1), x))
+
+    sol = haltode.solve(field, torch.randn(4, 4, 8, 8), t1=1.0, rtol=1e-4, engine="batched")
+    points = []
+    net.register_forward_hook(lambda _, __, out: points.append(len(out)))
+    flat_gradient(sol.y, net)
+    assert sum(points) < 25 * sol.stats.steps.sum()

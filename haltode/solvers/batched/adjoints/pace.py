@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from haltode._dispatch import OperationMode, operation_name
+from haltode._dispatch import operation_name
 from haltode._torch import tree_leaves
 
 
@@ -29,7 +29,7 @@ _LINEAR = _names(
     "slice select split split_with_sizes unbind index index_select gather flip roll "
     "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
     "avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d "
-    "pixel_shuffle pixel_unshuffle native_batch_norm cudnn_batch_norm"
+    "pixel_shuffle pixel_unshuffle"
 )
 _PRODUCTS = _names("mul mm bmm mv dot addmm baddbmm addcmul convolution")
 _PIECEWISE_LINEAR = _names(
@@ -37,17 +37,17 @@ _PIECEWISE_LINEAR = _names(
     "max_pool2d_with_indices"
 )
 # These change their course when their argument moves by about 1.
-_OF_UNIT_SCALE = _names("sin cos tanh sigmoid exp expm1 erf silu gelu softplus mish _softmax")
-# These do when their operand at this place changes by a factor of about e.
+_OF_UNIT_SCALE = _names("sin cos tanh sigmoid exp expm1 erf silu gelu elu softplus mish _softmax")
+# These do when their operand at this place moves by about its own size.
 _OF_ANY_SCALE = {"sqrt": 0, "rsqrt": 0, "reciprocal": 0, "log": 0, "div": 1}
-_NORMS = _names("native_group_norm native_layer_norm")
+_NORMS = _names("native_group_norm native_layer_norm native_batch_norm cudnn_batch_norm")
 _HIGHEST_DEGREE = 5  # that the Gauss rule integrates exactly
 # The kinks of a narrower layer are not a crowd. Two of them can make a steep ramp.
 _NARROWEST_LAYER = 16
 
 
-class Arguments(OperationMode):
-    """Within this, a field is called on `t` and `y`, whose rows are successive points of a path.
+class Arguments:
+    """Runs the operations of a field on `t` and `y`, whose rows are successive points of a path.
 
     Attributes:
         moves: The furthest that any argument moves from each point to the next. It is infinite if
@@ -55,7 +55,6 @@ class Arguments(OperationMode):
     """
 
     def __init__(self, t: Tensor, y: Tensor) -> None:
-        super().__init__(self._follow)
         self._rows = len(t)
         self.moves: Float[Tensor, " gaps"] = t.new_zeros(len(t) - 1)
         # The degree of each value that varies, as a polynomial in t, y and nonlinear functions.
@@ -68,11 +67,12 @@ class Arguments(OperationMode):
         if name in _OF_UNIT_SCALE and self._degree(args[0]):
             self._read(args[0])
         elif name in _OF_ANY_SCALE and self._degree(size := args[_OF_ANY_SCALE[name]]):
-            self._read(size.abs().log())
-        return super().run(operation, args, kwargs)
+            self._read(size, relative=True)
+        out = operation(*args, **kwargs)
+        self._follow(name, args, kwargs, out)
+        return out
 
-    def _follow(self, operation: Any, args: Any, kwargs: dict[str, Any], out: Any) -> None:
-        name, results = operation_name(operation), _tensors(out)
+    def _follow(self, name: str, args: Any, kwargs: dict[str, Any], out: Any) -> None:
         # A tensor that is made from a list or an array may hold anything.
         if name == "lift_fresh" and out.shape[:1] == (self._rows,):
             self.moves.fill_(math.inf)
@@ -80,11 +80,9 @@ class Arguments(OperationMode):
         if not any(degrees) or name in _CONSTANT:
             return
         degree = self._degree_of_result(name, args, out, degrees)
-        if (
-            degree > _HIGHEST_DEGREE
-            or kwargs.get("rounding_mode")
-            or not results[0].is_floating_point()
-        ):
+        results = _tensors(out)
+        rounds = kwargs.get("rounding_mode") or not (results and results[0].is_floating_point())
+        if rounds or degree > _HIGHEST_DEGREE:
             self.moves.fill_(math.inf)
         for storage in map(_storage, results):
             self._degrees[storage] = max(degree, self._degrees.get(storage, 0))
@@ -97,21 +95,29 @@ class Arguments(OperationMode):
         if name in _PIECEWISE_LINEAR and _tensors(out)[0].numel() >= _NARROWEST_LAYER * self._rows:
             return max(degrees)
         if name in _NORMS:
-            self._read(out[2].log())  # of the reciprocal of the standard deviation
-        elif name == "linalg_vector_norm":
-            self._read(out.log())
-        elif name not in _LINEAR and name not in _OF_UNIT_SCALE and name not in _OF_ANY_SCALE:
-            return math.inf
-        return max(degrees)
+            # The third result is 1 / the standard deviation, or empty if that is a fixed one.
+            self._read(out[2], relative=True)
+            return max(degrees)
+        if name == "linalg_vector_norm":
+            self._read(out, relative=True)
+            return max(degrees)
+        is_known = name in _LINEAR or name in _OF_UNIT_SCALE or name in _OF_ANY_SCALE
+        return max(degrees) if is_known else math.inf
 
     def _degree(self, x: object) -> float:
         return self._degrees.get(_storage(x), 0) if isinstance(x, Tensor) else 0
 
-    def _read(self, argument: Tensor) -> None:
-        if argument.ndim == 0 or argument.numel() == 0 or len(argument) % self._rows:
+    def _read(self, argument: Tensor, relative: bool = False) -> None:
+        if argument.numel() == 0:
+            return
+        if argument.ndim == 0 or len(argument) % self._rows:
             self.moves.fill_(math.inf)
             return
-        moves = argument.detach().reshape(self._rows, -1).diff(dim=0).abs().nan_to_num(0, math.inf)
+        x = argument.detach().reshape(self._rows, -1)
+        moves = x.diff(dim=0).abs()
+        if relative:
+            moves = moves / x[:-1].abs().minimum(x[1:].abs())
+        moves = moves.nan_to_num(0, math.inf)
         self.moves = self.moves.maximum(moves.amax(1).to(self.moves))
 
 

@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from haltode._dispatch import HandlingMode
 from haltode._torch import result_shape, run_eagerly, saved_by
 from haltode.core.system import Rows, States, System, Times
 from haltode.solvers.batched.adjoints.pace import Arguments
@@ -127,7 +128,8 @@ def _changes(result: SegmentResult, rows: Rows, source: Rows, t: Times) -> Float
     for i in range(0, len(t) - 1, size):
         part = slice(i, i + size + 1)
         system, times, y = _points(result, rows[part], source[part], t[part])
-        with torch.enable_grad(), run_eagerly(), (arguments := Arguments(times, y)):
+        arguments = Arguments(times, y)
+        with torch.enable_grad(), run_eagerly(), HandlingMode(arguments.run):
             value = system(times, y)
         switched = _read_units(value).diff(dim=0).sum(1)
         changes.append(torch.stack([switched.to(t), arguments.moves.to(t)]))
@@ -143,7 +145,9 @@ def _points(
     t = t.to(y.dtype)
     if system.window is not None:  # Left to the system, this would pass for a kink of the field.
         t = t.clamp(system.window[:, 0], system.window[:, 1])
-    return replace(system, window=None), t, y.requires_grad_()
+    # So would the guard's spot checks. It is kept for one row, whose field may not take more.
+    guard = system.guard if system.batch == 1 else None
+    return replace(system, window=None, guard=guard), t, y.requires_grad_()
 
 
 def _read_units(value: Tensor) -> Bool[Tensor, "rows units"]:
