@@ -178,11 +178,13 @@ def test_fixed_steps_give_the_same_numbers_and_the_same_count(rows, method, opti
 
 
 def test_an_item_serves_in_arithmetic_in_a_comparison_and_in_a_log(rows):
-    field, y0 = Field(by_items, inputs=4), torch.randn(6, 3)
-    assert_as_torchdiffeq(field, y0, method="dopri5")
-    ys = haltode.odeint(field, y0, torch.tensor([0.0, 1.0]))
-    assert (rows, field.size) == ([6, 6], pytest.approx(ys[1].norm().item()))
+    field, y0, t = Field(by_items, inputs=4), torch.randn(6, 3), torch.tensor([0.0, 1.0])
+    # torchdiffeq's backprop differentiates its first step's length, which `item` leaves lopsided.
+    want = torchdiffeq.odeint_adjoint(field, y0, t, rtol=1e-10, atol=1e-12)
+    ys = haltode.odeint(field, y0, t, **TIGHT)
+    assert (rows, field.size) == ([6], pytest.approx(ys[1].norm().item()))
     assert type(field.size) is float
+    same_gradients(ys, want, field.net[0].weight)
 
 
 def test_second_derivatives(rows):

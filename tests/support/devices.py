@@ -72,7 +72,7 @@ class HostModule:
 
 def forget_models():
     session._histories.of.clear()
-    trace._build.cache_clear()
+    trace._replay.cache_clear()
 
 
 def on_host(monkeypatch, flags=("-O0",)):

@@ -255,6 +255,17 @@ def slope_of(function):
     return slope
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
 # What a user writes to get an operation, unless that is torch's function of the same name.
 WRITTEN = {
     "add_product": lambda a, b: a * b + a,
@@ -267,6 +278,7 @@ WRITTEN = {
     "silu_slope": slope_of(F.silu),
     "gelu_slope": slope_of(F.gelu),
     "alias": slope_of(torch.sin),
+    "with_slope": lambda a, b: Square.apply(a),
     "elu": lambda a, b: F.elu(a - b),
     "relu": lambda a, b: F.relu(a - b),
     "softplus": lambda a, b: F.softplus(a),
