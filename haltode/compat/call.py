@@ -126,7 +126,7 @@ class OdeintCall:
 
     def obstacle(self) -> str | None:
         """What haltode's solver does not implement in this call, if anything."""
-        if _has_callbacks(self.func):
+        if any(hasattr(self.func, name) for name in _CALLBACKS):
             return "callbacks"
         return self._obstacle() if self.outline is None else _obstacle_of(self.outline)
 
@@ -175,16 +175,6 @@ class Outline(NamedTuple):
 @lru_cache(maxsize=64)
 def _obstacle_of(outline: Outline) -> str | None:
     return outline.example()._obstacle()
-
-
-def _has_callbacks(func: Function) -> bool:
-    in_instance = not getattr(func, "__dict__", {}).keys().isdisjoint(_CALLBACKS)
-    return in_instance or _class_has_callbacks(type(func))  # type: ignore[arg-type]
-
-
-@lru_cache(maxsize=256)
-def _class_has_callbacks(kind: type) -> bool:
-    return any(hasattr(kind, name) for name in _CALLBACKS)
 
 
 def _is_positive(tolerance: Any) -> bool:

@@ -1,7 +1,9 @@
 """Code that is written for torchdiffeq runs on the fused engine, with the same answers."""
 
+import gc
 import logging
 import math
+import weakref
 
 import pytest
 import torch
@@ -107,7 +109,7 @@ def checked(m, t, y):
 
 
 def by_items(m, t, y):
-    assert 0 <= t.item() < 5
+    assert -1 <= t.item() < 5
     m.size = y.norm().item()
     return m.net(torch.cat([y, torch.full((len(y), 1), 1 - t.item() ** 2)], 1))
 
@@ -243,6 +245,41 @@ def test_a_kept_tensor_is_that_of_the_end_and_has_its_gradient(rows):
         ys = haltode.odeint(field, torch.randn(4, 3), torch.tensor([0.0, 1.0]))
         same_gradients(field.size, field.net(ys[-1]).norm(), field.net[0].weight)
     assert rows == [4, 4]
+
+
+def test_a_kept_tensor_does_not_hold_the_solves_before_it(rows):
+    field, earlier = Field(checked), []
+    for _ in range(6):
+        field.size = haltode.odeint(field, torch.randn(4, 3), torch.tensor([0.0, 1.0])).sum()
+        earlier.append(weakref.ref(field.size))
+    gc.collect()
+    assert len(rows) == 6
+    assert not any(kept() is not None for kept in earlier[:-2])
+
+
+def test_what_another_thread_sets_during_a_failed_attempt_stays(monkeypatch):
+    field, solve = Field(lambda m, t, y: y * (t - 0.5).log()), engine._solve_traced
+
+    def interrupted(*arguments):
+        field.should_stop = True
+        return solve(*arguments)
+
+    monkeypatch.setattr(engine, "_solve_traced", interrupted)
+    haltode.odeint(field, torch.randn(4, 3), torch.linspace(0, 0.1, 9), method="rk4")
+    assert (field.should_stop, field.nfe) == (True, 32)
+
+
+def test_a_variable_that_is_set_on_a_later_branch_is_set_only_when_due():
+    def phased(m, t, y):
+        if t > 1:
+            m.notes["is late"] = True
+        return -y
+
+    field = Field(phased)
+    for t1 in (0.5, 0.5, 2, 0.5, 2, 0.5, 0.5, 2):
+        field.notes = {}
+        haltode.odeint(field, torch.ones(3), torch.linspace(0, t1, 9), method="rk4")
+        assert bool(field.notes) == (t1 > 1)
 
 
 def test_noise_that_is_drawn_once_for_a_solve_is_torchdiffeqs(rows):

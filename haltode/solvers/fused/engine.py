@@ -59,6 +59,7 @@ def solve_fused(problem: Problem) -> tuple[Engine, EngineResult]:
         # torchdiffeq's fixed steps have no closing stage.
         spare = problem.system.field.one_system and not problem.settings.adaptive
         traced.effects.count(evaluations - spare)
+    traced.effects.forget_the_start()
     return engine, result
 
 
@@ -89,7 +90,9 @@ def _solve_traced(
 def _why_it_failed(problem: Problem, traced: Trace) -> EngineError:
     """The next solver shows whether it was the program's fault, and words the error if not."""
     if sites := traced.recorded.sites:
-        return GuardError(history_of(problem).branches, sites)
+        history = history_of(problem)
+        history.watch = None  # The other side of a branch may change other variables.
+        return GuardError(history.branches, sites)
     if traced.model.has_requirements:
         return TracingError("a row may have met a number that is out of the program's range")
     return EngineError("the solve failed")

@@ -17,7 +17,7 @@ from haltode.solvers.fused.program.graph import UntraceableError
 from haltode.solvers.fused.tracing.branches import Branches, Path, Site
 from haltode.solvers.fused.tracing.record import ROWS, Memo, Reference
 from haltode.solvers.fused.tracing.recorder import Habits, RecordAgain, Recorder, StopTracing
-from haltode.solvers.fused.tracing.side_effects import SideEffects, Watch
+from haltode.solvers.fused.tracing.side_effects import SideEffects, Steps, Watch
 from haltode.source import line_that_raised
 
 _MOST_HISTORIES, _MOST_TENSORS_IN_A_HISTORY, _MOST_NUMBERS_IN_A_HISTORY = 64, 4096, 2**24
@@ -132,12 +132,8 @@ class _Session:
         history: RecordingHistory,
         effects: SideEffects | None,
     ) -> None:
-        self.problem, self.recorder, self.history, self.effects = (
-            problem,
-            recorder,
-            history,
-            effects,
-        )
+        self.problem, self.recorder = problem, recorder
+        self.history, self.effects = history, effects
         self.one_system = problem.system.field.one_system
         self.sites: list[Site] = []
         self.row_data: list[Tensor] = []
@@ -218,22 +214,16 @@ class _Session:
         self, function: UserFunction, number: int = 0, table: ImpulseTable | None = None
     ) -> None:
         """Once for each way through its forks."""
-        recorder, system, paths = self.recorder, self.problem.system, [Path(self.history.branches)]
+        recorder, paths, steps = self.recorder, [Path(self.history.branches)], []
         try:
-            for count, path in enumerate(paths):
-                recorder.branching, before = (
-                    path,
-                    self.effects.before_a_call() if self.effects else [],
-                )
-                self._call_once(function, number, table)
+            for path in paths:
+                recorder.branching = path
+                steps.append(self._call_and_measure(function, number, table))
                 self.sites += path.sites
                 if recorder.reason is not None:
                     raise TracingError(f"`{function.name}` {recorder.reason}", recorder.line)
-                if self.effects is not None:
-                    at_each_stage = function is system.field or function is system.integrand
-                    self.effects.measure(
-                        before, function.name, at_each_stage, is_another_branch=count > 0
-                    )
+                if len(steps) > 1 and (steps[0] is None or steps[-1] != steps[0]):
+                    raise TracingError(f"`{function.name}` sets a variable beside a branch")
                 paths += path.others()
                 if len(paths) > _MOST_PATHS:
                     raise TracingError(
@@ -242,6 +232,21 @@ class _Session:
         except TracingError:
             self.history.branches.stop_forking(self.sites)
             raise
+
+    def _call_and_measure(
+        self, function: UserFunction, number: int, table: ImpulseTable | None
+    ) -> Steps | None:
+        system, effects = self.problem.system, self.effects
+        if effects is None:
+            self._call_once(function, number, table)
+            return {}
+        before = effects.before_a_call()
+        try:
+            self._call_once(function, number, table)
+        finally:
+            at_each_stage = function is system.field or function is system.integrand
+            steps = effects.measure(before, function.name, at_each_stage)
+        return steps
 
     def _call_once(self, function: UserFunction, number: int, table: ImpulseTable | None) -> None:
         recorder, name, layout = self.recorder, function.name, function.layout

@@ -29,6 +29,7 @@ _WITHOUT_VARIABLES = {int, float, bool, str, type(None), nn.Parameter, ModuleTyp
 
 Values = dict[Any, Any]
 _Place = tuple[int, Any]  # a store, and a key in it
+Steps = dict[_Place, int]
 
 
 class _Store:
@@ -103,9 +104,9 @@ class SideEffects:
             owners = (owner() for owner in self._given.owners)
             self._stores = [_Store(vars(owner), owner) for owner in owners if owner is not None]
         self._start, self._has_measured = self.read(), False
-        self._changed: set[int] = set()  # the stores
+        self._changed: set[_Place] = set()  # by a call of the functions
         # For each function, what its last call added at each place, and if a stage calls it.
-        self._steps: dict[str, tuple[dict[_Place, int], bool]] = {}
+        self._steps: dict[str, tuple[Steps, bool]] = {}
         self._generator_state: Tensor | None = None
         self._draws = 0
 
@@ -119,7 +120,7 @@ class SideEffects:
             return None if is_new_recording else self._given
         if not (self._changed or self._one_system):
             return Watch(None, ())
-        changed = [self._stores[i] for i in self._changed]
+        changed = [self._stores[i] for i in {i for i, _ in self._changed}]
         # A list may become a log at any time, by a flag that changes no call of torch.
         if any(type(store) is _List for store in self._stores):
             return None
@@ -152,21 +153,21 @@ class SideEffects:
             return value.item()
         return value if type(value) in (int, float) else math.nan
 
-    def measure(
-        self, before: list[Values], name: str, at_each_stage: bool, is_another_branch: bool
-    ) -> None:
-        """Call this after each call of a function, with what `before_a_call` gave."""
+    def measure(self, before: list[Values], name: str, at_each_stage: bool) -> Steps | None:
+        """Call this after each call of a function, with what `before_a_call` gave.
+
+        Returns what it added to each counter, or None if it set anything else but a tensor.
+        """
         steps, sets_others = {}, False
         for place, old, new in self._changes(before, self.read()):
-            self._changed.add(place[0])
+            self._changed.add(place)
             rise = self._number(place, new) - self._number(place, old)
             if rise > 0 and rise % 1 == 0:
                 steps[place] = int(rise)
             elif not isinstance(new, Tensor):
                 sets_others = True
-        if is_another_branch and (sets_others or steps != self._steps[name][0]):
-            raise TracingError(f"`{name}` changes a variable on one side of a branch")
         self._steps[name] = steps, at_each_stage
+        return None if sets_others else steps
 
     def before_a_draw(self) -> None:
         """Call this once for each recording that draws random numbers."""
@@ -182,7 +183,7 @@ class SideEffects:
 
     def count(self, evaluations: int, since_the_start: bool = True) -> None:
         """Raise the counters by so many calls of the field."""
-        totals: dict[_Place, int] = {}
+        totals: Steps = {}
         for steps, at_each_stage in self._steps.values():
             for place, step in steps.items() if at_each_stage else ():
                 totals[place] = totals.get(place, 0) + step
@@ -195,8 +196,13 @@ class SideEffects:
                 is_tensor = isinstance(now, Tensor)
                 self._stores[i].write(key, torch.full_like(now, count) if is_tensor else count)
 
+    def forget_the_start(self) -> None:
+        """A tensor that was kept then holds the last solve's graph, which holds the one before."""
+        self._start = []
+
     def undo(self) -> None:
-        changes = list(self._changes(self._start, self.read()))
+        """What another thread has changed in the meantime stays."""
+        changes = [x for x in self._changes(self._start, self.read()) if x[0] in self._changed]
         for (i, key), old, _ in changes:
             self._stores[i].write(key, old)
         # Numbers that were drawn once and kept out of reach must not come a second time.
