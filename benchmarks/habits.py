@@ -17,12 +17,8 @@ from torch import Tensor
 import haltode
 
 LEAST_CALLS, LEAST_SECONDS = 11, 1.5
-LEAST_MEAN, LEAST_RATIOS, LEAST_RATIO, MOST_FIRST_SECONDS = (
-    6,
-    {"latent series": 4, "flow": 3},
-    0.9,
-    2,
-)
+LEAST_MEAN, LEAST_RATIO, MOST_FIRST_SECONDS = 6, 0.9, 2
+LEAST_RATIOS = {"latent series": 4, "flow": 3}
 
 
 class Result(NamedTuple):

@@ -1,6 +1,6 @@
 """How long `auto` waits for a program to be built: about as long as batched has taken, or would.
 
-Work is in the units of `Graph.spend`, of about 0.1 ms. It is counted and not timed, so a busy
+Work is in the units of `Graph.spend`, of under 0.1 ms. It is counted and not timed, so a busy
 machine changes no choice of engine.
 """
 
@@ -22,9 +22,8 @@ from haltode.solvers.fused.tracing.traits import traits_of
 
 # So much is built at once. Beyond the most, torch's own kernels hide the cost of calling them.
 WORK_AT_ONCE, MOST_WORK = 4_000, 32_000
-_WORK_AT_ONCE_FOR_A_SYSTEM = (
-    16_000  # Code for torchdiffeq has no `engine` by which to ask for more.
-)
+# Code for torchdiffeq has no `engine` by which to ask for more.
+_WORK_AT_ONCE_FOR_A_SYSTEM = 16_000
 # With more products in a row's evaluation, torch's own kernels are as fast. torchdiffeq's adjoint
 # loses for longer, since it has every weight in its state.
 _MOST_PRODUCTS, _MOST_PRODUCTS_AGAINST_AN_ADJOINT = 380_000, 4_000_000

@@ -294,9 +294,7 @@ class _Replay:
 
     def _input(self, shape: torch.Size, source: str, place: Any) -> Symbolic:
         """The time, a part of the state, a tensor of `args` or of an impulse, or a cotangent."""
-        if (
-            source == "t" and shape.numel() < self.rows.count
-        ):  # It belongs to any row that it meets.
+        if source == "t" and shape.numel() < self.rows.count:  # A scalar, for any row.
             return self.zero.like(pack(self.graph.add_node("t", (), 0), ANY_ROW))
         if source == "y":
             self.state_shapes[place] = shape
