@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+import zlib
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -24,7 +25,7 @@ QUICK_ROWS = [
     ("fused", "backprop", torch.float64),
     ("batched", "gauss", torch.float32),
 ]
-# --all adds these, so that each test has every engine, every adjoint and both types.
+# --all adds these, which have every engine, every adjoint and both types. See `is_its_turn`.
 SLOW_ROWS = [
     ("fused", "gauss", torch.float32),
     ("fused", "quadrature", torch.float64),
@@ -92,7 +93,20 @@ def pytest_pycollect_makeitem():
     return list(filter(has_its_gpus, found)) if isinstance(found, list) else found
 
 
+def is_its_turn(case):
+    """The slow rows in PyTorch take turns: a case gets every third, from where its name says."""
+    setup = getattr(case, "callspec", None) and case.callspec.params.get("setup")
+    if not setup or setup.engine == "fused" or setup.device != "cpu":
+        return True
+    row = setup.engine, setup.adjoint, setup.dtype
+    if row not in SLOW_ROWS or any(map(case.get_closest_marker, ("only", "every_setup"))):
+        return True
+    return (zlib.crc32(case.name.replace(setup.name, "").encode()) + SLOW_ROWS.index(row)) % 3 == 0
+
+
 def pytest_collection_modifyitems(config, items):
+    for case in (case for case in items if not is_its_turn(case)):
+        case.add_marker(pytest.mark.exhaustive)
     wanted = {"slow": runs_slow_tests(config), "exhaustive": config.getoption("every_setup")}
     for mark in (mark for mark in wanted if not wanted[mark]):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(mark)])
@@ -183,6 +197,11 @@ class Setup:
     rtol: float = 1e-10  # of a solve in float64
 
     @property
+    def name(self):
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.engine}-{self.adjoint}-{dtype}-{self.device}" + "-as_gpu" * self.on_host
+
+    @property
     def double(self):
         return self.dtype == torch.float64
 
@@ -216,12 +235,10 @@ def in_fewer_steps(setup):
 
 
 def as_case(setup, quick_rows):
-    dtype = str(setup.dtype).removeprefix("torch.")
-    name = f"{setup.engine}-{setup.adjoint}-{dtype}-{setup.device}" + "-as_gpu" * setup.on_host
     marks = [needs_cuda] if setup.device == "cuda" else []
     if setup.on_host or (setup.engine, setup.adjoint, setup.dtype) not in quick_rows:
         marks.append(pytest.mark.slow)
-    return pytest.param(setup, id=name, marks=marks)
+    return pytest.param(setup, id=setup.name, marks=marks)
 
 
 def pytest_generate_tests(metafunc):

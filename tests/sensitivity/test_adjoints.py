@@ -169,13 +169,20 @@ def test_a_solve_is_freed_without_the_cycle_collector(setup, solve, tensor, back
 @pytest.mark.parametrize(
     "options",
     [
-        *({"adjoint": name} for name in ("gauss", "quadrature", "backsolve", "backprop")),
-        {"adjoint": Adjoint(checkpoint_every=1)},
-        {"engine": "torchdiffeq"},
-        {"diffusion": rising, "engine": "auto"},
-        {"engine": "fused"},
+        pytest.param({"engine": "fused"}, id="fused"),
+        pytest.param({"adjoint": "gauss"}, id="gauss"),
+        *(
+            pytest.param(options, id=name, marks=pytest.mark.exhaustive)
+            for name, options in {
+                "quadrature": {"adjoint": "quadrature"},
+                "backsolve": {"adjoint": "backsolve"},
+                "backprop": {"adjoint": "backprop"},
+                "checkpoints": {"adjoint": Adjoint(checkpoint_every=1)},
+                "torchdiffeq": {"engine": "torchdiffeq"},
+                "sde": {"diffusion": rising, "engine": "auto"},
+            }.items()
+        ),
     ],
-    ids=["gauss", "quadrature", "backsolve", "backprop", "checkpoints", "tdeq", "sde", "fused"],
 )
 def test_memory_stays_flat_over_a_thousand_solves(options):
     # A leak of one input for each solve would be 32 MB.

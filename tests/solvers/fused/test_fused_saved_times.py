@@ -54,9 +54,8 @@ def test_the_backward_pass_costs_no_more_for_more_saved_times(setup, tensor, eva
 
 
 @continuous
+@pytest.mark.only(device=["cpu"], on_host=[False])  # A GPU's kernels are chosen with the problem.
 def test_evaluating_a_solution_costs_as_little(setup, tensor, evaluations):
-    if setup.on_host or setup.device != "cpu":
-        pytest.skip("A GPU's kernels are chosen with the problem.")
     k, y0 = tensor(1.5, grad=True), tensor([0.1, 2.0], grad=True)
     t = setup.put(torch.linspace(0, 1, COUNT))
     sol = haltode.solve(lambda t, y: k * y * (1 - y), y0, t1=1.0, **options(setup))
@@ -76,7 +75,8 @@ def test_an_entry_that_the_field_does_not_read_is_saved_too(setup, tensor):
     )
     x = y0[:, :1] * (-k * t).exp()
     exact = torch.stack([x, y0[:, 1:] + (y0[:, :1].square() - x.square()) / 2], 2)
-    same_gradients(setup, sol.ys, exact, (k, y0), 1 + torch.randn_like(exact))
+    for entry in tensor([[1.0, 0.0], [0.0, 1.0]]):  # Together, their gradients in k nearly cancel.
+        same_gradients(setup, sol.ys, exact, (k, y0), entry * (1 + torch.randn_like(exact)))
 
 
 # At θ = 0 the state stays at zero, so the forward steps know nothing of how it moves with θ.

@@ -28,7 +28,7 @@ def in_suites(quick, slow, exhaustive):
 
 
 @pytest.mark.parametrize(
-    "name", in_suites(["lorenz"], ["ball", "robertson", "predators"], NETS[1:])
+    "name", in_suites(["lorenz"], ["robertson", "predators"], ["ball", *NETS[1:]])
 )
 def test_nvrtc_compiles_each_benchmark_model(name):
     for source, shared_bytes in benchmark_models.for_a_gpu(name).values():
