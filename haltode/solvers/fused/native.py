@@ -262,10 +262,8 @@ class _NativePasses(KernelPasses):
 
     def _compile(self, kinds: list[str]) -> None:
         """Build these passes' routines side by side; or warn, once, and leave them interpreted."""
-        tiles = [
-            (x, x.vectors_for(self.problem.batch, thread_count()))
-            for x in map(self._program, kinds)
-        ]
+        batch, threads = self.problem.batch, thread_count()
+        tiles = [(x, x.vectors_for(batch, threads)) for x in map(self._program, kinds)]
         if new := [
             (program, vectors) for program, vectors in tiles if vectors not in program.compiled
         ]:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltode._dispatch import operation_name
-from haltode._torch import tree_leaves
+from haltode.core.nested import tensors_in
 
 
 def _names(names: str) -> frozenset[str]:
@@ -76,11 +76,11 @@ class Arguments:
         # A tensor that is made from a list or an array may hold anything.
         if name == "lift_fresh" and out.shape[:1] == (self._rows,):
             self.moves.fill_(math.inf)
-        degrees = [self._degree(x) for x in _tensors((args, kwargs))]
+        degrees = [self._degree(x) for x in tensors_in((args, kwargs))]
         if not any(degrees) or name in _CONSTANT:
             return
         degree = self._degree_of_result(name, args, out, degrees)
-        results = _tensors(out)
+        results = tensors_in(out)
         rounds = kwargs.get("rounding_mode") or not (results and results[0].is_floating_point())
         if rounds or degree > _HIGHEST_DEGREE:
             self.moves.fill_(math.inf)
@@ -92,7 +92,8 @@ class Arguments:
             return sum(degrees)
         if name == "pow" and _is_whole(args[1]):
             return degrees[0] * int(args[1])
-        if name in _PIECEWISE_LINEAR and _tensors(out)[0].numel() >= _NARROWEST_LAYER * self._rows:
+        fewest = _NARROWEST_LAYER * self._rows
+        if name in _PIECEWISE_LINEAR and tensors_in(out)[0].numel() >= fewest:
             return max(degrees)
         if name in _NORMS:
             # The third result is 1 / the standard deviation, or empty if that is a fixed one.
@@ -123,10 +124,6 @@ class Arguments:
 
 def _is_whole(exponent: object) -> bool:
     return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def _storage(x: Tensor) -> object:
