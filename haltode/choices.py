@@ -10,6 +10,7 @@ else:
     MethodName = Literal[(*TABLEAUS, "radau5", "milstein")]
 AdjointName = Literal["gauss", "quadrature", "backsolve", "backprop"]
 EngineName = Literal["auto", "torchdiffeq", "batched", "fused"]
+Calculus = Literal["ito", "stratonovich"]
 Readout = Literal["mean_field", "endpoint"]
 Task = Literal["classification", "regression", "multilabel", "distribution"]
 

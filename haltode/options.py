@@ -12,6 +12,7 @@ from haltode.choices import (
     FIXED_STEP_METHODS,
     SDE_DEFAULTS,
     AdjointName,
+    Calculus,
     Default,
     EngineName,
     MethodName,
@@ -90,6 +91,8 @@ class Settings:
     compile: bool = False
     norm_weights: Tensor | None = None  # of the state's entries in the error norm
     three_eighths: bool = False  # Whether "rk4" means the 3/8 rule, as it does in torchdiffeq.
+    calculus: Calculus = "ito"
+    algebraic: tuple[int, ...] = ()  # the entries i of the state with 0 = fᵢ in place of yᵢ′ = fᵢ
 
     @staticmethod
     def check(method: MethodName, adjoint: AdjointName | Adjoint, **others: Any) -> "Settings":

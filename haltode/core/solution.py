@@ -21,6 +21,7 @@ class Status(IntEnum):
     NONFINITE = 4
     STEP_TOO_SMALL = 5
     GRAZING = 6
+    INCONSISTENT = 7
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,12 @@ _CAUSES = {
         "only grazed an event",
         "Its slope there is zero within the tolerances, so the stop time has no derivative. "
         "Tighten `rtol` and `atol`, or use an event that crosses zero.",
+    ),
+    Status.INCONSISTENT: (
+        "could not solve their algebraic equations",
+        "Give the algebraic entries a better guess, in `y0` or in the reset. If those equations "
+        "do not determine them, the index is higher than 1: differentiate the constraints until "
+        "they do.",
     ),
 }
 

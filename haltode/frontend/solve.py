@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from haltode import _torch
 from haltode._torch import never_compiled
-from haltode.choices import AdjointName, EngineName, MethodName
+from haltode.choices import AdjointName, Calculus, EngineName, MethodName
 from haltode.core.precision import in_full_precision
 from haltode.core.problem import Problem
 from haltode.core.solution import Solution, raise_for_failures
@@ -51,6 +51,7 @@ def solve(
     args: Any = None,
     params: Iterable[Tensor] | None = None,
     diffusion: Callable[..., Any] | None = None,
+    calculus: Calculus = "ito",
     seed: int | None = None,
     max_steps: int = 10_000,
     max_events: int = 1_000,
@@ -115,6 +116,7 @@ def solve(
         throw=throw,
         max_events=max_events,
         noisy=diffusion is not None,
+        calculus=calculus,
         compile=compile,
     )
     with solver_mode(flat.device):

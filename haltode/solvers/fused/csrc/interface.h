@@ -11,6 +11,7 @@ enum Status {
   kNonfinite,
   kStepTooSmall,
   kGrazing,
+  kInconsistent,
 };
 
 // ---- A program: the arithmetic of one pass. It is an array of integers that begins with

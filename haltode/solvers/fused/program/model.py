@@ -39,6 +39,11 @@ class TracedModel:
     has_requirements: bool
     resolution: float  # of the narrowest type of floating-point number that it computes in
     is_narrowed: bool  # It computes in float32 what torch, given a float64 constant, does not.
+    # Of an SDE: the factor of each entry's own noise, or a matrix with a row for each entry of the
+    # user's state and a column for each of the `noises`.
+    diffusion: list[int] = field(default_factory=list)
+    noises: int = 0
+    has_diagonal_noise: bool = False
     # What has been built from it. That adds to the graph, so it takes the lock.
     built: dict[Any, Any] = field(default_factory=dict)
     lock: threading.RLock = field(default_factory=threading.RLock)
@@ -55,7 +60,7 @@ class TracedModel:
     @cached_property
     def x_size(self) -> int:
         """The entries after these, which the field never reads, are quadrature variables."""
-        nodes = map(self.graph.node, self.graph.ancestors(self.functions[0]))
+        nodes = map(self.graph.node, self.graph.ancestors(self.functions[0] + self.diffusion))
         return 1 + max((node.detail for node in nodes if node.operation == "y"), default=0)
 
     def build_once(self, build: Any, *arguments: Any) -> Any:
