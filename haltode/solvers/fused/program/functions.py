@@ -27,8 +27,13 @@ def sizes_of(tensors: Sequence[TensorShape]) -> list[int]:
     return [math.prod(x.shape) for x in tensors]
 
 
+def results_of(model: TracedModel, function: int) -> list[int]:
+    """The diffusion is numbered after the model's `functions`."""
+    return [*model.functions, model.diffusion][function]
+
+
 def value(model: TracedModel, function: int) -> Schedule:
-    return Schedule(model.graph, model.functions[function], [], Section.PRIMAL)
+    return Schedule(model.graph, results_of(model, function), [], Section.PRIMAL)
 
 
 def pullback(
@@ -53,7 +58,7 @@ def pullback(
         in_row = operation == "row" and wanted_in_row[detail]
         return operation == "y" or (operation == "t" and in_time) or in_row
 
-    results = model.functions[function]
+    results = results_of(model, function)
     seeds = [(s, graph.add_node("cotangent", (), i)) for i, s in enumerate(results)]
     found = Pullback(graph, seeds, wanted, wanted_weights, wanted_table)
     gradients = found.gradients
@@ -94,7 +99,7 @@ def pushforward(model: TracedModel, function: int, in_time: bool) -> Schedule:
         offset = int((in_row if table.per_row else in_shared)[table.offset])
         return table._replace(offset=offset) if offset > 0 else None
 
-    tangents = push_forward(graph, model.functions[function], of_input, of_shared, of_table)
+    tangents = push_forward(graph, results_of(model, function), of_input, of_shared, of_table)
     return Schedule(graph, tangents, [], Section.STATE)
 
 

@@ -62,7 +62,7 @@ class Frame(Builder):
             ("state", "slope", "next_state", "next_slope", "velocity"), self.size
         )
         self._lengths |= dict.fromkeys(("point", "event_gradient", "surface_offset"), point)
-        self._lengths |= dict.fromkeys(("cotangent", "result"), max(point, events))
+        self._lengths |= dict.fromkeys(("cotangent", "result"), max(point, events, len(model.diffusion)))
         self._lengths |= {"atol": recipe.atol_count, "spread_integrals": 2}
         self._lengths["moments"] = (interface.constant("powers") + 1) * self.size
         self._lengths["sides"] = interface.constant("side_fields") * events
