@@ -37,8 +37,7 @@ class QuadratureRule:
 
         Two jumps in a panel can cancel in a check, but not in this too.
         """
-        x = self.nodes - 0.5
-        weights = x / np.prod(x[:, None] - x + np.eye(len(x)), 1)
+        weights = (self.nodes - 0.5) * _divided_difference(self.nodes)
         return weights / np.abs(weights).sum()
 
     @cached_property
@@ -63,6 +62,11 @@ def _gauss_legendre(count: int) -> tuple[Array, Array]:
     return (nodes + 1) / 2, weights / 2
 
 
+def _divided_difference(nodes: Array) -> Array:
+    """The weights of the highest divided difference."""
+    return np.asarray(1 / np.prod(nodes[:, None] - nodes + np.eye(len(nodes)), 1))
+
+
 def _spread(nodes: Array, some: Array, weights: Array) -> Array:
     """`weights`, which belong to `some` of the nodes, with zeros for the others."""
     return np.isclose(nodes[:, None], some).astype(np.float64) @ weights
@@ -72,19 +76,19 @@ def _spread(nodes: Array, some: Array, weights: Array) -> Array:
 def gauss(order: int, checked: bool) -> QuadratureRule:
     """The Gauss–Legendre rule for a method of this order.
 
-    A checked rule is compared with Simpson's. That needs the midpoint, so it has three nodes.
+    A checked rule has an odd number of nodes, and at least three. Its check is the highest divided
+    difference over those and the ends, which with three is its difference from Simpson's rule.
     """
     if not checked:
         return QuadratureRule(*_gauss_legendre((order + 1) // 2))
-    inner, weights = _gauss_legendre(3)
-    simpson = np.array([0, 0.5, 1])
-    nodes = np.union1d(inner, simpson)
-    weights = _spread(nodes, inner, weights)
-    difference = weights - _spread(nodes, simpson, np.array([1, 4, 1]) / 6)
-    # The difference is Simpson's error, far above Gauss's, and as it stands it triples the steps.
-    # A tenth of it is still stricter than dopri5 (0.03) or tsit5 (0.07) would be with the integral
-    # in their state.
-    return QuadratureRule(nodes, weights, difference[None] / 10)
+    inner, weights = _gauss_legendre(3 if order <= 6 else 5)
+    nodes = np.array([0, *inner, 1])
+    difference = _divided_difference(nodes)
+    # Simpson's error has 1/6 at the ends. It is far above Gauss's, and would triple the steps. A
+    # tenth of it is still stricter than dopri5 (0.03) or tsit5 (0.07) would be with the integral in
+    # their state. With five nodes the same weight at the ends sees a jump as well.
+    check = difference / difference[0] / 60
+    return QuadratureRule(nodes, _spread(nodes, inner, weights), check[None])
 
 
 @cache

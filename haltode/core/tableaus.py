@@ -1,11 +1,15 @@
 """Explicit Runge–Kutta methods, as data. An entry in `TABLEAUS` is all that a method needs."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.polynomial import Polynomial
+from numpy.typing import ArrayLike, NDArray
+
+from haltode.core import dop853
 
 # A row of `a` without its zeros: (w, i, ((j, r), ...)) stands for w (kᵢ + Σ r kⱼ).
 SparseRow = tuple[float, int, tuple[tuple[int, float], ...]]
@@ -19,6 +23,10 @@ class Tableau:
     first stage of the next step, so it is free. `c`, `a` and `b` leave it out; `error` (b − b̂,
     for adaptive methods) and `middle` (the weights that give y(t + h/2)) include it.
     `null_rule_norms` are the lengths of the `null_rules`.
+
+    A method of high order has more. Its `error` is of an order too low to be used as it stands, and
+    is scaled by its ratio to `low_order_error`. Its dense output takes the stages `dense_c` and
+    `dense_a` after the closing one, and has the `dense_terms` that `dense_factors` describes.
     """
 
     order: int
@@ -28,10 +36,14 @@ class Tableau:
     error: tuple[float, ...] | None = None
     middle: tuple[float, ...] | None = None
     null_rule_norms: tuple[float, ...] = ()
+    low_order_error: tuple[float, ...] | None = None
+    dense_c: tuple[float, ...] = ()
+    dense_a: tuple[tuple[float, ...], ...] = ()
+    dense_terms: tuple[tuple[float, ...], ...] = ()
 
     def __post_init__(self) -> None:
-        sums = [*zip(self.a, self.c[1:], strict=True), (self.b, 1.0)]
-        sums += [(self.error or (), 0.0), (self.middle or (0.5,), 0.5)]
+        sums = [*zip(self._rows, self.nodes[1:], strict=True), (self.middle or (0.5,), 0.5)]
+        sums += [(row or (), 0.0) for row in (self.error, self.low_order_error)]
         assert all(math.isclose(sum(row), total, abs_tol=1e-13) for row, total in sums)
 
     @property
@@ -40,23 +52,36 @@ class Tableau:
 
     @property
     def stages(self) -> int:
+        """How many a step has, with the closing stage, which is the last of them."""
         return len(self.c) + 1
+
+    @property
+    def dense_stages(self) -> int:
+        """`stages`, and those after them that only the dense output needs."""
+        return self.stages + len(self.dense_c)
+
+    @property
+    def _rows(self) -> tuple[tuple[float, ...], ...]:
+        return *self.a, self.b, *self.dense_a
+
+    def _padded(self, rows: Iterable[Sequence[float]]) -> NDArray[np.float64]:
+        """The rows, with zeros up to `dense_stages`."""
+        return np.array([[*row, *[0.0] * (self.dense_stages - len(row))] for row in rows])
 
     @cached_property
     def nodes(self) -> NDArray[np.float64]:
-        """`c` with the closing stage."""
-        return np.array([*self.c, 1.0])
+        """`c` for all the `dense_stages`."""
+        return np.array([*self.c, 1.0, *self.dense_c])
 
     @cached_property
     def matrix(self) -> NDArray[np.float64]:
-        """`a` as a square matrix with the closing stage, whose row is `b`."""
-        rows = [(), *self.a, self.b]
-        return np.array([[*row, *[0.0] * (self.stages - len(row))] for row in rows])
+        """`a` as a square matrix of all the `dense_stages`. The closing stage's row is `b`."""
+        return self._padded([(), *self._rows])
 
     @cached_property
     def sparse_rows(self) -> tuple[SparseRow, ...]:
         """The weights of each stage after the first, in the form that takes fewest operations."""
-        terms = [[(j, w) for j, w in enumerate(row) if w] for row in (*self.a, self.b)]
+        terms = [[(j, w) for j, w in enumerate(row) if w] for row in self._rows]
         return tuple((w, i, tuple((j, v / w) for j, v in rest)) for (i, w), *rest in terms)
 
     @cached_property
@@ -75,37 +100,66 @@ class Tableau:
         """
         if not self.null_rule_norms:
             return np.zeros((0, self.stages))
-        c = self.nodes
-        conditions = [c**0, c] if self.order == 3 else [c**0, c, c**2, self.matrix @ c]
-        basis, _ = np.linalg.qr(np.array([*conditions, self.error, c**3]).T, mode="complete")
-        return (
-            np.diag(self.null_rule_norms)
-            @ basis.T[len(conditions) + 1 :][: len(self.null_rule_norms)]
-        )
+        c, error = self.nodes[: self.stages], np.array(self.error)
+        if self.low_order_error is None:
+            conditions = [c**0, c] if self.order == 3 else [c**0, c, c**2, self.matrix @ c]
+            rules = _orthonormal([*conditions, error, c**3])[len(conditions) + 1 :]
+        else:
+            # Among the stages that `error` reads, a sum that vanishes on quartics has order 5 as it
+            # has. So has the difference of the two stages at the step's end, which is the third
+            # rule. It is only nearly orthogonal to the rest, but has just two terms.
+            read, each = error != 0, np.eye(self.stages)
+            vectors = np.array([*(c**j for j in range(5)), error, c**5])
+            rules = _orthonormal(vectors[:, read])[6:] @ each[read]
+            rules = np.vstack([rules, (each[-1] - each[-2]) / math.sqrt(2)])
+        return np.diag(self.null_rule_norms) @ rules[: len(self.null_rule_norms)]
 
     @cached_property
     def error_weights(self) -> NDArray[np.float64]:
-        """The sums of stages that `step_error` reads: `error`, f₁ − f₀, and the null rules."""
+        """The sums that `step_error` reads: `error`, `low_order_error` or f₁ − f₀, the null rules.
+
+        They cover the `dense_stages`, so that one of those that is not finite spoils them.
+        """
         first, last = np.eye(self.stages)[[0, -1]]
-        return np.array([self.error, last - first, *self.null_rules])
+        low_order = self.low_order_error or last - first
+        return self._padded([self.error or (), low_order, *self.null_rules])
 
     @cached_property
     def dense(self) -> NDArray[np.float64]:
-        """D, of shape (degree, stages), such that y(t + θh) = y₀ + h Σⱼ θʲ (D k)ⱼ for j ≥ 1.
+        """D, of shape (degree, dense_stages), with y(t + θh) = y₀ + h Σⱼ θʲ (D k)ⱼ for j ≥ 1."""
+        return reduce(np.matmul, self._in_nested_form())
 
-        The polynomial has the value and derivative of the solution at both ends of the step, which
-        makes it a cubic, or a quartic if it also passes through the midpoint. Euler's is a line.
+    @cached_property
+    def dense_factors(self) -> tuple[NDArray[np.float64], ...]:
+        """Matrices whose product is `dense`, to be applied to the stages from right to left.
+
+        Up to a quartic that is `dense` alone. At degree 7 its entries are in the thousands, and
+        their rounding costs 1,500 units in the last place. The two factors cost 15.
         """
-        first, last = np.eye(self.stages)[[0, -1]]
-        b = self.matrix[-1]
-        if self.order == 1:
-            return b[None]
-        cubic = np.array([first, 3 * b - 2 * first - last, first + last - 2 * b])
-        if self.middle is None:
-            return cubic
-        # Adding a multiple of θ²(1 − θ)², which is 1/16 at the midpoint, leaves both ends alone.
-        miss = np.array(self.middle) - np.array([1 / 2, 1 / 4, 1 / 8]) @ cubic
-        return np.vstack([cubic, np.zeros(self.stages)]) + np.outer([0, 16, -32, 16], miss)
+        return self._in_nested_form() if self.dense_terms else (self.dense,)
+
+    def _in_nested_form(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The powers of θ in each term of θ (s₁ + (1 − θ)(s₂ + θ (s₃ + …))), and the sums s.
+
+        s₁ gives Euler's line through both ends of the step. s₂ and s₃ give it the solution's slopes
+        there. Later terms leave the ends alone: they are `dense_terms`, or one for the midpoint.
+        """
+        first, last = np.eye(self.dense_stages)[[0, self.stages - 1]]
+        b = self.matrix[self.stages - 1]
+        sums = [b] if self.order == 1 else [b, first - b, 2 * b - first - last]
+        if self.middle is not None:
+            sums.append(16 * np.array(self.middle) - np.array([8, 4, 2]) @ sums)
+        sums += map(np.array, self.dense_terms)
+        theta, powers = Polynomial([0, 1]), np.zeros((len(sums), len(sums)))
+        for i in range(len(sums)):
+            term = theta ** (i // 2 + 1) * (1 - theta) ** ((i + 1) // 2)
+            powers[: i + 1, i] = term.coef[1:]
+        return powers, np.array(sums)
+
+
+def _orthonormal(vectors: ArrayLike) -> NDArray[np.float64]:
+    """A whole orthonormal basis, as rows, that begins as Gram–Schmidt does on these vectors."""
+    return np.linalg.qr(np.transpose(vectors), mode="complete")[0].T
 
 
 EULER = Tableau(order=1, c=(0,), a=(), b=(1,))
@@ -189,6 +243,20 @@ TSIT5 = Tableau(
 )
 # fmt: on
 
+DOP853 = Tableau(
+    order=8,
+    c=dop853.C,
+    a=dop853.A,
+    b=dop853.B,
+    error=dop853.ERROR,
+    low_order_error=dop853.LOW_ORDER_ERROR,
+    # With any two of them, a step across a kink can be a hundred tolerances off or more.
+    null_rule_norms=(0.3, 1.0, 0.3),
+    dense_c=dop853.DENSE_C,
+    dense_a=dop853.DENSE_A,
+    dense_terms=dop853.DENSE_TERMS,
+)
+
 TABLEAUS = {
     "euler": EULER,
     "heun": HEUN,
@@ -197,4 +265,5 @@ TABLEAUS = {
     "bosh3": BOSH3,
     "dopri5": DOPRI5,
     "tsit5": TSIT5,
+    "dop853": DOP853,
 }

@@ -26,7 +26,7 @@ from torchdiffeq._impl.rk_common import (
 from torchdiffeq._impl.solvers import FixedGridODESolver
 
 from haltode.core.system import Rhs, Stage, States, Times, VectorField
-from haltode.core.tableaus import TSIT5
+from haltode.core.tableaus import DOP853, TSIT5, Tableau
 from haltode.options import Settings
 from haltode.solvers.batched.engine import BatchedEngine
 from haltode.solvers.batched.integrate import StepperFactory
@@ -65,14 +65,22 @@ class _Dopri5(_WithoutInterpolant, Dopri5Solver):  # type: ignore[misc]
     pass
 
 
-class _Tsit5(_WithoutInterpolant):
-    order = TSIT5.order
-    tableau = _ButcherTableau(
-        alpha=torch.tensor(TSIT5.nodes[1:]),
-        beta=[torch.tensor(TSIT5.matrix[i, :i]) for i in range(1, TSIT5.stages)],
-        c_sol=torch.tensor(TSIT5.matrix[-1]),
-        c_error=torch.tensor(TSIT5.error, dtype=torch.float64),
+def _butcher_tableau(tableau: Tableau) -> Any:
+    """For a method that torchdiffeq lacks. Its steps take the dense output's stages too."""
+    return _ButcherTableau(
+        alpha=torch.tensor(tableau.nodes[1:]),
+        beta=[torch.tensor(tableau.matrix[i, :i]) for i in range(1, tableau.dense_stages)],
+        c_sol=torch.tensor(tableau.matrix[tableau.stages - 1]),
+        c_error=torch.tensor(tableau.error_weights[0]),
     )
+
+
+class _Tsit5(_WithoutInterpolant):
+    order, tableau = TSIT5.order, _butcher_tableau(TSIT5)
+
+
+class _Dop853(_WithoutInterpolant):
+    order, tableau = DOP853.order, _butcher_tableau(DOP853)
 
 
 class _ClassicalRK4(FixedGridODESolver):  # type: ignore[misc]
@@ -90,23 +98,21 @@ _SOLVERS = {
     "bosh3": _Bosh3,
     "dopri5": _Dopri5,
     "tsit5": _Tsit5,
+    "dop853": _Dop853,
 }
 
 
 class _Rescaled:
-    """The field over one step of the shared clock, from 0 to `dt`. It keeps each stage's k.
+    """The field over one step of the shared clock, from 0 to `dt`. It keeps the stages' y and k."""
 
-    `y` is the state of the latest stage, which after the last is that at the step's end.
-    """
-
-    def __init__(self, stages: Sequence[Stage], pace: Tensor, f: States) -> None:
-        self.stages, self.pace, self.k = iter(stages), pace, [f]
+    def __init__(self, stages: Sequence[Stage], pace: Tensor, y: States, f: States) -> None:
+        self.stages, self.pace, self.y, self.k = iter(stages), pace, [y], [f]
 
     def __call__(self, s: Tensor | float, y: States, perturb: Any = None) -> States:
         # The fixed-step solvers first ask for the k that the last step ended with.
         if isinstance(s, Tensor) or s != 0:
             self.k.append(next(self.stages)(y))
-            self.y = y
+            self.y.append(y)
         return self.k[-1] * self.pace
 
     def callback_step(self, *_: Tensor) -> None:
@@ -154,7 +160,7 @@ class TorchdiffeqStepper(Stepper):
             end = torch.where(reaches(remaining.abs(), dt), limit, t + dt * remaining.sign())
         fields = field.at(torch.lerp(t, end, self._c))
         pace = ((end - t) / dt).to(y.dtype)[:, None]
-        rescaled = _Rescaled([fields[i] for i in self._node_of_stage], pace, self.f)
+        rescaled = _Rescaled([fields[i] for i in self._node_of_stage], pace, y, self.f)
 
         if self.settings.adaptive:
             self._solver.func = rescaled
@@ -181,7 +187,7 @@ class TorchdiffeqStepper(Stepper):
 
         # A step that one row needs can be too short to move another's clock.
         accepted = ~error.isnan() & (end != t) & taken
-        self.move(accepted, end, y1, rescaled.k[-1])
+        self.move(accepted, end, y1, rescaled.k[self.method.closing_stage])
         landed = accepted & (end == limit)
         k, span = torch.stack(rescaled.k), pace * dt
         return Attempt(t, end, y, k, span, accepted, landed, stuck & ~landed, error)
@@ -189,8 +195,8 @@ class TorchdiffeqStepper(Stepper):
     def _worst_error(self, stages: _Rescaled, h: Tensor, atol: float | Tensor, _: States) -> Tensor:
         """In the place of torchdiffeq's norm, the error of the other engines in the worst row."""
         sums = weighted_sum(self._error_weights, torch.stack(stages.k)).mul_(h)
-        tolerance = self.controller.tolerance(self.y, stages.y, atol)
-        errors = step_error(sums / tolerance, self.settings.norm_weights)
+        tolerance = self.controller.tolerance(self.y, stages.y[self.method.closing_stage], atol)
+        errors = step_error(self.settings.tableau, sums / tolerance, self.settings.norm_weights)
         self._errors = errors.nan_to_num_(math.inf, math.inf)
         return self._errors.max()
 

@@ -10,15 +10,18 @@ from haltode.core import quadrature
 from haltode.core.tableaus import TABLEAUS
 
 
-def order_conditions(tableau):
-    """(order, elementary weights of the stages, γ) for every rooted tree up to order 5."""
-    a, c = tableau.matrix, tableau.nodes
-    ac = a @ c
+def order_conditions(tableau, order):
+    """(elementary weights of the stages, γ) for every rooted tree of this order, some repeatedly.
+
+    A tree is a smaller one with one more branch grafted onto its root.
+    """
+    if order == 1:
+        return [(np.ones(tableau.dense_stages), 1)]
     return [
-        *((n + 1, c**n, n + 1) for n in range(5)),
-        *((3, ac, 6), (4, c * ac, 8), (4, a @ c**2, 12), (4, a @ ac, 24)),
-        *((5, c**2 * ac, 10), (5, c * (a @ c**2), 15), (5, c * (a @ ac), 30), (5, ac**2, 20)),
-        *((5, a @ c**3, 20), (5, a @ (c * ac), 40), (5, a @ a @ c**2, 60), (5, a @ a @ ac, 120)),
+        (stock * (tableau.matrix @ branch), order * of_stock / size * of_branch)
+        for size in range(1, order)
+        for stock, of_stock in order_conditions(tableau, size)
+        for branch, of_branch in order_conditions(tableau, order - size)
     ]
 
 
@@ -27,13 +30,27 @@ def test_a_method_and_its_dense_output_have_their_order(name):
     tableau = TABLEAUS[name]
     theta = 0.37
     dense = theta ** np.arange(1, len(tableau.dense) + 1) @ tableau.dense
-    for order, weights, gamma in order_conditions(tableau):
-        if order <= tableau.order:
-            assert tableau.matrix[-1] @ weights == pytest.approx(1 / gamma, abs=1e-13)
+    for order in range(1, tableau.order + 1):
+        weights, gamma = map(np.array, zip(*order_conditions(tableau, order), strict=True))
+        b = tableau.matrix[tableau.stages - 1]
+        assert weights @ b == pytest.approx(1 / gamma, abs=1e-13)
         if order < max(tableau.order, 2):
-            assert dense @ weights == pytest.approx(theta**order / gamma, abs=1e-13)
-            if tableau.adaptive:
-                assert np.array(tableau.error) @ weights == pytest.approx(0, abs=1e-13)
+            assert weights @ dense == pytest.approx(theta**order / gamma, abs=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("name", "orders"),
+    [("bosh3", [2]), ("dopri5", [4]), ("tsit5", [4]), ("dop853", [5, 3, 5, 5, 5])],
+)
+def test_the_error_estimates_have_their_orders(name, orders):
+    tableau = TABLEAUS[name]
+    for estimate, order in zip(tableau.error_weights, orders, strict=False):
+        misses = [
+            max(abs(estimate @ weights) for weights, _ in order_conditions(tableau, n))
+            for n in range(1, order + 2)
+        ]
+        assert max(misses[:-1]) < 1e-13
+        assert misses[-1] > 1e-5
 
 
 @pytest.mark.parametrize(
@@ -41,6 +58,7 @@ def test_a_method_and_its_dense_output_have_their_order(name):
     [
         (quadrature.gauss(4, False), 3),
         (quadrature.gauss(5, True), 5),
+        (quadrature.gauss(8, True), 9),
         (quadrature.gauss_kronrod(), 23),
     ],
 )
@@ -51,7 +69,9 @@ def test_a_rule_is_exact_up_to_its_degree(rule, degree):
     assert abs(integrals[-1]) > 1e-4
 
 
-@pytest.mark.parametrize("rule", [quadrature.gauss(5, True), quadrature.gauss_kronrod()])
+@pytest.mark.parametrize(
+    "rule", [quadrature.gauss(5, True), quadrature.gauss(8, True), quadrature.gauss_kronrod()]
+)
 def test_a_checked_rule_sees_a_jump_wherever_it_is(rule):
     for jump in np.linspace(1e-6, 1 - 1e-6, 999):
         assert np.abs(rule.checks @ (rule.nodes > jump)).max() > 1e-3

@@ -35,7 +35,7 @@ def test_null_rules_vanish_for_a_parabola_but_not_with_the_embedded_estimate(nam
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("method", ["bosh3", "dopri5", "tsit5"])
+@pytest.mark.parametrize("method", ["bosh3", "dopri5", "tsit5", "dop853"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_rate_leaves_a_saved_state_far_off(engine, tensor, family, method, dtype):
     field, start, exact = FAMILIES[family]

@@ -38,7 +38,8 @@ class ExplicitRungeKutta(Method):
         """`t` and `y` give the types and the device, and `x_size` is as in `System`."""
         tableau = settings.tableau
         super().__init__(settings, y, tableau.dense)
-        self.takes_blocks = not tableau.adaptive
+        self.takes_blocks, self.closing_stage = not tableau.adaptive, tableau.stages - 1
+        self._dense_factors = [y.new_tensor(factor) for factor in tableau.dense_factors]
         self._x_size, self._rows_of_a = x_size, tableau.sparse_rows
         nodes, self._node_of_stage = tableau.distinct_nodes
         if x_size is not None:
@@ -46,7 +47,7 @@ class ExplicitRungeKutta(Method):
             self._node_of_stage = list(range(len(nodes)))
         self._nodes, self._c = nodes, t.new_tensor(nodes)[:, None]
         # The weights that are applied to all the stages at once: b for q, and those of the error.
-        weights = [tableau.matrix[-1].tolist()] if x_size else []
+        weights = [tableau.matrix[self.closing_stage].tolist()] if x_size else []
         weights += tableau.error_weights.tolist() if tableau.adaptive else []
         self._weights = y.new_tensor(weights)
 
@@ -56,7 +57,7 @@ class ExplicitRungeKutta(Method):
         times, size, evaluations = torch.lerp(t, end, self._c), self._x_size, len(self._rows_of_a)
         if size is None:
             states, stages = self._stages(field, times, h, y, f)
-            y1, k, k_of_x = states[-1], torch.stack(stages), None
+            y1, k, k_of_x = states[self.closing_stage - 1], torch.stack(stages), None
             if not self.controller.adaptive:
                 return StepResult(y1, k, nan_unless_finite(y1 + stages[-1]), evaluations)
             estimates = weighted_sum(self._weights, k).mul_(h)
@@ -71,8 +72,13 @@ class ExplicitRungeKutta(Method):
             if not self.controller.adaptive:
                 return StepResult(y1, k, nan_unless_finite(y1 + k[-1]), evaluations, k_of_x)
         tolerance = self.controller.tolerance(y, y1, atol)
-        error = step_error(estimates / tolerance, self.settings.norm_weights)
+        error = step_error(self.settings.tableau, estimates / tolerance, self.settings.norm_weights)
         return StepResult(y1, k, error + nan_unless_finite(y1), evaluations, k_of_x)
+
+    def powers(self, k: Tensor) -> Tensor:
+        for factor in reversed(self._dense_factors):
+            k = weighted_sum(factor, k)
+        return k
 
     def block(self, field: Any, t: Times, ends: Tensor, y: States, f: States) -> StepBlock:
         count, rows, size = len(ends), len(y), self._x_size
@@ -120,12 +126,12 @@ class ExplicitRungeKutta(Method):
         nodes, h = self._nodes, (end - t).to(y.dtype)[:, None]
         times = torch.stack([end if c == 1 else torch.lerp(t, end, c) for c in nodes])
         states, stages = self._stages(system, times, h, y, f)
-        return states[-1], stages
+        return states[self.closing_stage - 1], stages
 
     def _stages(
         self, field: Any, times: Tensor, h: Tensor, y: States, f: States
     ) -> tuple[list[States], list[States]]:
-        """The state at each stage after the first, of which the last ends the step; and every k."""
+        """The state at each stage after the first, and every k."""
         fields = field.at(times)
         states, k = [], [f]
         for node, (scale, first, others) in zip(self._node_of_stage, self._rows_of_a, strict=True):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from haltode.core.solution import Status
 from haltode.core.system import Rhs, Rows, States, System, Times, VectorField
+from haltode.core.tableaus import Tableau
 from haltode.options import Settings
 from haltode.solvers.batched.dense import DenseSteps
 
@@ -23,7 +24,7 @@ class StepResult(NamedTuple):
     """What a method makes of one step."""
 
     y: States  # at the step's end
-    k: Float[Tensor, "stages rows state"]  # dy/dt at each stage, of which the last is at the end
+    k: Float[Tensor, "stages rows state"]  # dy/dt at each stage
     error: Float[Tensor, " rows"]  # in tolerances; not finite if the step was not
     evaluations: int
     k_of_x: Tensor | None = None  # `k` without the quadrature variables, if there are any
@@ -115,6 +116,7 @@ class Method(ABC):
     """A one-step method. It measures its error in the tolerances of its `controller`."""
 
     takes_blocks = False  # whether it has `block`
+    closing_stage = -1  # the stage at the step's end
 
     def __init__(self, settings: Settings, like: States, dense: NDArray[np.float64]) -> None:
         """`dense` maps a step's stages to the coefficients of its polynomial, as in `Tableau`."""
@@ -126,6 +128,10 @@ class Method(ABC):
         self, field: Any, t: Times, end: Times, h: Tensor, y: States, f: States, atol: Any
     ) -> StepResult:
         """Take a step of `h` from `t` to `end`. At its start the state is `y`, and dy/dt is `f`."""
+
+    def powers(self, k: Float[Tensor, "stages rows state"]) -> Float[Tensor, "powers rows state"]:
+        """The coefficients of θ, θ² and so on in a step's polynomial, divided by its length."""
+        return weighted_sum(self.dense, k)
 
     def block(self, field: Any, t: Times, ends: Tensor, y: States, f: States) -> StepBlock:
         """Take fixed steps to each of the `ends` in turn."""
@@ -172,7 +178,7 @@ class Stepper:
             stuck = self.h < shortest_step(t, y.dtype)
         else:
             stuck = ~accepted
-        self.move(accepted, end, y1, k[-1])
+        self.move(accepted, end, y1, k[self.method.closing_stage])
         self.spent = self.spent + 1
         self.evaluations += evaluations
         return Attempt(t, end, y, k, h, accepted, landed, stuck, error, k_of_x)
@@ -199,7 +205,7 @@ class Stepper:
         return self._polynomials(attempt, attempt.y[:, : k.shape[2]], k)
 
     def _polynomials(self, attempt: Attempt, y: States, k: Tensor) -> DenseSteps:
-        powers = weighted_sum(self.method.dense, k).mul_(attempt.h)
+        powers = self.method.powers(k).mul_(attempt.h)
         return DenseSteps(attempt.start, attempt.end, torch.cat([y[None], powers]))
 
     # With small tensors the time goes on the number of operations. A block of fixed steps shares
@@ -236,7 +242,7 @@ class Stepper:
 
 
 def step_error(
-    sums: Float[Tensor, "sums rows state"], weights: Tensor | None
+    tableau: Tableau, sums: Float[Tensor, "sums rows state"], weights: Tensor | None
 ) -> Float[Tensor, " rows"]:
     """The error of an explicit step, from the sums of `Tableau.error_weights`, in tolerances.
 
@@ -244,9 +250,20 @@ def step_error(
     whatever the true error is. The null rules N do not vanish with it (Berntsen and Espelid judge
     quadrature so). They are of lower order, so N is scaled by the rate N / h|f₁ − f₀| at which the
     solution's Taylor terms fall. In a short step that leaves it below the embedded estimate.
+
+    With a `low_order_error` L, the null rules have the order of the embedded estimate E. Hairer's
+    E² / √(E² + 0.01 L²) then becomes
+
+        S / √(S + 0.01 L²),    S = E² + Σ N²,
+
+    or zero if S is. Each square is the mean square over the state's entries.
     """
     norms = rms(sums, weights)
     null = torch.linalg.vector_norm(norms[2:], dim=0)
+    if tableau.low_order_error is not None:
+        high_order = torch.hypot(norms[0], null)
+        both = torch.hypot(high_order, 0.1 * norms[1])
+        return high_order * (high_order / both).nan_to_num_(1.0)
     return torch.maximum(norms[0], null * (null / norms[1]).nan_to_num_(1.0).clamp_(max=1))
 
 

@@ -109,10 +109,10 @@ def _replay(
         y1, stages = method.differentiable_step(system, start, end, y, f)
         if len(i := keep[place].nonzero()[:, 0]):
             h = (end - start)[i].to(y.dtype)[:, None]
-            powers = h * torch.tensordot(method.dense, torch.stack(stages)[:, i], 1)
+            powers = h * method.powers(torch.stack(stages)[:, i])
             parts.append(DenseSteps(start[i], end[i], torch.cat([y[None, i], powers])))
             places.append(place[i])
-        y, f = y1, stages[-1]
+        y, f = y1, stages[method.closing_stage]
     known, order = torch.cat(places).sort()
     return DenseSteps.join(parts).take(order[torch.searchsorted(known, wanted)])
 
