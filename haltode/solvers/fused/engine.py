@@ -26,13 +26,13 @@ from haltode.solvers.fused.one_system import (
     with_steps_for_rows_at_rest,
 )
 from haltode.solvers.fused.passes import KernelPasses, KernelProblem
+from haltode.solvers.fused.steps.jacobian import MOST_PIVOTED_CONSTRAINTS
 from haltode.solvers.fused.threads import safe_threads
 from haltode.solvers.fused.tracing.branches import GuardError
 from haltode.solvers.fused.tracing.kept import call_at
 from haltode.solvers.fused.tracing.session import history_of
 from haltode.solvers.fused.tracing.trace import Trace, trace
 
-MOST_STIFF_STATE = 128  # Its factorisations are not blocked, so their matrices must fit in cache.
 _NOT_BUILT = (
     "haltode's native kernel was not built. Install a C++ compiler (g++ or clang++), then "
     "reinstall haltode with `pip install --no-cache-dir --force-reinstall --no-deps`"
@@ -73,7 +73,9 @@ def _solve_traced(
     if one_system and (limited := with_steps_for_rows_at_rest(engine.problem, result)):
         engine = KernelEngine(limited, given)
         result = engine.solve()
-    may_differ = traced.model.has_requirements and settings.engine == "auto"
+    # `batched` pivots all of its rows.
+    is_unpivoted = len(settings.algebraic) > MOST_PIVOTED_CONSTRAINTS
+    may_differ = (traced.model.has_requirements or is_unpivoted) and settings.engine == "auto"
     if result.h_at_failure is not None and (one_system or may_differ):
         raise _why_it_failed(problem, traced)
     check_when_due(library, problem, traced, result)
@@ -123,8 +125,6 @@ def _check_settings(problem: Problem) -> None:
         raise EngineError("it takes plain tensors")
     if not _is_native(problem.y0) and (obstacle := nvrtc.why_not(problem.y0.device)):
         raise EngineError(obstacle)
-    if problem.settings.implicit and problem.y0.shape[1] > MOST_STIFF_STATE:
-        raise EngineError(f"it has radau5 for states of up to {MOST_STIFF_STATE} numbers")
     if problem.system.events and (problem.time_dtype or problem.y0.dtype) != problem.y0.dtype:
         raise EngineError("it gives the time of an event in the state's type")
 

@@ -126,6 +126,7 @@ def recipe_for(problem: Problem) -> Recipe:
         problem.y0.dtype,
         atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
         threshold_column=events.threshold.column if events and events.threshold else -1,
+        algebraic=settings.algebraic,
     )
     return with_saved_times(recipe, problem.t_eval)
 

@@ -32,7 +32,8 @@ class ForwardTile : public Events {
     const Reset* last_reset;
   };
 
-  static constexpr double kHorizon = 1e30;  // This stands for an infinite t1.
+  static constexpr double kHorizon = 1e30;                      // This stands for an infinite t1.
+  static constexpr int kMostUpdates = 200, kMostHalvings = 40;  // in `make_consistent`
   static constexpr int kManySaves = 4;  // in a step: enough to pay for transposing its polynomials
 
   bool has_events() const { return event_count() > 0; }
@@ -113,6 +114,7 @@ class ForwardTile : public Events {
   HALTODE_NOINLINE void start_segments() {
     const Lanes lanes = std::exchange(starting_, 0), new_rows = std::exchange(new_rows_, 0);
     for (int lane : each(lanes)) plan_segment(lane);
+    const Lanes inconsistent = program().has_constraints ? make_consistent(lanes) : 0;
     evaluate_at_clock(lanes, 0);
     frame[kSlope].assign(frame[kVelocity], size(), lanes);
     Lanes broken = ~(frame[kState].finite(size()) & frame[kSlope].finite(size())), on_surface = 0;
@@ -134,8 +136,8 @@ class ForwardTile : public Events {
         save(lane, frame[kState], next_key(row) >= solve().t0[row.index] * row.direction);
       }
       double& h = clocks_.h[lane];
-      if (broken & only(lane)) {
-        retire(lane, kNonfinite, -1);
+      if ((broken | inconsistent) & only(lane)) {
+        retire(lane, broken & only(lane) ? kNonfinite : kInconsistent, -1);
       } else if (clocks_.t[lane] == clocks_.limit[lane]) {
         land(lane);
       } else if (!program().adaptive) {
@@ -148,6 +150,23 @@ class ForwardTile : public Events {
       h = std::min(h, settings().dt_max);
     }
     if (without_step) choose_first_steps(without_step);
+  }
+
+  // Solves for the algebraic entries of these lanes' states. Returns the lanes where that fails.
+  HALTODE_NOINLINE Lanes make_consistent(Lanes lanes) {
+    show_steps();
+    Lanes unsolved = lanes;
+    for (int iteration = 0; lanes && iteration < kMostUpdates; ++iteration) {
+      frame.run(kLineariseConstraints, lanes);
+      Lanes trying = lanes;
+      for (int halvings = 0; trying && halvings < kMostHalvings; ++halvings) {
+        frame.run_masked(kTryUpdate, trying);
+        trying &= frame[kIterating].nonzero();
+      }
+      unsolved &= ~(lanes & frame[kError].where([](Vec size) { return size <= Real(1); }));
+      lanes &= unsolved & ~trying;
+    }
+    return unsolved;
   }
 
   // kVelocity is then the field at these lanes' states, of which some are taken off their surface.

@@ -122,6 +122,10 @@ enum Routine {
   kRestart,   // kSlope, for the lanes of kMask. kError is NaN where that is not finite.
   // From kState, kSlope and the distance to the limit in kStep, a length to try in kFactor.
   kChooseFirstStep,
+  // Newton's method for the algebraic entries of the lanes of kMask. The first finds an update, and
+  // its size in kError. The second applies it, or halves it and sets kIterating.
+  kLineariseConstraints,
+  kTryUpdate,
   kBeginNewton,
   kIterateNewton,
   kAttempt,
@@ -179,6 +183,28 @@ struct LookupTable {
   int32_t offset;
   int32_t stride;
   int32_t length;
+};
+
+// One of the numbers of a matrix's LU factors.
+struct MatrixEntry {
+  int32_t column;
+  int32_t pivot;   // the place of that unknown's own row
+  int32_t source;  // among the Jacobian's values, or -1 for a zero
+};
+
+struct MatrixRow {
+  int32_t unknown;
+  int32_t mass;
+  int32_t diagonal;  // This and the two lists are places among the matrix's entries.
+  List lower;        // in the order of their pivots
+  List upper;
+};
+
+// The pattern of a matrix and of its factors, with the rows in the order of their elimination.
+struct Matrix {
+  List rows;
+  List entries;
+  int32_t block;  // So many of the last rows are dense, and so are their entries, which come last.
 };
 
 // One of the columns of the event function g.
@@ -240,6 +266,7 @@ struct Program {
   int32_t evaluations;  // in an attempt
   int32_t adaptive;
   int32_t implicit;
+  int32_t has_constraints;  // whether some entries of the state are algebraic
   int32_t dense_terms;
   int32_t recorded;  // numbers in a step of the tape
   int32_t discrete;  // whether the adjoint is

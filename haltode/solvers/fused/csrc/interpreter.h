@@ -80,37 +80,6 @@ HALTODE_INLINE void polynomial(const Frame& frame, const Instruction& i, ptrdiff
   }
 }
 
-// Calls `work(rows, n)`. A small square system gets its size as a constant, which unrolls the
-// loops.
-template <class Work>
-HALTODE_INLINE void with_sizes(const Instruction& i, Work work) {
-  switch (i.count == i.b.first ? i.count : 0) {
-    case 2:
-      return work(2, 2);
-    case 3:
-      return work(3, 3);
-    case 4:
-      return work(4, 4);
-    default:
-      return work(i.count, i.b.first);
-  }
-}
-
-// These two take a matrix of `count` rows and b.first columns: the first at `out`, the second at a.
-template <bool kComplex>
-HALTODE_NOINLINE void factor(Entries entries, const Instruction i) {
-  with_sizes(i, [&](int rows, int n) __attribute__((always_inline)) {
-    factor<kComplex>(entries.from(i.out.first), rows, n);
-  });
-}
-
-template <bool kComplex>
-HALTODE_NOINLINE void solve(Entries entries, const Instruction i) {
-  with_sizes(i, [&](int rows, int n) __attribute__((always_inline)) {
-    solve<kComplex>(entries.from(i.out.first), entries.from(i.a.first), rows, n);
-  });
-}
-
 template <int kVectors>
 __attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes lanes) {
   // So many entries have eight vectors, which is enough sums to keep the processor busy.
@@ -156,16 +125,16 @@ __attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes 
         knot(frame, entries, i, lanes);
         break;
       case Operation::factor:
-        factor<false>(entries, i);
+        factor<false, kVectors>(frame, entries.data, i);
         break;
       case Operation::factor_complex:
-        factor<true>(entries, i);
+        factor<true, kVectors>(frame, entries.data, i);
         break;
       case Operation::solve:
-        solve<false>(entries, i);
+        solve<false, kVectors>(frame, entries.data, i);
         break;
       case Operation::solve_complex:
-        solve<true>(entries, i);
+        solve<true, kVectors>(frame, entries.data, i);
         break;
       case Operation::call:
         interpret<kVectors>(frame, i.a.first, lanes);

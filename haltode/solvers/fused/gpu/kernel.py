@@ -157,7 +157,7 @@ def _operations(program: EncodedProgram) -> int:
         if operation == "call":
             return in_routine(detail)
         if operation.startswith("factor"):
-            return out.length * detail[1]
+            return int(out.length**1.5)  # if it is dense
         return sum(x.length for x in operands) * (out.length if operation == "linear" else 1)
 
     return sum(map(in_routine, range(len(program.routines)))) + 10 * in_routine(

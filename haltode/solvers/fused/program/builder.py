@@ -7,7 +7,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from haltode.solvers.fused import interface
-from haltode.solvers.fused.program.instructions import SPACE, Instruction, Run, runs_of_copy
+from haltode.solvers.fused.program.instructions import (
+    SPACE,
+    Instruction,
+    Run,
+    find_runs,
+    runs_of_copy,
+)
 from haltode.solvers.fused.program.operations import Arithmetic
 
 
@@ -38,6 +44,11 @@ class Array(Arithmetic):
     def split(self, count: int) -> list["Array"]:
         size = len(self) // count
         return [self[i * size : (i + 1) * size] for i in range(count)]
+
+    def runs(self, places: Iterable[int]) -> list["Array"]:
+        """Some of its entries, in increasing order, as few arrays."""
+        entries = self.run.entries()
+        return [Array(self.code, run) for _, (run,) in find_runs([(entries[i],) for i in places])]
 
     def apply(self, operation: str, *operands: Any) -> "Array":
         length = next((len(x) for x in operands if isinstance(x, Array) and len(x) != 1), 1)

@@ -77,7 +77,7 @@ class _Call:
         self.loaded = {entry for run in instruction.operands for entry in run.entries()}
 
     def lines(self, needed: set[int]) -> list[str]:
-        operation, out, operands, detail = self._instruction
+        operation, _, _, detail = self._instruction
         encoded = f"Instruction{{{', '.join(map(str, self._integers))}}}"
         if operation == "call":
             call = f"routine_{detail}(frame, 0, lanes)"
@@ -86,9 +86,7 @@ class _Call:
             call = f"reduce_long<{kind}>(e, frame.pass->code.constants, {encoded})"
         elif operation.startswith(("factor", "solve")):
             name, _, is_complex = operation.partition("_")
-            runs = [out, *operands[1:]]
-            places = "".join(f"{{e + {run.first} * kVectors, kVectors}}, " for run in runs)
-            call = f"{name}<{int(bool(is_complex))}>({places}{detail[0]}, {detail[1]})"
+            call = f"{name}<{int(bool(is_complex))}, kVectors>(frame, e, {encoded})"
         else:
             call = f"{operation}(frame, {{e, kVectors}}, {encoded}, lanes)"
         return ["sync_worker();", f"{call};"]

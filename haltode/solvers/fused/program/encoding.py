@@ -72,7 +72,7 @@ class Encoder:
             table, elements = detail
             pairs += [(elements.first, elements.step), (self.listed([tuple(table)]).first, 0)]
         elif operation.startswith(("factor", "solve")):
-            count, pairs = detail[0], [pairs[-1], (detail[1], 0)]
+            pairs += [(detail, 0)]
         elif operation == "call":
             pairs = [(detail, 0)]
         pairs = [(out.first, out.step), *pairs, *[(out.first, out.step)] * (3 - len(pairs))]

@@ -48,7 +48,8 @@ class Instruction(NamedTuple):
     | "polynomial" | θ, and the coefficients from the constant one up | |
     | "linear" | The vector | The `Matrix` |
     | "lookup", "knot" | The items, or the times | The table, and the `Run` of its elements |
-    | "factor", "solve" | `out`, and for "solve" the factors | The rows and the columns |
+    | "factor" | The Jacobian's values, and their scale | Where the struct `Matrix` is |
+    | "solve" | `out`, and the factors | The same |
     | "call" | None | The routine |
     """
 

@@ -1,9 +1,9 @@
 """The equation that the continuous adjoints solve."""
 
 from haltode.solvers.fused.program.builder import Array, Lifetime, combine
-from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.following import LinearEquation
 from haltode.solvers.fused.steps.frame import Frame
+from haltode.solvers.fused.steps.jacobian import Jacobian
 from haltode.solvers.fused.steps.stepper import Tolerance
 from haltode.solvers.fused.steps.terms import Terms
 
@@ -40,13 +40,10 @@ class Adjoint(LinearEquation):
             self.largest_entry() if self.frame.header.adaptive else self.frame.step
         )
 
-    def jacobian(self, out: Array) -> None:
-        frame = self.frame
-        self.linearise(0)
-        frame.cotangent[: frame.size].assign(0.0)
-        for j in range(self.size):
-            frame.cotangent[j].assign(1.0)
-            self.derivative.run(Section.COMMON, Section.STATE)
-            out[j :: self.size].assign(frame.result[: self.size])
-            frame.cotangent[j].assign(0.0)
-        self.place_quadratures(0)
+    def evaluate(self, c: float, same_time: bool, out: Array) -> None:
+        if self.frame.recipe.implicit:  # The Jacobian's seeds have been in their place.
+            self.place_quadratures(0)
+        super().evaluate(c, same_time, out)
+
+    def jacobian(self) -> Jacobian:
+        return Jacobian(self.frame, self.derivative, self.size, transposed=True)

@@ -17,6 +17,7 @@ def continuous_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
     adjoint = Adjoint(frame, terms)
     stepper = stepper_for(frame, adjoint)
     with frame.routine("restart"):
+        stepper.make_consistent()
         adjoint.place_quadratures(0)
         adjoint.restart()
     stepper.write_attempt()

@@ -34,6 +34,9 @@ class LinearEquation:
         self.place(c)
         self.derivative.run(Section.PRIMAL)
 
+    def place_for_jacobian(self, c: float) -> None:
+        self.place(c)
+
     def evaluate(self, c: float, same_time: bool, out: Array) -> None:
         """x depends on t alone, so stages at the same time share one linearisation."""
         if not same_time:
@@ -54,11 +57,15 @@ class LinearEquation:
         if not frame.recipe.implicit:
             return frame.state.reduce("largest")
         # A stiff solution would otherwise be followed down through every decade to underflow.
-        frame.least_scale.assign(frame.state.reduce("largest", start=frame.least_scale))
+        differential = frame.differential(frame.state)
+        frame.least_scale.assign(differential.reduce("largest", start=frame.least_scale))
         return frame.least_scale
 
     def tolerance(self, scale: Array) -> Tolerance:
         frame = self.frame
+        if frame.recipe.algebraic:  # Those entries have the units of their equations.
+            of_all = frame.state.reduce("largest", start=scale)
+            scale = frame.is_differential[: self.size].choose(scale, of_all)
         return Tolerance(
             frame.adjoint_rtol, scale.multiply_add(frame.adjoint_floor, frame.limits.tiny)
         )

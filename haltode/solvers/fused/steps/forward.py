@@ -6,6 +6,7 @@ from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.events import write_events
 from haltode.solvers.fused.steps.frame import FIELD, Frame, Recipe, pullback, value
+from haltode.solvers.fused.steps.jacobian import Jacobian
 from haltode.solvers.fused.steps.radau import RadauStepper, stepper_for
 from haltode.solvers.fused.steps.stepper import Stepper, Tolerance
 
@@ -26,16 +27,13 @@ class _Field:
         self.frame.set_time(c)
         self.function.run(Section.PRIMAL, out=out)
 
-    def jacobian(self, out: Array) -> None:
-        frame, derivative = self.frame, pullback(self.frame, FIELD, in_time=False)
-        self.stage_state.assign(frame.state[: frame.x_size])
-        frame.set_time(0)
-        derivative.run(Section.PRIMAL)
-        frame.cotangent[: self.size].assign(0.0)
-        for i, row in enumerate(out.split(self.size)):
-            frame.cotangent[i].assign(1.0)
-            derivative.run(Section.COMMON, Section.STATE, out=row)
-            frame.cotangent[i].assign(0.0)
+    def jacobian(self) -> Jacobian:
+        derivative = pullback(self.frame, FIELD, in_time=False)
+        return Jacobian(self.frame, derivative, self.size, transposed=False)
+
+    def place_for_jacobian(self, c: float) -> None:
+        self.stage_state.assign(self.frame.state[: self.frame.x_size])
+        self.frame.set_time(0)
 
 
 def forward_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
@@ -44,6 +42,9 @@ def forward_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
     stepper = stepper_for(frame, field)
     stepper.write_attempt()
     stepper.write_advance()
+    if recipe.algebraic:
+        assert isinstance(stepper, RadauStepper)
+        stepper.write_consistency()
     if stepper.adaptive:
         with frame.routine("choose_first_step"):
             _choose_first_step(frame, field, stepper.order)
@@ -73,7 +74,7 @@ def forward_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
 
 def _choose_first_step(frame: Frame, field: _Field, order: int) -> None:
     """After Hairer, Nørsett and Wanner, section II.4, from one step of Euler's."""
-    y, f = frame.state, frame.slope
+    y, f = frame.state, frame.differential(frame.slope)
     unit = (1.0 / y.abs().multiply_add(frame.rtol, frame.atol)).at_most(frame.limits.max)
 
     def norm(x: Array) -> Array:
@@ -84,7 +85,7 @@ def _choose_first_step(frame: Frame, field: _Field, order: int) -> None:
     x = slice(frame.x_size)
     field.stage_state.assign(combine([1], [f[x]], trial.copysign(frame.step), y[x]))
     field.evaluate(trial / room, False, frame.velocity)
-    acceleration = norm(frame.velocity - f) / trial
+    acceleration = norm(frame.differential(frame.velocity) - f) / trial
     by_order = ((10.0 / acceleration.at_least(speed)).log() * (1 / order)).exp()
     time_scale = speed.at_least(acceleration.sqrt()) / acceleration
     frame.factor.assign(by_order.at_most(time_scale * 0.5).at_most(trial * 1000.0))
@@ -103,7 +104,7 @@ def _write_velocity(frame: Frame, stepper: Stepper) -> None:
     with frame.routine("correct_velocity"):
         slope = frame.derivative(frame.dense) / frame.step
         if isinstance(stepper, RadauStepper):
-            difference = frame.velocity - slope
+            difference = frame.velocity - frame.differential(slope)
             stepper.filter(difference)
-            slope = slope + difference
+            slope = frame.differential(slope + difference)
         frame.velocity.assign(slope)

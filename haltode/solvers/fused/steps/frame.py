@@ -1,6 +1,7 @@
 """What the programs of all the passes are made of: a frame's slots, and functions placed in it."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class Recipe(NamedTuple):
     atol_count: int  # 1, or the size of the state
     threshold_column: int  # or −1
     spreads: bool = False  # whether a continuous adjoint's steps may cross saved times
+    algebraic: tuple[int, ...] = ()  # as in `Settings`
 
     @property
     def implicit(self) -> bool:
@@ -62,7 +64,9 @@ class Frame(Builder):
             ("state", "slope", "next_state", "next_slope", "velocity"), self.size
         )
         self._lengths |= dict.fromkeys(("point", "event_gradient", "surface_offset"), point)
-        self._lengths |= dict.fromkeys(("cotangent", "result"), max(point, events, len(model.diffusion)))
+        self._lengths |= dict.fromkeys(
+            ("cotangent", "result"), max(point, events, len(model.diffusion))
+        )
         self._lengths |= {"atol": recipe.atol_count, "spread_integrals": 2}
         self._lengths["moments"] = (interface.constant("powers") + 1) * self.size
         self._lengths["sides"] = interface.constant("side_fields") * events
@@ -83,6 +87,21 @@ class Frame(Builder):
 
     def alias(self, name: str, array: Array) -> None:
         self._slots[name] = array
+
+    def differential(self, x: Array) -> Array:
+        """M x, which has zeros in the algebraic entries."""
+        return self.is_differential[: len(x)].choose(x, 0.0) if self.recipe.algebraic else x
+
+    def algebraic(self, x: Array) -> Array:
+        return self.is_differential[: len(x)].choose(0.0, x)
+
+    @cached_property
+    def is_differential(self) -> Array:
+        """The diagonal of M."""
+        mass, algebraic = self.new(self.size, Lifetime.INTERNAL), set(self.recipe.algebraic)
+        for i, entry in enumerate(mass.run.entries()):
+            self.constants[entry] = float(i not in algebraic)
+        return mass
 
     def set_time(self, c: float | Array) -> None:
         """Give the field the time at this fraction of the step."""
@@ -126,6 +145,7 @@ class Frame(Builder):
         header.row_columns = sum(functions.sizes_of(model.row_data))
         header.functions, header.reads_time = len(model.functions), self.reads_time
         header.threshold_column, header.discrete = recipe.threshold_column, recipe.discrete
+        header.has_constraints = bool(recipe.algebraic)
         header.atol_count = len(self._slots.get("atol", ()))
 
         def bindings(pairs: Any) -> Any:

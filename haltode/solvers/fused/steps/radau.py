@@ -3,21 +3,25 @@
 The `batched` engine's own gives the reasons.
 """
 
+from typing import Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
 from haltode.core import radau
 from haltode.solvers.fused.program.builder import Array, combine
-from haltode.solvers.fused.program.instructions import Instruction
 from haltode.solvers.fused.steps.frame import Frame
+from haltode.solvers.fused.steps.jacobian import Jacobian
 from haltode.solvers.fused.steps.stepper import Equation, ExplicitStepper, Stepper, Tolerance
 
 # There are stages at the start, at the three nodes, at the inner check and at the end.
 _C = np.array([0, *radau.NODES, radau.CHECKS[1], 1])
 _DENSE, _POWERS = np.pad(radau.DENSE, ((0, 0), (1, 2))), np.arange(1, 4)
 _A = _C[:, None] ** _POWERS @ _DENSE
-# By how much the cubic's slope misses the field, at the start and at the inner check.
-_DEFECTS = radau.GAMMA * (_POWERS * _C[:, None] ** (_POWERS - 1) @ _DENSE - np.eye(len(_C)))[[0, 4]]
+_AMID_THE_NODES = 0.6  # A Jacobian from there is nearest to those of all three.
+# The cubic's slope and the field, at the start and at the inner check. They differ by the defect.
+_SLOPES = radau.GAMMA * (_POWERS * _C[:, None] ** (_POWERS - 1) @ _DENSE)[[0, 4]]
+_FIELDS = radau.GAMMA * np.eye(len(_C))[[0, 4]]
 
 
 def _eigenbasis() -> tuple[float, complex, NDArray[np.float64], NDArray[np.float64]]:
@@ -32,7 +36,14 @@ def _eigenbasis() -> tuple[float, complex, NDArray[np.float64], NDArray[np.float
 _GAMMA, _LAMBDA, _TO_BASIS, _FROM_BASIS = _eigenbasis()
 
 
-def stepper_for(frame: Frame, equation: Equation) -> Stepper:
+class StiffEquation(Equation, Protocol):
+    def jacobian(self) -> Jacobian: ...
+
+    def place_for_jacobian(self, c: float) -> None:
+        """Give the field t and x at this fraction of the step, or as near to it as they are known."""
+
+
+def stepper_for(frame: Frame, equation: StiffEquation) -> Stepper:
     if frame.recipe.tableau is None:
         return RadauStepper(frame, equation)
     return ExplicitStepper(frame, equation, frame.recipe.tableau)
@@ -41,12 +52,14 @@ def stepper_for(frame: Frame, equation: Equation) -> Stepper:
 class RadauStepper(Stepper):
     order, adaptive, dense = 4, True, _DENSE
 
-    def __init__(self, frame: Frame, equation: Equation) -> None:
+    equation: StiffEquation
+
+    def __init__(self, frame: Frame, equation: StiffEquation) -> None:
         super().__init__(frame, equation, len(_C))
         frame.header.adaptive = frame.header.implicit = True
-        self._shape = rows, columns = equation.size, frame.x_size
-        # Those of I − γhJ and of I − λhJ, as `csrc/lu.h` lays them out.
-        self._factors = [frame.new(parts * rows * columns + columns) for parts in (1, 2)]
+        self._jacobian = jacobian = equation.jacobian()
+        # The factors of M − γhJ and of M − λhJ.
+        self._real, self._complex = jacobian.room_for_factors(1), jacobian.room_for_factors(2)
         self._previous_update, self._converged = frame.new(1), frame.new(1)
 
     def write_attempt(self) -> None:
@@ -65,8 +78,12 @@ class RadauStepper(Stepper):
             for i in (4, 5):
                 self.stage(i, _C, _A[i], same_time=False)
             unit, squares = self.in_tolerances(1.0, self.allowed_error(tolerance)), []
-            for weights in _DEFECTS:
-                defect = self.increment(weights, slice(None), from_y=False)
+            for weights, of_field in zip(_SLOPES, _FIELDS, strict=True):
+                if frame.recipe.algebraic:
+                    slope = frame.differential(self.increment(weights, slice(None), from_y=False))
+                    defect = slope - self.increment(of_field, slice(None), from_y=False)
+                else:
+                    defect = self.increment(weights - of_field, slice(None), from_y=False)
                 self.filter(defect)
                 squares.append(defect.reduce("sum_of_squares", unit))
             nan = self.y1.nan_unless_finite()
@@ -75,26 +92,59 @@ class RadauStepper(Stepper):
             self.control(error.at_least(self._converged.choose(0.0, 100.0)))
 
     def filter(self, x: Array) -> None:
-        """Apply (I − γhJ)⁻¹, which leaves slow components alone and damps stiff ones."""
-        self.frame.add(Instruction("solve", x.run, (x.run, self._factors[0].run), self._shape))
+        """Apply (M − γhJ)⁻¹, which leaves slow components alone and damps stiff ones."""
+        self._jacobian.solve(self._real, x)
 
     def _factor(self) -> None:
-        frame, (rows, columns) = self.frame, self._shape
-        count = rows * columns
-        jacobian, (real, both) = frame.new(count), self._factors
-        self.equation.jacobian(jacobian)
-        # Newton's method needs only a rough Jacobian, but a finite one.
-        jacobian.assign(jacobian.finite_or(0.0))
-        parts = real[:count], both[:count], both[count : 2 * count]
-        for part, value in zip(parts, (_GAMMA, _LAMBDA.real, _LAMBDA.imag), strict=True):
-            part.assign(jacobian * (frame.step * (-self.equation.sign * value)))
-        for operation, matrix in (("factor", real), ("factor_complex", both)):
-            diagonal = matrix[: columns * columns : columns + 1]
-            diagonal.assign(diagonal + 1.0)
-            frame.add(Instruction(operation, matrix.run, (matrix.run,), self._shape))
+        frame, jacobian, scales = self.frame, self._jacobian, self.frame.new(3)
+        self.equation.place_for_jacobian(_AMID_THE_NODES)
+        jacobian.compute()
+        for scale, value in zip(scales.split(3), (_GAMMA, _LAMBDA.real, _LAMBDA.imag), strict=True):
+            scale.assign(frame.step * (self.equation.sign * value))
+        jacobian.factor(self._real, scales[0])
+        jacobian.factor(self._complex, scales[1:])
+
+    def _factor_constraints(self) -> None:
+        self.equation.place_for_jacobian(0)
+        self._jacobian.compute(self.frame.recipe.algebraic)
+        self._jacobian.factor(self._real, self.frame.constant(1.0))
+
+    def _update_of_constraints(self, y: Array) -> Array:
+        """Newton's, for the algebraic entries of y at the step's start."""
+        frame, residual = self.frame, self.frame.new(len(y))
+        self.equation.stage_state.assign(y[: frame.x_size])
+        self.equation.evaluate(0, False, residual)
+        self.filter(update := frame.algebraic(residual))
+        return frame.algebraic(update)
+
+    def make_consistent(self) -> None:
+        frame = self.frame
+        if frame.recipe.algebraic:
+            self._factor_constraints()
+            known = frame.differential(self.y)
+            self.y.assign(frame.mask.choose(known + self._update_of_constraints(known), self.y))
+
+    def write_consistency(self) -> None:
+        """An update is halved until the next is smaller, which is Deuflhard's monotonicity test."""
+        frame, y = self.frame, self.y
+        update, unit = frame.new(len(y)), frame.new(len(y))
+        with frame.routine("linearise_constraints"):
+            self._factor_constraints()
+            update.assign(self._update_of_constraints(y))
+            self.y1.assign(y + update)
+            rtol = frame.rtol.at_least(10 * frame.limits.eps)
+            unit.assign(self.in_tolerances(1.0, self.allowed_error(Tolerance(rtol, frame.atol))))
+            frame.error.assign(update.reduce("sum_of_squares", unit))
+        with frame.routine("try_update"):
+            self.y1.assign(y + update)
+            following = self._update_of_constraints(self.y1).reduce("sum_of_squares", unit)
+            is_better = frame.mask * (following < frame.error.at_least(1.0))
+            y.assign(is_better.choose(self.y1, y))
+            update.assign(update * 0.5)
+            frame.iterating.assign(frame.mask - is_better)
 
     def _iterate(self, tolerance: Tolerance, first: bool) -> None:
-        """Correct the stages k = f(y + hAk). In the eigenbasis of A, the three part into one real
+        """Correct the stages M k = f(y + hAk). In the eigenbasis of A, the three part into one real
         system and one complex one."""
         frame, equation, size = self.frame, self.equation, self.equation.size
         x, stages = slice(frame.x_size), self.inner_stages[: 3 * size]
@@ -104,12 +154,12 @@ class RadauStepper(Stepper):
             equation.stage_state.assign(state)
             equation.evaluate(_C[node], False, residual)
         if not first:
-            residuals.assign(residuals - stages)
+            for residual, stage in zip(residuals.split(3), stages.split(3), strict=True):
+                residual.assign(residual - frame.differential(stage))
         for out, weights in zip(solved.split(3), _TO_BASIS, strict=True):
             out.assign(combine(weights, residuals.split(3)))
         self.filter(solved[:size])
-        pair, factors = solved[size:].run, self._factors[1].run
-        frame.add(Instruction("solve_complex", pair, (pair, factors), self._shape))
+        self._jacobian.solve(self._complex, solved[size:])
         for out, weights in zip((stages if first else changes).split(3), _FROM_BASIS, strict=True):
             out.assign(combine(weights, solved.split(3)))
         if not first:

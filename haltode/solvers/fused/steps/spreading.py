@@ -91,9 +91,6 @@ class Spreading:
             adjoint.derivative.run(Section.TERMS)
             self.integrand.append(self.terms.project())
 
-    def jacobian(self, out: Array) -> None:
-        self.adjoint.jacobian(out)
-
     def _jump(self, end: int, state: Array) -> Array:
         """`state` after the jump at one end of the step, where the field must be linearised."""
         frame, x = self.frame, slice(self.size)

@@ -28,9 +28,6 @@ class Equation(Protocol):
     def evaluate(self, c: float, same_time: bool, out: Array) -> None:
         """The derivative at the fraction `c` of the step. `same_time` if the last had it too."""
 
-    def jacobian(self, out: Array) -> None:
-        """Its Jacobian in x at the step's start, row by row."""
-
     def begin_attempt(self) -> "Tolerance": ...
 
 
@@ -59,6 +56,10 @@ class Stepper(ABC):
     @abstractmethod
     def write_attempt(self) -> None:
         """The routines that take a step from `y` to `y1`, and set the error and the factor."""
+
+    def make_consistent(self) -> None:
+        """Solve a linear equation's algebraic entries, in the lanes of the mask."""
+        assert not self.frame.recipe.algebraic
 
     def write_advance(self) -> None:
         frame = self.frame

@@ -3,12 +3,12 @@
 import math
 
 from haltode.solvers.fused.program import functions
-from haltode.solvers.fused.program.builder import Array
 from haltode.solvers.fused.program.encoding import EncodedProgram
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.following import LinearEquation
-from haltode.solvers.fused.steps.frame import EVENTS, FIELD, Frame, Function, Recipe
+from haltode.solvers.fused.steps.frame import EVENTS, FIELD, Frame, Function, Recipe, pullback
+from haltode.solvers.fused.steps.jacobian import Jacobian
 from haltode.solvers.fused.steps.radau import stepper_for
 from haltode.solvers.fused.steps.stepper import Tolerance
 
@@ -19,20 +19,13 @@ class _Tangent(LinearEquation):
     def begin_attempt(self) -> Tolerance:
         """A tangent may start at zero, so its scale includes how far the step will take it."""
         frame = self.frame
-        reach = frame.slope.reduce("largest") * frame.step.abs()
+        reach = frame.differential(frame.slope).reduce("largest") * frame.step.abs()
         rtol, atol = self.tolerance(self.largest_entry().at_least(reach))
         return Tolerance(rtol, frame.negligible.choose(math.inf, atol))
 
-    def jacobian(self, out: Array) -> None:
-        """The derivative is affine in the tangent, so a column is its change from that at zero."""
-        frame, columns = self.frame, self.frame.x_size
-        self.stage_state.assign(0.0)
-        self.evaluate(0, False, at_zero := frame.new(self.size))
-        for j in range(columns):
-            self.stage_state[j].assign(1.0)
-            self.derivative.run(Section.STATE)
-            out[j::columns].assign(frame.result[: self.size] - at_zero)
-            self.stage_state[j].assign(0.0)
+    def jacobian(self) -> Jacobian:
+        derivative = pullback(self.frame, FIELD, in_time=False)
+        return Jacobian(self.frame, derivative, self.size, transposed=False)
 
 
 def tangent_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
@@ -49,6 +42,7 @@ def tangent_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
     stepper.write_attempt()
     stepper.write_advance()
     with frame.routine("restart"):
+        stepper.make_consistent()
         tangent.restart()
     dense = frame.new(frame.terms * frame.size)
     with frame.routine("write_dense"):
