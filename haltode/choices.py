@@ -9,18 +9,22 @@ if TYPE_CHECKING:
 else:
     MethodName = Literal[(*TABLEAUS, "radau5", "milstein")]
 AdjointName = Literal["gauss", "quadrature", "backsolve", "backprop"]
-EngineName = Literal["auto", "torchdiffeq", "batched", "fused"]
+EngineName = Literal["auto", "torchdiffeq", "batched", "fused", "torchsde"]
 Calculus = Literal["ito", "stratonovich"]
 Readout = Literal["mean_field", "endpoint"]
 Task = Literal["classification", "regression", "multilabel", "distribution"]
 
 FIXED_STEP_METHODS = (*(name for name, x in TABLEAUS.items() if not x.adaptive), "milstein")
-SDE_METHODS = ("euler", "milstein")
-SDE_DEFAULTS: dict[str, Any] = {"method": "euler", "adjoint": "backprop"}
+# Those that converge to the solution in each calculus. The first is the default.
+SDE_METHODS = {"ito": ("euler", "milstein"), "stratonovich": ("heun", "midpoint", "rk4")}
 
 
 class Default(str):
     """A name that the user did not choose, so that an SDE may take another in its place."""
+
+
+def sde_defaults(calculus: Calculus) -> dict[str, Any]:
+    return {"method": SDE_METHODS[calculus][0], "adjoint": "backprop"}
 
 
 def conflicts(
@@ -30,15 +34,16 @@ def conflicts(
     *,
     has_dt: bool,
     noisy: bool,
+    calculus: Calculus,
     checkpointed: bool,
 ) -> list[tuple[str, str]]:
     """The settings that do not go with the others, each with the reason and the way out."""
     stiff = method == "radau5"
     rules = [
         (
-            noisy and method not in SDE_METHODS,
+            noisy and method not in SDE_METHODS[calculus],
             "method",
-            f"Method {method!r} is for ODEs. An SDE takes 'euler' or 'milstein'.",
+            _why_not_for_the_sde(method, calculus),
         ),
         (
             not noisy and method == "milstein",
@@ -72,9 +77,26 @@ def conflicts(
             "The torchdiffeq engine has explicit methods for ODEs only. Choose the engine 'auto'.",
         ),
         (
-            noisy and engine == "fused",
+            not noisy and engine == "torchsde",
             "engine",
-            "The fused engine solves ODEs only. Choose the engine 'auto'.",
+            "The torchsde engine solves SDEs only. Choose the engine 'auto'.",
+        ),
+        (
+            noisy and engine == "torchsde" and method == "rk4",
+            "engine",
+            "The torchsde engine has no 'rk4'. Choose 'heun' or 'midpoint', or the engine 'auto'.",
         ),
     ]
     return [(name, text) for broken, name, text in rules if broken]
+
+
+def _why_not_for_the_sde(method: str, calculus: Calculus) -> str:
+    *others, last = map(repr, SDE_METHODS[calculus])
+    suitable = f"{', '.join(others)} or {last}"
+    for own, methods in SDE_METHODS.items():
+        if method in methods:
+            return (
+                f"Method {method!r} converges to an SDE's solution in the {own!r} calculus, and "
+                f"not in {calculus!r}. Set `calculus` to {own!r}, or choose {suitable}."
+            )
+    return f"Method {method!r} is for ODEs. An SDE takes {suitable} in the {calculus!r} calculus."

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from haltode.choices import (
     FIXED_STEP_METHODS,
-    SDE_DEFAULTS,
     AdjointName,
     Calculus,
     Default,
     EngineName,
     MethodName,
     conflicts,
+    sde_defaults,
 )
-from haltode.core.tableaus import TABLEAUS, THREE_EIGHTHS, Tableau
+from haltode.core.tableaus import EULER, TABLEAUS, THREE_EIGHTHS, Tableau
 from haltode.errors import EngineError
 from haltode.spelling import check_choice
 
@@ -103,7 +103,9 @@ class Settings:
 
     @property
     def tableau(self) -> Tableau:
-        """The tableau of an explicit method."""
+        """The tableau of an explicit method. Milstein's is Euler's, with one more term of noise."""
+        if self.method == "milstein":
+            return EULER
         return THREE_EIGHTHS if self.three_eighths else TABLEAUS[self.method]
 
     @property
@@ -116,13 +118,16 @@ class Settings:
 
     @property
     def order(self) -> int:
-        """The power of the step in its error estimate, if it has one; else the method's order."""
+        """The power of the step in its error estimate, if it has one; else the method's order.
+
+        An SDE's dense output is a straight line, which makes it 1 whatever the tableau.
+        """
         return 4 if self.implicit else 1 if self.noisy else self.tableau.order
 
     @property
     def evaluations_in_a_step(self) -> int:
         """How often a step calls the field, or one Newton iteration of the implicit method."""
-        return 3 if self.implicit else 1 if self.noisy else len(self.tableau.c)
+        return 3 if self.implicit else len(self.tableau.c)
 
     @property
     def least_atol(self) -> float:
@@ -152,9 +157,12 @@ class Settings:
 def _checked_settings(
     method: MethodName, adjoint: AdjointName | Adjoint, **others: Any
 ) -> Settings:
+    calculus = others.get("calculus", Settings.calculus)
+    check_choice("calculus", calculus, Calculus)
     if others.get("noisy"):
-        method = SDE_DEFAULTS["method"] if isinstance(method, Default) else method
-        adjoint = SDE_DEFAULTS["adjoint"] if isinstance(adjoint, Default) else adjoint
+        defaults = sde_defaults(calculus)
+        method = defaults["method"] if isinstance(method, Default) else method
+        adjoint = defaults["adjoint"] if isinstance(adjoint, Default) else adjoint
     adjoint = adjoint if isinstance(adjoint, Adjoint) else Adjoint(adjoint)
     settings = Settings(method, adjoint, **others)
     check_choice("method", settings.method, MethodName)
@@ -172,6 +180,7 @@ def _checked_settings(
         settings.engine,
         has_dt=settings.dt is not None,
         noisy=settings.noisy,
+        calculus=calculus,
         checkpointed=adjoint.checkpoint_every is not None,
     ):
         raise EngineError(text) if name == "engine" else ValueError(text)

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from haltode.core.functions import States as States
 from haltode.core.functions import Times as Times
 from haltode.core.functions import UserFunction, Wrapper, as_event_values
 from haltode.core.interpolant import Interpolant
+from haltode.core.noise import Diffusion, flatten_diffusion
 from haltode.core.scalar_time import Flatten as Flatten
 from haltode.core.scalar_time import (
     expects_scalar_time,
@@ -260,12 +260,19 @@ class System:
         """The field for each step of a block of fixed steps."""
         return [self] * len(times)
 
-    def noise(self, t: Times, y: States) -> States:
-        """The diffusion, which is zero in the quadrature variables."""
+    def noise(self, t: Times, y: States) -> Diffusion:
+        """The diffusion. It leaves out the quadrature variables, which have no noise."""
         assert self.diffusion is not None
         t, x = self._inside_window(t.to(y.dtype)), y[:, : self.field.layout.size].contiguous()
-        out = self.like_state(self.diffusion, t, x)
-        return out if self.integrand is None else F.pad(out, (0, y.shape[1] - x.shape[1]))
+        shapes: list[torch.Size] = []
+
+        def flatten(function: UserFunction, out: Any, y: States) -> Tensor:
+            """The guard takes results with one axis after the rows'."""
+            diffusion = flatten_diffusion(function.layout, out, y.shape[0], y.dtype)
+            shapes.append(diffusion.shape[1:])
+            return diffusion.flatten(1)
+
+        return self._call(self.diffusion, flatten, t, x).unflatten(1, shapes[0])
 
     def after_impulse(self, table: ImpulseTable, items: Rows, t: Times, y: States) -> States:
         """The state after each row's own item of the table."""

@@ -11,6 +11,7 @@ from haltode.solvers.batched.engine import BatchedEngine
 from haltode.solvers.engine import Engine, EngineResult
 from haltode.solvers.fused.engine import solve_fused
 from haltode.solvers.fused.tracing.record import ROWS
+from haltode.solvers.sde import SdeEngine
 from haltode.source import Line, current_line, first_line
 
 _OTHER_ENGINES = "Pass engine='auto' or 'batched', which take any module."
@@ -20,7 +21,7 @@ _warned_of: set[str] = set()
 def solve_on_best_engine(problem: Problem, what: str) -> tuple[Engine, EngineResult]:
     """`what` is the word for the problem in a message."""
     settings, reason, line = problem.settings, None, None
-    if settings.engine in ("auto", "fused") and not settings.noisy:
+    if settings.engine in ("auto", "fused"):
         try:
             return solve_fused(problem)
         except EngineError as error:
@@ -31,8 +32,6 @@ def solve_on_best_engine(problem: Problem, what: str) -> tuple[Engine, EngineRes
         if settings.engine == "fused":
             advice = SCALAR_TIME_HINT if _expects_scalar_time(problem) else _OTHER_ENGINES
             raise EngineError(f"The fused engine cannot run this {what}: {reason}. {advice}")
-    elif settings.engine == "auto":
-        reason = "it solves no SDEs"
     engine = _engine_in_torch(problem)
     result = engine.solve()
     if reason is None:
@@ -73,7 +72,7 @@ def _expects_scalar_time(problem: Problem) -> bool:
 
 def _engine_in_torch(problem: Problem) -> BatchedEngine:
     # These two are imported late because they load SciPy, which takes half a second.
-    if problem.settings.noisy:
+    if problem.settings.engine == "torchsde":
         from haltode.solvers.torchsde import TorchsdeEngine
 
         return TorchsdeEngine(problem)
@@ -81,4 +80,4 @@ def _engine_in_torch(problem: Problem) -> BatchedEngine:
         from haltode.solvers.torchdiffeq import TorchdiffeqEngine
 
         return TorchdiffeqEngine(problem)
-    return BatchedEngine(problem)
+    return SdeEngine(problem) if problem.settings.noisy else BatchedEngine(problem)

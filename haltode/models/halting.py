@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from haltode._torch import never_compiled, tree_map
-from haltode.choices import AdjointName, EngineName, MethodName, Readout
+from haltode.choices import AdjointName, Calculus, EngineName, MethodName, Readout
 from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.solution import Stats, Status
 from haltode.core.system import Threshold
@@ -20,7 +20,7 @@ from haltode.options import DEFAULT_ADJOINT, DEFAULT_METHOD, Adjoint, Settings, 
 from haltode.spelling import check_choice
 
 _EVENT = Status.EVENT.value
-_SOLVER_OPTIONS = "engine", "rtol", "atol", "dt", "dt_max", "max_steps", "throw"
+_SOLVER_OPTIONS = "engine", "rtol", "atol", "dt", "dt_max", "max_steps", "throw", "calculus"
 _options_of = attrgetter(
     "method", "adjoint", *_SOLVER_OPTIONS, "t_max", "eps", "h_min", "readout", "compile_steps"
 )
@@ -56,8 +56,9 @@ class HaltingODE(nn.Module):
         time_dependent: Call both as `f(t, x)`, with `t` of shape (B,).
         detach_time: Treat each stop time as a constant, in `time` and in the readout.
         engine: "auto" takes "fused" wherever it can run, and "batched" otherwise.
-        diffusion: Maps x to the scale of the noise in each of its entries, which adds
-            diffusion(x) dW to dx. A has no noise, so the stop time stays differentiable.
+        diffusion: Maps x to the scale of the noise in each of its entries, or to (B, ..., M) for M
+            noises that they share, which adds diffusion(x) dW to dx. A has no noise, so the stop
+            time stays differentiable.
 
     The other arguments are those of `haltode.solve`.
     """
@@ -83,6 +84,7 @@ class HaltingODE(nn.Module):
         dt: float | None = None,
         dt_max: float | None = None,
         diffusion: nn.Module | None = None,
+        calculus: Calculus = "ito",
         max_steps: int = 10_000,
         throw: bool = True,
         compile: bool = False,
@@ -93,7 +95,7 @@ class HaltingODE(nn.Module):
         self.time_dependent, self.detach_time = time_dependent, detach_time
         self.method, self.adjoint, self.engine = method, adjoint, engine
         self.rtol, self.atol, self.dt, self.dt_max = rtol, atol, dt, dt_max
-        self.max_steps, self.throw = max_steps, throw
+        self.max_steps, self.throw, self.calculus = max_steps, throw, calculus
         self.compile_steps = compile  # `compile` is a method of every module.
         self._settings(field, halting)
 
@@ -103,6 +105,11 @@ class HaltingODE(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_checked": None})  # Earlier releases pickled them.
+        if "calculus" not in state:
+            self.calculus = "ito"
+            # All SDEs then had torchsde's noise, and a seed is to give what it gave.
+            if self.diffusion is not None:
+                self.engine = "torchsde"
 
     def extra_repr(self) -> str:
         return f"t_max={self.t_max}, method={self.method!r}, engine={self.engine!r}"

@@ -1,4 +1,4 @@
-"""Itô SDEs with diagonal noise: torchsde's steps and Brownian motion, with a clock for each row.
+"""SDEs by torchsde's steps and Brownian motion, with a clock for each row.
 
 A Brownian interval takes one time for the whole batch, so it is indexed by the step's number
 instead, and each row scales that unit increment to its own step. A row's noise thus depends on the
@@ -7,6 +7,7 @@ seed and on its place in the batch, and not on when the other rows start or stop
 This is the only file that uses torchsde's private names, which is why its version is pinned.
 """
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,19 @@ from torch import Tensor
 from torchsde import BrownianInterval
 from torchsde._core.base_sde import ForwardSDE
 from torchsde._core.methods.euler import Euler
+from torchsde._core.methods.heun import Heun
+from torchsde._core.methods.midpoint import Midpoint
 from torchsde._core.methods.milstein import MilsteinIto
 
+from haltode.core.noise import Diffusion, check_noise_suits
 from haltode.core.system import States, System, Times
 from haltode.options import Settings
 from haltode.solvers.batched.engine import BatchedEngine
 from haltode.solvers.batched.integrate import StepperFactory
-from haltode.solvers.batched.stepper import Method, Stepper, StepResult, nan_unless_finite
+from haltode.solvers.batched.stepper import Stepper
+from haltode.solvers.sde import SdeMethod
 
-_SOLVERS = {"euler": Euler, "milstein": MilsteinIto}
+_SOLVERS = {"euler": Euler, "milstein": MilsteinIto, "heun": Heun, "midpoint": Midpoint}
 # One interval must know its end, which a solve may not, so they are laid end to end.
 _STEPS_IN_AN_INTERVAL = 16
 
@@ -32,55 +37,79 @@ class TorchsdeEngine(BatchedEngine):
     name = "torchsde"
 
     def stepper_factory(self, segment_number: int) -> StepperFactory:
-        entropy, batch = (self.problem.seed, segment_number), len(self.y0)
-        return lambda settings, t, y, x_size: Stepper(ItoMethod(settings, y, entropy, batch))
+        entropy, (noise_type, noises) = (self.problem.seed, segment_number), self._noise
+        size = len(self.y0), noises
+        return lambda settings, t, y, x_size: Stepper(
+            TorchsdeMethod(settings, y, entropy, size, noise_type)
+        )
+
+    @cached_property
+    def _noise(self) -> tuple[str, int]:
+        """Its type and how many noises there are, which torchsde must know before a step."""
+        if len(self.y0):
+            with torch.no_grad():
+                g = self.detached.noise(self.problem.span.t0.detach(), self.y0.detach())
+            check_noise_suits(self.settings.method, is_diagonal=g.ndim == 2)
+            if g.ndim == 3:
+                return "general", g.shape[2]
+        return "diagonal", self.y0.shape[1]
 
 
 class _Step:
-    """One step of some rows, as torchsde's solvers see it: an SDE and its Brownian motion."""
+    """One step of some rows, as torchsde's solvers see it: an SDE and its Brownian motion.
 
-    noise_type, sde_type, levy_area_approximation = "diagonal", "ito", "none"
+    Their time runs from 0 to |h|.
+    """
 
-    def __init__(self, system: System, t: Times, h: Tensor, unit_increment: States) -> None:
+    levy_area_approximation = "none"
+
+    def __init__(
+        self, system: System, t: Times, h: Tensor, unit_increment: Tensor, types: tuple[str, str]
+    ) -> None:
         self.system, self.t, self.h, self.unit_increment = system, t, h, unit_increment
+        self.noise_type, self.sde_type = types
 
-    def f(self, _: Tensor, y: States) -> States:
-        return self.system(self.t, y) * self.h.sign()
+    def f(self, elapsed: Tensor, y: States) -> States:
+        return self.system(self._time(elapsed), y) * self.h.sign()
 
-    def g(self, _: Tensor, y: States) -> States:
-        return self.system.noise(self.t, y)
+    def g(self, elapsed: Tensor, y: States) -> Diffusion:
+        g = self.system.noise(self._time(elapsed), y)
+        quadratures = g.new_zeros(len(g), y.shape[1] - g.shape[1], *g.shape[2:])
+        return torch.cat([g, quadratures], 1)
 
-    def __call__(self, start: Tensor, end: Tensor) -> States:
+    def __call__(self, start: Tensor, end: Tensor) -> Tensor:
         return self.unit_increment * (end - start).sqrt()
 
+    def _time(self, elapsed: Tensor) -> Times:
+        return self.t + (elapsed * self.h.sign())[:, 0]
 
-class ItoMethod(Method):
-    """Takes a segment's steps in order. Another with the same `entropy` has the same noise.
 
-    Within a step the path is taken to be straight, which is its mean given the two ends.
+class TorchsdeMethod(SdeMethod):
+    """Another with the same `entropy` has the same noise.
+
+    Args:
+        size: How many rows the batch has, and how many noises.
     """
 
     def __init__(
-        self, settings: Settings, like: States, entropy: tuple[int, int], batch: int
+        self,
+        settings: Settings,
+        like: States,
+        entropy: tuple[int, int],
+        size: tuple[int, int],
+        noise_type: str,
     ) -> None:
-        super().__init__(settings, like, np.ones((1, 1)))
-        self._entropy, self._size, self._taken = entropy, (batch, like.shape[1]), 0
-        self._increments: list[States] = []
+        super().__init__(settings, like)
+        self._entropy, self._size, self._taken = entropy, size, 0
+        self._types = noise_type, settings.calculus
+        self._increments: list[Tensor] = []
 
-    def step(
-        self, field: System, t: Times, end: Times, h: Tensor, y: States, f: States, atol: Any
-    ) -> StepResult:
-        y1, (k,) = self.differentiable_step(field, t, end, y, f)
-        return StepResult(y1, k[None], nan_unless_finite(y1), 1)
-
-    def differentiable_step(
-        self, system: System, t: Times, end: Times, y: States, f: States
-    ) -> tuple[States, list[States]]:
+    def advance(self, system: System, t: Times, end: Times, y: States) -> tuple[States, States]:
         if not self._increments:
             self._increments = self._draw(self._taken // _STEPS_IN_AN_INTERVAL)
         self._taken += 1
         h = (end - t).to(y.dtype)[:, None]
-        step = _Step(system, t, h, self._increments.pop()[system.rows])
+        step = _Step(system, t, h, self._increments.pop()[system.rows], self._types)
         sde = ForwardSDE(step)
         try:
             solver = _SOLVERS[self.settings.method](
@@ -89,9 +118,9 @@ class ItoMethod(Method):
             y1 = solver.step(torch.zeros_like(h), h.abs(), y, ())[0]
         finally:
             vars(sde).clear()  # It refers to itself, and would wait for the cycle collector.
-        return y1, [(y1 - y) / h]
+        return y1, (y1 - y) / h
 
-    def _draw(self, interval: int) -> list[States]:
+    def _draw(self, interval: int) -> list[Tensor]:
         entropy = np.random.SeedSequence([*self._entropy, interval]).generate_state(1, np.uint64)
         motion = BrownianInterval(
             t1=float(_STEPS_IN_AN_INTERVAL),

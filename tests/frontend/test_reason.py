@@ -76,7 +76,6 @@ def test_a_block_has_the_reason_too():
             {"adjoint": "backsolve"},
             "it has the gauss, quadrature and backprop adjoints, not backsolve",
         ),
-        ({"diffusion": lambda t, y: y, "dt": 0.5}, "it solves no SDEs"),
     ],
 )
 def test_what_the_user_asked_for_is_no_cause_for_a_warning(options, reason):

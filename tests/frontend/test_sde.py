@@ -40,7 +40,6 @@ def test_a_halting_brownian_motion_has_its_statistics(device, dtype):
     out = block(torch.zeros(5000, 4, dtype=dtype, device=device), seed=1)
 
     time = (1 - eps) / c
-    assert out.stats.engine == "torchsde"
     assert out.halted.all()
     close(out.time, time)
     assert_mean(out.state, 0)

@@ -126,7 +126,8 @@ def _compare(library: NativeLibrary, problem: Problem, trace: Trace, result: Eng
         )
         for number, name, function, items in functions:
             inputs = torch.cat([y, items.repeat(2)[:, None].to(y), t[:, None]], 1)
-            if difference := program.difference(number, function, inputs, leaves.all):
+            in_time = trace.model.is_checked_in_time(number)
+            if difference := program.difference(number, function, inputs, leaves.all, in_time):
                 raise TracingError(f"`{name}` {difference}")
 
 
@@ -183,13 +184,17 @@ class _Program:
     is_narrowed: bool  # as in `TracedModel`
 
     def difference(
-        self, number: int, function: Callable[..., Tensor], inputs: Tensor, leaves: list[Tensor]
+        self,
+        number: int,
+        function: Callable[..., Tensor],
+        inputs: Tensor,
+        leaves: list[Tensor],
+        in_time: bool,
     ) -> str:
         """In words, or nothing if one of its functions agrees with the user's."""
         inputs = inputs.requires_grad_()
         try:
-            # The program has no gradient of the field in t, which no adjoint needs.
-            times = inputs[:, -1] if number else inputs[:, -1].detach()
+            times = inputs[:, -1] if in_time else inputs[:, -1].detach()
             halves = zip(times.chunk(2), inputs[:, :-2].chunk(2), strict=True)
             value = torch.cat([function(t.clone(), y.clone()) for t, y in halves])
         except Exception as error:  # If it fails in a solve too, that will show the error.

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.functions import UserFunction
+from haltode.core.noise import unflatten_diffusion
 from haltode.core.problem import Problem
 from haltode.core.solution import raise_for_failures
 from haltode.core.system import ArgsLayout, Events, ImpulseTable, Rows, System
@@ -29,6 +30,7 @@ from haltode.solvers.fused.program.graph import Graph, LookupTable, Scalars
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.operations import OPERATIONS
 from haltode.solvers.fused.tracing.trace import Trace
+from haltode.solvers.sde import SdeEngine
 
 
 class _WithSlope(torch.autograd.Function):
@@ -99,8 +101,9 @@ def solve_in_torch(
         jump_t=jump_t,
         t_eval=None if t_eval is None else t_eval.expand(len(y0), -1),
     )
+    engine = SdeEngine if problem.settings.noisy else BatchedEngine
     with torch.autocast(y0.device.type, enabled=False):
-        result = BatchedEngine(problem).solve()
+        result = engine(problem).solve()
     if problem.settings.throw:  # Its steps differ from the kernel's, if only by rounding.
         raise_for_failures(result.status, result.t, problem.settings.max_steps)
     reset_times = result.resets.t if result.resets.t.shape[1] else None
@@ -125,6 +128,8 @@ def _system(original: System, model: TracedModel, sources: list[Tensor]) -> Syst
             if name == "apply":  # An impulse reads the index of its item after the state.
                 y = torch.cat([y, args[0][:, None].to(y)], 1)
             out = plan([y, t[:, None], args[-1] if args else original.rows, *sources])
+            if name == "diffusion" and not model.has_diagonal_noise:
+                return unflatten_diffusion(layout, out.unflatten(1, (layout.size, model.noises)))
             return out if name in ("event", "integrand") else layout.unflatten(out)
 
         # Tracing has shown that the rows are independent, so there is nothing for a guard to check.
@@ -150,6 +155,7 @@ def _system(original: System, model: TracedModel, sources: list[Tensor]) -> Syst
         original,
         field=function("field", field[: layout.size]),
         integrand=original.integrand and function("integrand", field[layout.size :]),
+        diffusion=original.diffusion and function("diffusion", model.diffusion),
         events=events,
         data=(original.rows,) if model.row_data else (),
         args=ArgsLayout([None] * bool(model.row_data)),

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from haltode.choices import SDE_DEFAULTS
+from haltode.choices import Calculus, sde_defaults
 from haltode.training.config.sections import DataConfig, ModelConfig, ScheduleConfig, TrainConfig
 
 SectionKeys = dict[str, dict[str, Any]]
@@ -13,10 +13,12 @@ MOST_STEPS, EVALUATIONS = 3000, 10
 _EPOCHS = 600  # of a trajectory, whose segments often make only one batch
 
 
-def implied_by(model: ModelConfig, data: DataConfig, train: TrainConfig) -> SectionKeys:
+def implied_by(
+    model: ModelConfig, data: DataConfig, train: TrainConfig, calculus: Calculus
+) -> SectionKeys:
     """By section, the values of keys that a config with this model does not set."""
     if model.kind != "trajectory":
-        return {"solver": SDE_DEFAULTS} if model.noise else {}
+        return {"solver": sde_defaults(calculus)} if model.noise else {}
     measured = 2 if data.name == "pendulum" else len(data.targets) or 1
     of_model: dict[str, Any] = {"segment": 4}
     if model.field == "mlp":

@@ -226,6 +226,7 @@ def _of_solver(solver: SolverConfig, model: ModelConfig, train: TrainConfig) -> 
         solver.engine,
         has_dt=solver.dt is not None,
         noisy=model.noise > 0,
+        calculus=solver.calculus,
         checkpointed=checkpointed,
     )
     return [
@@ -244,10 +245,9 @@ def _of_solver(solver: SolverConfig, model: ModelConfig, train: TrainConfig) -> 
             "The fused engine has no checkpoints. Set solver.engine to auto.",
         ),
         (
-            fused and solver.adjoint not in ("gauss", "quadrature"),
+            fused and solver.adjoint == "backsolve",
             "solver.adjoint",
-            "The fused engine has the gauss and quadrature adjoints only. Set solver.engine "
-            "to auto.",
+            "The fused engine has no backsolve adjoint. Set solver.engine to auto.",
         ),
         (
             fused and train.device == "mps",

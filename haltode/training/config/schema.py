@@ -52,7 +52,8 @@ class Config(ConfigSection):
         except ValidationError as error:
             raise ConfigError([explain(cls, details) for details in error.errors()]) from None
         if kind_defaults or config.model.kind != "trajectory":
-            config = config._with_defaults(implied_by(config.model, config.data, config.train))
+            implied = implied_by(config.model, config.data, config.train, config.solver.calculus)
+            config = config._with_defaults(implied)
         if problems := conflicts_in(
             config.data, config.model, config.solver, config.loss, config.optimizer, config.train
         ):
@@ -84,7 +85,7 @@ class Config(ConfigSection):
             del keys["data"]["name"]
         # A trajectory's document always has `epochs`, from which other defaults follow.
         train = self.train.model_copy(update={"epochs": self.train.epochs})
-        for name, implied in implied_by(self.model, self.data, train).items():
+        for name, implied in implied_by(self.model, self.data, train, self.solver.calculus).items():
             section, own = getattr(self, name), keys.setdefault(name, {})
             for key, default in implied.items():
                 if key not in own and (value := getattr(section, key)) != default:

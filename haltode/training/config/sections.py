@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from haltode.choices import AdjointName, EngineName, MethodName, Readout, Task
+from haltode.choices import AdjointName, Calculus, EngineName, MethodName, Readout, Task
 from haltode.registry import BUILT_IN
 from haltode.training.config.values import (
     NUMBER,
@@ -187,7 +187,7 @@ class ModelConfig(ConfigSection):
     """Treat each halting time as a constant, so that the ponder term trains nothing."""
     noise: NonNegative = 0.0
     """Above zero, the block is an SDE with this much noise in each entry. It needs `solver.dt`, and
-    the solver's defaults become `euler` and `backprop`."""
+    the solver's defaults become `backprop` and a method for `solver.calculus`."""
     diffusion_hidden: Widths | None = None
     """Hidden widths of a network whose sigmoid scales that noise."""
     segment: Count | None = None
@@ -217,13 +217,16 @@ class ModelConfig(ConfigSection):
 
 class SolverConfig(ConfigSection):
     engine: EngineName = "auto"
-    """`auto` takes `fused` where it can, which needs the `gauss` or `quadrature` adjoint, and
-    otherwise `batched`."""
+    """`auto` takes `fused` where it can, and otherwise `batched`. `torchdiffeq` is for ODEs only,
+    and `torchsde` for SDEs."""
     method: MethodName = "tsit5"
     """`euler`, `heun`, `midpoint`, `rk4` and `milstein` take fixed steps, and `radau5` is for
     stiff problems."""
     adjoint: AdjointName = "gauss"
     """How the gradient is computed."""
+    calculus: Calculus = "ito"
+    """How `model.noise` is integrated. `ito` takes `euler` or `milstein`, and `stratonovich` takes
+    `heun`, `midpoint` or `rk4`. The first of each is its default."""
     rtol: Positive = 1e-4
     """The relative error allowed in an adaptive step."""
     atol: Positive = 1e-6

@@ -73,7 +73,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(raw):
         ("train: {lr: 0.1}", "train.lr", "Did you mean optimizer.lr"),
         ("solver: {method: tsit}", "solver.method", "Did you mean 'tsit5'"),
         ("solver: {method: rk4}", "solver.dt", "fixed steps"),
-        ("solver: {engine: fused, adjoint: backsolve}", "solver.adjoint", "gauss and quadrature"),
+        ("solver: {engine: fused, adjoint: backsolve}", "solver.adjoint", "no backsolve adjoint"),
         ("solver: {engine: fused}\ntrain: {device: mps}", "train.device", "CPU and on CUDA"),
         ("solver: {engine: fused, checkpoint_every: 8}", "solver.checkpoint_every", "auto"),
         ("solver: {method: radau5, engine: torchdiffeq}", "solver.engine", "explicit"),

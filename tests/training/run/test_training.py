@@ -97,7 +97,7 @@ def test_an_sde_trains_from_a_config_and_its_seed_decides_the_noise(tmp_path):
 
     def train(*more):
         steps, evaluations = run(tmp_path, "annuli_sde", *brief, *more)
-        assert {step["engine"] for step in steps} == {"torchsde"}
+        assert {step["engine"] for step in steps} == {"batched"}
         return [step["loss"] for step in steps], evaluations[-1]["accuracy"]
 
     losses, accuracy = train("train.max_steps=72")

@@ -57,6 +57,11 @@ class TracedModel:
         """Of the arrays that a state is handed back in."""
         return [sum(self.state_sizes), *self.quadrature_sizes]
 
+    def is_checked_in_time(self, function: int) -> bool:
+        """Whether its gradient in t is compared with the user's. No adjoint ODE needs the field's,
+        but an SDE is always differentiated by backprop."""
+        return function > 0 or bool(self.diffusion)
+
     @cached_property
     def x_size(self) -> int:
         """The entries after these, which the field never reads, are quadrature variables."""

@@ -3,13 +3,14 @@
 from haltode.solvers.fused.program.encoding import EncodedProgram
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.schedule import Section
-from haltode.solvers.fused.steps.frame import FIELD, Frame, Recipe, value
+from haltode.solvers.fused.steps.frame import Frame, Recipe, value
 from haltode.solvers.fused.steps.terms import Terms
 
 
 def points_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
     frame = Frame(model, recipe)
-    terms = [Terms(frame, i, in_time=i != FIELD) for i in range(len(model.functions))]
+    functions = range(len(model.functions) + bool(model.diffusion))
+    terms = [Terms(frame, i, in_time=model.is_checked_in_time(i)) for i in functions]
 
     def write(routine: int) -> None:
         function, is_pullback = divmod(routine, 2)

@@ -27,4 +27,10 @@ def each_function(system: System) -> list[Function]:
     for table in system.impulses:
         items = torch.arange(len(none), device=none.device) % table.length
         others.append(("apply", partial(system.after_impulse, table, items), items))
-    return functions + [Function(number, *other) for number, other in enumerate(others, 2)]
+    functions += [Function(number, *other) for number, other in enumerate(others, 2)]
+    if system.diffusion is not None:
+        number = functions[-1].number + 1
+        functions.append(
+            Function(number, "diffusion", lambda t, y: system.noise(t, y).flatten(1), none)
+        )
+    return functions

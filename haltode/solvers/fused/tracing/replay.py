@@ -128,6 +128,7 @@ class _Replay:
         self.traced: dict[int, Tensor] = {}
         self.shared: dict[int, Tensor] = {}
         self.state_shapes: dict[int, torch.Size] = {}
+        self.noise_axes: tuple[int, ...] | None = None  # that the diffusion has after the state's
         self.place = 0  # of the call in hand
         # A call that cannot be traced matters only if its result is used. One for a log is not.
         self.failures: dict[int, tuple[UntraceableError, int]] = {}
@@ -333,6 +334,11 @@ class _Replay:
                     elements = np.broadcast_to(elements, shape)
                 except ValueError:
                     raise UntraceableError("returns another shape than the state's") from None
+        elif name == "diffusion":
+            axes = elements.shape[len(self.state_shapes[len(self.outputs)]) :]
+            if self.noise_axes not in (None, axes):
+                raise UntraceableError("has another number of noises on each side of a branch")
+            self.noise_axes = axes
         value = value.like(elements.reshape(outer, count, -1))
         marks, scalars = value.marks, value.scalars
         is_misplaced = (marks != ANY_ROW) & (marks != own_marks(count, 2))
@@ -366,7 +372,7 @@ class _Replay:
     def model(self) -> TracedModel:
         outputs: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for (name, number), ways in self.ways.items():
-            function = name if name in ("event", "reset", "apply") else "field"
+            function = name if name in ("diffusion", "event", "reset", "apply") else "field"
             outputs[function][number] += self._joined(ways)
         recording, events, resets = self.recording, outputs["event"], outputs["reset"]
         functions, impulses = [outputs["field"][0]], list(outputs["apply"].values())
@@ -378,6 +384,7 @@ class _Replay:
             for owner, scalars in events.items()
             for _ in scalars
         ]
+        diffusion = outputs["diffusion"][0]
         return TracedModel(
             self.graph,
             functions + impulses,
@@ -392,4 +399,7 @@ class _Replay:
             has_requirements=self.has_requirements or self.types.is_narrowed,
             is_narrowed=self.types.is_narrowed,
             resolution=self.types.resolution,
+            diffusion=diffusion,
+            noises=self.noise_axes[0] if self.noise_axes else len(diffusion),
+            has_diagonal_noise=self.noise_axes == (),
         )

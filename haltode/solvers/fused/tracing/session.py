@@ -10,6 +10,7 @@ from torch import Tensor
 
 from haltode import _torch
 from haltode.core.functions import StateLayout, UserFunction, as_event_values, innermost
+from haltode.core.noise import flatten_diffusion
 from haltode.core.problem import Problem
 from haltode.core.system import ImpulseTable
 from haltode.errors import TracingError, VaryingLayerError
@@ -163,6 +164,8 @@ class _Session:
         self.call(system.field)
         if system.integrand is not None:
             self.call(system.integrand)
+        if system.diffusion is not None:
+            self.call(system.diffusion)
         if (events := system.events) is not None and events.threshold is None:
             for number, pair in enumerate(zip(events.functions, events.resets, strict=True)):
                 for function in filter(None, pair):
@@ -244,7 +247,7 @@ class _Session:
         try:
             self._call_once(function, number, table)
         finally:
-            at_each_stage = function is system.field or function is system.integrand
+            at_each_stage = function in (system.field, system.integrand, system.diffusion)
             steps = effects.measure(before, function.name, at_each_stage)
         return steps
 
@@ -279,6 +282,8 @@ class _Session:
         rows, dtype = ROWS, self.problem.y0.dtype
         if function.name == "event":
             as_event_values(out, rows, dtype)
+        elif function.name == "diffusion":
+            flatten_diffusion(function.layout, out, rows, dtype)
         elif not is_integrand:
             function.layout.flatten(function.name, out, rows, dtype)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from haltode import _torch
+from haltode.core.noise import check_noise_suits
 from haltode.core.problem import Problem
 from haltode.errors import EngineError, TracingError
 from haltode.solvers.fused.program.graph import TooLargeError
@@ -105,6 +106,7 @@ def _trace(problem: Problem, history: RecordingHistory, effects: SideEffects) ->
             history.branches.stop_forking(history.branches.forks.intersection(recorded.sites))
             history.forget_if_large()
         raise
+    check_noise_suits(problem.settings.method, model.has_diagonal_noise)
     shared, row_data = tensors_of(recorded, rows)
     if model.is_narrowed:
         _check_range([*shared, *row_data])
