@@ -83,6 +83,14 @@ def test_only_the_plain_test_command_leaves_out_the_slow_tests(tmp_path, command
     assert (status, "--all" in arguments_of("pytest", calls)) == (0, is_whole)
 
 
+@pytest.mark.parametrize("name", ["specialists", "bari"])
+def test_only_their_own_benchmark_installs_the_specialised_solvers(tmp_path, name):
+    status, calls = run_among_stubs(tmp_path, "bench", name, "hires")
+    assert status == 0
+    assert calls.endswith(f"benchmarks/{name}.py hires\n")
+    assert ("[specialists]" in calls) == (name == "specialists")
+
+
 @pytest.mark.parametrize("verdict", [0, 1])
 def test_lint_has_clang_formats_verdict_on_all_the_cpp(tmp_path, verdict):
     status, calls = run_among_stubs(tmp_path, "lint", clang_format=f"exit {verdict}")
