@@ -13,3 +13,6 @@ GAMMA = float(min(np.linalg.eigvals(A), key=lambda value: abs(value.imag)).real)
 # The error is judged from the defect u′ − f(u) at these fractions of the step. The first is the
 # book's estimate. It is blind to the dense output of a stiff component, which the second shows.
 CHECKS = np.array([0, 0.4])
+# Only the defect inside the step shows the error of an algebraic entry, and at one point it passes
+# through zero: steps then pass that are a thousand tolerances off. So a DAE has a third check.
+DAE_CHECKS = np.array([*CHECKS, 0.85])

@@ -37,7 +37,7 @@ from haltode.solvers.batched.integrate import (
     integrate,
     with_tape,
 )
-from haltode.solvers.batched.radau import RadauIIA
+from haltode.solvers.batched.radau import DAEStepper, RadauIIA
 from haltode.solvers.batched.rows.guard import RowGuard
 from haltode.solvers.batched.runge_kutta import ExplicitRungeKutta
 from haltode.solvers.batched.stepper import Stepper
@@ -46,7 +46,7 @@ from haltode.solvers.engine import EngineResult
 
 def _make_stepper(settings: Settings, t: Times, y: States, x_size: int | None) -> Stepper:
     if settings.implicit:
-        return Stepper(RadauIIA(settings, t, y))
+        return (DAEStepper if settings.algebraic else Stepper)(RadauIIA(settings, t, y))
     return Stepper(ExplicitRungeKutta(settings, t, y, x_size))
 
 
@@ -186,7 +186,8 @@ class BatchedEngine:
         searching = None if problem.only_params else finder
         observed = replace(segment, system=replace(system, observed=searching is not None))
         with _without_tangents():
-            result = replace(integrate(observed, recorder, pause), segment=segment)
+            result = integrate(observed, recorder, pause)
+        result = replace(result, segment=replace(result.segment, system=system))
         result.status.masked_fill_(result.t.abs() == HORIZON, Status.MAX_STEPS)
         counts = torch.stack([result.steps, result.rejected, result.evaluations])
         self.counts.index_add_(1, rows, counts)
@@ -282,7 +283,10 @@ class BatchedEngine:
         )
 
     def _saved_states(self, save_at: SaveAt) -> Tensor:
-        return detach_failed(save_at.gather(self.y0, self.problem.span.t0, self.y), self.status)
+        y0 = self.y0.clone()
+        z = list(self.settings.algebraic)
+        y0[:, z] = self.segments[0].result.segment.y0[:, z]  # In `self.y0` they are guesses.
+        return detach_failed(save_at.gather(y0, self.problem.span.t0, self.y), self.status)
 
 
 def _keep_in_step(problem: Problem) -> bool:

@@ -26,6 +26,7 @@ from haltode.solvers.batched.events import (
     locate_threshold,
     off_surface,
 )
+from haltode.solvers.batched.radau import make_consistent
 from haltode.solvers.batched.stepper import (
     Attempt,
     Stepper,
@@ -152,10 +153,18 @@ def with_tape(result: SegmentResult) -> SegmentResult:
 def _start(
     segment: Segment, repeat: SegmentResult | None
 ) -> tuple[SegmentResult, Rows, Stepper | None]:
-    """Set up the rows that have a step to take, and mark those that begin as NaN or infinite."""
+    """Set up the rows that have a step to take, and mark those that cannot begin.
+
+    The result's segment starts from consistent states.
+    """
     system, settings, t, y = segment.system, segment.settings, segment.t0, segment.y0
     before = segment.controller_state
     status, steps, rejected, evaluations = t.new_zeros(4, len(y), dtype=torch.int64).unbind()
+    if settings.algebraic and repeat is None and len(y):
+        y, found, calls = make_consistent(system, settings, t, y, settings.atol)
+        segment = replace(segment, y0=y)
+        status.masked_fill_(~found, Status.INCONSISTENT)
+        evaluations += calls
     h = torch.full_like(t, settings.dt or 0.0)
     state = ControllerState(
         h, torch.zeros_like(t) if before is None else before.spent.clone(), None
@@ -178,7 +187,7 @@ def _start(
             evaluations[i] += 1
     result = replace(result, controller_state=state, f0=f)
     status.masked_fill_(broken, Status.NONFINITE)
-    rows = (~broken & (t != segment.t1)).nonzero()[:, 0]
+    rows = ((status == Status.REACHED_END) & (t != segment.t1)).nonzero()[:, 0]
     if len(rows) == 0:
         return result, rows, None
 
@@ -336,6 +345,17 @@ class _Loop:
             brackets = Brackets.join(self.crossings)
             roots = locate_roots(result.segment.system, self.settings, brackets, state.sides)
             self._stop_at(roots, brackets.rows, brackets.steps)
+            if self.settings.algebraic and state.sides.past is not None:
+                self._allow_for_restart(roots, brackets.rows, state.sides)
+
+    def _allow_for_restart(self, roots: Roots, rows: Rows, sides: EventSides) -> None:
+        """After a reset, the next segment takes the dense output's error out of algebraic entries.
+
+        That must not count as leaving the event's surface, or the same root would be found again.
+        """
+        system, settings = self.result.segment.system.take(rows), self.settings
+        y = make_consistent(system, settings, roots.t, roots.y, settings.atol).y
+        sides.rounding[rows] += 2 * (system.event_values(roots.t, y) - sides.at_stop[rows]).abs()
 
     def _stop_at(self, roots: Roots, rows: Rows, steps: DenseSteps) -> None:
         result = self.result

@@ -96,6 +96,8 @@ class StepController:
     def initial_step(self, rhs: Rhs, t: Times, y: States, f: States, limit: Times) -> Times:
         """Each row's first step, by the algorithm of the same section of the book."""
         scale = self.settings.atol + self.settings.rtol * y.abs()
+        # An algebraic entry of f is a residual, which says nothing of how fast that entry moves.
+        scale[:, list(self.settings.algebraic)] = math.inf
         size, speed = rms(y / scale).to(t.dtype), rms(f / scale).to(t.dtype)
         trial = torch.where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed)
         trial = torch.minimum(trial, (limit - t).abs())

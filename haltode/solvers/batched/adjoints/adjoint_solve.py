@@ -1,6 +1,9 @@
 """Solving the adjoint equation da/dt = −aᵀ ∂f/∂y backwards, over one segment.
 
 y is read from the tape, or if there is none, solved backwards beside a.
+
+For a DAE the equation is M da/dt = −aᵀ ∂f/∂y, and the algebraic entries of a are multipliers. They
+follow from the others, and are zero in the gradient of the segment's first state.
 """
 
 import math
@@ -21,8 +24,14 @@ from haltode.options import Settings
 from haltode.solvers.batched.adjoints.switches import allowed_error
 from haltode.solvers.batched.dense import DenseSteps, Tape
 from haltode.solvers.batched.integrate import SavedStates, SegmentResult
+from haltode.solvers.batched.radau import make_consistent
 from haltode.solvers.batched.runge_kutta import ExplicitRungeKutta
-from haltode.solvers.batched.stepper import Attempt, Stepper, failure_status, nan_unless_finite
+from haltode.solvers.batched.stepper import (
+    Attempt,
+    Stepper,
+    failure_status,
+    nan_unless_finite,
+)
 
 # Beyond this fraction of its size, a state that was solved backwards has left its path.
 _MOST_RECONSTRUCTION_ERROR = 0.1
@@ -139,6 +148,7 @@ def solve_adjoint(
         steps, accepted = loop.take_block(dense) if loop.in_blocks else loop.step(dense)
         if steps is not None:
             yield steps if accepted.all() else steps.take(accepted.nonzero()[:, 0])
+    a[:, list(settings.algebraic)] = 0
     if loop.off_path:
         warnings.warn(
             f"{name_rows(sorted(loop.off_path))} did not retrace their path when solved "
@@ -165,6 +175,13 @@ def try_one_step(
     stepper.start(end, a, field(end, a), torch.full_like(end, math.inf))
     attempt = stepper.step(field, start, atol)
     return AdjointSteps(stepper.dense(attempt), rows, source, None), attempt.accepted
+
+
+def restart(field: VectorField, settings: Settings, t: Times, y: States) -> tuple[States, States]:
+    """An adjoint or a tangent to step from, with consistent algebraic entries, and its slope."""
+    if settings.algebraic:
+        y = make_consistent(field, settings, t, y, math.inf).y
+    return y, field(t, y)
 
 
 def _along_tape(settings: Settings, tape: Tape) -> Settings:
@@ -218,9 +235,10 @@ class _AdjointLoop:
             settings, h = _along_tape(settings, result.tape), torch.full_like(t, math.inf)
         stepper = result.segment.make_stepper(settings, t, y, None)
         stepper.controller.follow = result.tape is not None
-        f = self._field(self.tstops.source[self.cursor])(t, y)
+        last = self.tstops.source[self.cursor]
+        y, f = restart(self._field(last), settings, t, y)
         if result.tape is not None and self._find_singular_ends(result.tape, f):
-            f = self._field(self.tstops.source[self.cursor])(t, y)
+            y, f = restart(self._field(last), settings, t, y)
         stepper.start(t, y, f, h)
         return stepper
 
@@ -248,7 +266,10 @@ class _AdjointLoop:
         settings, y, size = self.settings, self.stepper.y, self.a.shape[1]
         if not settings.adaptive:
             return 0.0
-        scale = torch.maximum(y[:, -size:].abs().amax(1, keepdim=True), self.least_scale)
+        sizes, z = y[:, -size:].abs(), list(settings.algebraic)
+        if z:
+            sizes[:, z] = 0  # A multiplier's size depends on the units of its equation.
+        scale = torch.maximum(sizes.amax(1, keepdim=True), self.least_scale)
         if settings.implicit:
             # A stiff adjoint would otherwise be followed down through every decade to underflow.
             self.least_scale = scale
@@ -307,7 +328,7 @@ class _AdjointLoop:
             known = self.saved.y[index[jumping]]
             self._check_reconstruction(self.rows[jumping], y[jumping, :size], known)
             y[jumping, :size] = known
-        stepper.y, stepper.f = y, field(stepper.t, y)
+        stepper.y, stepper.f = restart(field, stepper.settings, stepper.t, y)
 
     def _check_reconstruction(self, rows: Rows, y: States, known: States) -> None:
         """Compare states that were solved backwards with those that the forward pass had."""
@@ -370,6 +391,10 @@ class _AdjointField(NamedTuple):
 
     @property
     def affine(self) -> bool:
+        return True
+
+    @property
+    def has_multipliers(self) -> bool:
         return True
 
     def __call__(self, t: Times, a: States) -> States:

@@ -196,7 +196,8 @@ def velocity_along(
         moved = (t != segment.t0[rows]).nonzero()[:, 0]
         if len(moved):
             steps = tape.around(rows[moved], t[moved])
-            steady = path_velocity(system.take(moved), steps, *(x[moved] for x in point))
+            inside = (x[moved] for x in point)
+            steady = path_velocity(system.take(moved), segment.settings.algebraic, steps, *inside)
             velocity = velocity.index_put((moved,), steady)
     return velocity
 

@@ -17,7 +17,7 @@ from haltode import _torch
 from haltode.core.solution import Status
 from haltode.core.system import Rows, Stage, States, System, Times
 from haltode.sensitivity.failures import report_failures, zero_rows
-from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE
+from haltode.solvers.batched.adjoints.adjoint_solve import INSIDE, restart
 from haltode.solvers.batched.adjoints.continuous import velocity_along
 from haltode.solvers.batched.dense import DenseSteps, Tape, TapeRecorder
 from haltode.solvers.batched.integrate import SavedStates, SegmentResult
@@ -31,7 +31,8 @@ from haltode.solvers.batched.stepper import (
 )
 
 # A step this much shorter than the stored one is accepted. A tangent that is zero until something
-# switches on has no scale there, and would shrink its step without end.
+# switches on has no scale there, and would shrink its step without end. So would an algebraic
+# entry, which jumps at a kink of the field.
 _NEGLIGIBLE_STEP = 1e-6
 
 
@@ -162,7 +163,8 @@ class _TangentLoop:
             (RadauIIA if settings.implicit else ExplicitRungeKutta)(settings, t, s)
         )
         self.stepper.controller.follow = True
-        self.stepper.start(t, s[rows], self._field()(t, s[rows]), torch.full_like(t, math.inf))
+        start, slope = restart(self._field(), settings, t, s[rows])
+        self.stepper.start(t, start, slope, torch.full_like(t, math.inf))
 
     def _field(self) -> "_TangentField":
         steps = self.tape.steps.take(self.tape.order[self.cursor])
