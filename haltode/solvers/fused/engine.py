@@ -111,8 +111,6 @@ def _kernel_for(problem: Problem) -> native.NativeLibrary:
 
 def _check_settings(problem: Problem) -> None:
     adjoint = problem.settings.adjoint
-    if problem.settings.noisy:
-        raise EngineError("it solves no SDEs")
     if adjoint.name == "backsolve":
         raise EngineError("it has the gauss, quadrature and backprop adjoints, not backsolve")
     if adjoint.name == "backprop" and _torch.in_forward_mode():

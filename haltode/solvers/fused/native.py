@@ -247,9 +247,11 @@ class _NativePasses(KernelPasses):
         self.problem.library.free_pass(self._handle)
 
     def _program(self, kind: str) -> _Program:
-        """Only a backward pass has a program for many saved times."""
+        """Only a backward pass has a program for many saved times, and one for none."""
         problem = self.problem
         recipe = with_saved_times(problem.recipe, self._t_eval if kind == "backward" else None)
+        if kind == "backward" and self._ends_only:
+            recipe = recipe._replace(ends_only=True)
         return problem.model.build_once(_Program, problem.library, recipe, kind)
 
     def _spec(self, kind: str, results: Any, counts: Tensor) -> Any:

@@ -20,7 +20,7 @@ from haltode.solvers.fused.tracing.trace import Trace
 
 _RESOLUTIONS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 _COUNTS, _STATUS, _EVALUATIONS = map(interface.constant, ("counts", "status", "evaluations"))
-_SAVES_TO_SPREAD = interface.constant("saves_to_spread")
+_SAVES_TO_SPREAD, _POWERS = map(interface.constant, ("saves_to_spread", "powers"))
 Tensors = Sequence[Tensor | None]
 
 
@@ -76,6 +76,7 @@ class KernelProblem(ABC):
             detach_time=problem.detach_time,
             impulse_count=len(impulses) // 2,
             grid_count=0 if problem.grid is None else len(problem.grid),
+            seed=problem.seed,
             threshold=events.threshold.value if events and events.threshold else 0,
             rtol=settings.rtol,
             adjoint_rtol=settings.adjoint_rtol,
@@ -127,6 +128,8 @@ def recipe_for(problem: Problem) -> Recipe:
         atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
         threshold_column=events.threshold.column if events and events.threshold else -1,
         algebraic=settings.algebraic,
+        noisy=settings.noisy,
+        milstein=settings.method == "milstein",
     )
     return with_saved_times(recipe, problem.t_eval)
 
@@ -135,6 +138,7 @@ def with_saved_times(recipe: Recipe, t_eval: TimeTable | None) -> Recipe:
     """A program has the routines that spread an adjoint's jumps only if a row may need them."""
     has_many = t_eval is not None and t_eval.shape[1] >= _SAVES_TO_SPREAD
     spreads = has_many and not recipe.implicit and not recipe.discrete
+    spreads = spreads and recipe.dense_terms <= _POWERS
     return recipe if spreads == recipe.spreads else recipe._replace(spreads=spreads)
 
 
@@ -200,6 +204,10 @@ class KernelPasses(ABC):
             wants_velocities |= time_gradients or bool(problem.model.events)
         self._velocities = (
             torch.empty_like(saved) if saved is not None and wants_velocities else None
+        )
+        has_stops = problem.model.events or problem.recipe.threshold_column >= 0
+        self._ends_only = problem.recipe.discrete and not (
+            has_stops or time_gradients or saved is not None
         )
         return interface.Request(record, time_gradients, address(self._velocities))
 

@@ -99,7 +99,7 @@ class ContinuousAdjoint : public Integral {
       }
     }
     if (!lanes) return 0;
-    take_moments(frame[kMoments], size(), -1, lanes, [&](int lane) {
+    take_moments<kPowers>(frame[kMoments], size(), -1, lanes, [&](int lane) {
       const Row& row = rows_[lane];
       return saved_range(row.index, row.direction, spreads_[lane].first_save, row.saves_left,
                          clocks_.at(lane, 0.5), clocks_.end[lane]);

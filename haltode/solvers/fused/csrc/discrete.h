@@ -81,11 +81,16 @@ class DiscreteAdjoint : public BackwardTile {
       row.saves_left = first_save_from(row, from);
       if (solve().request.saved_velocities) hold_saved_times(lane, end[lane]);
     }
-    take_moments(frame[kMoments], size(), 0, lanes, [&](int lane) {
+    auto range_of = [&](int lane) {
       const Row& row = rows_[lane];
       return saved_range(row.index, row.direction, row.saves_left, end[lane], step_start_[lane],
                          step_end_[lane]);
-    });
+    };
+    if (program().dense_terms > kPowers) {
+      take_moments<kMostPowers>(frame[kMoments], size(), 0, lanes, range_of);
+    } else {
+      take_moments<kPowers>(frame[kMoments], size(), 0, lanes, range_of);
+    }
   }
 
   HALTODE_NOINLINE void hold_saved_times(int lane, int64_t end) {
@@ -118,14 +123,8 @@ class DiscreteAdjoint : public BackwardTile {
     if (theta > 0) with_output_ |= only(lane);
   }
 
-  HALTODE_NOINLINE void step() {
-    const Lanes going = going_;
-    Lanes first = 0;
-    for (int lane : each(going)) first |= Lanes{!steps_[lane]->previous} << lane;
-    clocks_.t = step_start_;
-    clocks_.end = step_end_;
-    show_steps();
-    load_steps(going);
+  // Tells the program what the loss takes from within these lanes' steps, and where they start.
+  HALTODE_INLINE void show_outputs(Lanes going, Lanes first) {
     frame[kMoments].fill(program().dense_terms * size(), 0);
     if (going & with_saves_) add_saved_states(going & with_saves_);
     for (int lane : each(going & in_last_step_)) {
@@ -139,12 +138,23 @@ class DiscreteAdjoint : public BackwardTile {
       }
     }
     frame.set_flags(kMask, std::exchange(with_output_, 0));
+  }
+
+  HALTODE_NOINLINE void step() {
+    const Lanes going = going_;
+    Lanes first = 0;
+    for (int lane : each(going)) first |= Lanes{!steps_[lane]->previous} << lane;
+    clocks_.t = step_start_;
+    clocks_.end = step_end_;
+    show_steps();
+    load_steps(going);
+    if (!program().ends_only) show_outputs(going, first);
     frame.run(kAttempt, going);
     const Lanes failed = going & not_finite();
     for (int lane : each(failed)) fail(rows_[lane].index, kNonfinite);
     going_ &= ~failed;
     gradient.add(frame, kField, going_);
-    for (int lane : each(going_ & in_last_step_)) {
+    for (int lane : each(program().ends_only ? 0 : going_ & in_last_step_)) {
       const double of_length = ends_at_limit(lane) ? frame[kStepGradient](0, lane) : 0;
       of_start_[lane] -= of_length;
       if (ends_at_limit(lane)) add_to_limit(rows_[lane], of_limit_[lane] + of_length);

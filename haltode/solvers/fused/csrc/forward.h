@@ -3,6 +3,7 @@
 #pragma once
 
 #include "events.h"
+#include "philox.h"
 
 class ForwardTile : public Events {
  public:
@@ -56,6 +57,7 @@ class ForwardTile : public Events {
       clocks_.t[lane] = t0;
       clocks_.h[lane] = settings().dt;
       attempts_[lane] = steps_[lane] = 0;
+      indices_[lane] = index;
       y.set_each(lane, size(),
                  [&](int i) { return i < given ? solve().y0[index * given + i] : 0; });
       frame.bind(lane, index++);
@@ -255,9 +257,25 @@ class ForwardTile : public Events {
     return exhausted;
   }
 
+  // A row's noise depends on the seed, on its index and on how many steps it has taken.
+  HALTODE_NOINLINE void draw_noise() {
+    const Entries bits = frame[kRandomBits];
+    const uint64_t seed = settings().seed;
+    for_entries((program().noises + 3) / 4, [&](int block) {
+      for_clocks([&](int i) {
+        const Words row = words_of(indices_.from(i)) ^ words_of(Times{});
+        Words x[4] = {uint64_t(block) + Words{}, words_of(steps_.from(i)), row, row >> 32};
+        philox(x, seed);
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; ++k) write_times(bits.lanes(4 * block + k) + i, leading_bits(x[k]));
+      });
+    });
+  }
+
   HALTODE_NOINLINE void step() {
     const Lanes going = going_;
     const Lanes landing = settings().grid_count > 0 ? plan_steps_on_grid() : plan_steps();
+    if (program().noises > 0) draw_noise();
     const Lanes accepted = attempt(going, [&](Lanes iterating) {
       for (int lane : each(iterating)) rows_[lane].evaluations += 3;
     });
@@ -288,9 +306,13 @@ class ForwardTile : public Events {
       crossed &= accepted;
     }
     const bool saves = solve().saved.count > 0, record = solve().request.record;
-    const bool whole_state = crossed || has_events() || saves || program().corrects_velocity;
-    if (whole_state || (record && !program().discrete)) frame.run(kWriteDense, accepted);
-    if (whole_state) frame.run(kWriteDenseOfQuadratures, accepted);
+    const bool is_read = has_events() || saves || (program().corrects_velocity && detailed());
+    const Lanes with_dense = is_read || (record && !program().discrete) ? accepted : crossed;
+    if (with_dense) frame.run(kWriteDense, with_dense);
+    if (is_read || crossed) frame.run(kWriteDenseOfQuadratures, with_dense);
+    for (int lane : each(program().dense_evaluations ? with_dense : 0)) {
+      rows_[lane].evaluations += program().dense_evaluations;
+    }
     if (record) {
       step_size().write(arena, frame[kRecorded], program().recorded, accepted,
                         [&](int lane, Step* step) {
@@ -371,11 +393,16 @@ class ForwardTile : public Events {
       row.next_save = first_from(solve().saved, row.index, end_of_saves(lane, crossed), first[lane],
                                  solve().saved.count);
     }
-    interpolate_saved(frame[kDense], program().dense_terms, size(), lanes, [&](int lane) {
+    auto range_of = [&](int lane) {
       const Row& row = rows_[lane];
       return saved_range(row.index, row.direction, first[lane], row.next_save, clocks_.t[lane],
                          clocks_.end[lane]);
-    });
+    };
+    if (const int terms = program().dense_terms; terms > kPowers) {
+      interpolate_saved<kMostPowers>(frame[kDense], terms, size(), lanes, range_of);
+    } else {
+      interpolate_saved<kPowers>(frame[kDense], terms, size(), lanes, range_of);
+    }
   }
 
   // The place of the jump that is a lane's limit, or -1 if that is t1.
@@ -582,6 +609,6 @@ class ForwardTile : public Events {
   Lanes going_ = 0, at_impulse_ = 0, starting_ = 0, new_rows_ = 0, just_changed_ = 0;
   bool more_rows_ = true;
   Row rows_[kMostLanes] = {};
-  LaneTimes attempts_, steps_;
+  LaneTimes attempts_, steps_, indices_;
   const Step* last_steps_[kMostLanes] = {};  // of the segments
 };

@@ -93,6 +93,7 @@ class Integral : public BackwardTile {
 
   // Takes the steps that these lanes have just accepted.
   HALTODE_NOINLINE void integrate_steps(Lanes lanes) {
+    if (program().dense_evaluations) count_evaluations(lanes, program().dense_evaluations);
     if (program().steps_in_a_panel > 1) {
       keep_steps(lanes);
       for (int lane : each(lanes)) extend_panel(lane);

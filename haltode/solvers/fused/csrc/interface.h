@@ -63,6 +63,8 @@ enum Slot {
   kResult,  // A gradient is that in the state and then that in t.
   kVelocity,
 
+  kRandomBits,  // for an SDE's step: whole numbers below 2^24, in fours
+
   kSides,          // (Side, events)
   kSamples,        // (kCells + 1, events)
   kEventsAtEnd,    // of the step
@@ -83,7 +85,7 @@ enum Slot {
   kPanelError,
   kCheck,  // the estimate of that error, before its safety factor and for a width of 1
 
-  // (kPowers + 1, state): the sums of dL/dys over a step's saved times, times each power of their
+  // (powers + 1, state): the sums of dL/dys over a step's saved times, times each power of their
   // place in the step; and then the largest size that the plain sum has on the way.
   kMoments,
   kSpreading,        // 1 where a continuous adjoint's step crosses saved times
@@ -109,8 +111,10 @@ enum Side {
   kSideFields,
 };
 
-constexpr int kCells = 8;   // in which a step is searched for events
-constexpr int kPowers = 5;  // No dense output has more terms.
+constexpr int kCells = 8;  // in which a step is searched for events
+// The terms of most dense outputs, up to which jumps can be spread; and the most of any.
+constexpr int kPowers = 5;
+constexpr int kMostPowers = 8;
 // A row's adjoint spreads its jumps if it has so many saved times for each forward step. With
 // fewer, landing on each costs less.
 constexpr int kSavesToSpread = 4;
@@ -263,14 +267,17 @@ struct Program {
   int32_t end_of_read;
   int32_t threshold_column;  // the entry of the state that stops a row at the threshold, or -1
 
-  int32_t evaluations;  // in an attempt
+  int32_t evaluations;        // in an attempt
+  int32_t dense_evaluations;  // that its dense output takes beside those
+  int32_t noises;
   int32_t adaptive;
   int32_t implicit;
   int32_t has_constraints;  // whether some entries of the state are algebraic
   int32_t dense_terms;
-  int32_t recorded;  // numbers in a step of the tape
-  int32_t discrete;  // whether the adjoint is
-  int32_t spreads;   // whether a continuous adjoint's steps may cross saved times
+  int32_t recorded;   // numbers in a step of the tape
+  int32_t discrete;   // whether the adjoint is
+  int32_t ends_only;  // whether that leaves out the dense output and the gradients in times
+  int32_t spreads;    // whether a continuous adjoint's steps may cross saved times
   int32_t corrects_velocity;
   int32_t atol_count;
 
@@ -301,6 +308,7 @@ struct Settings {
   int64_t detach_time;
   int64_t impulse_count;  // So many of the first columns of the jumps each have an impulse.
   int64_t grid_count;     // of the times at which fixed steps end, or 0 if they end after `dt`
+  int64_t seed;
   double threshold;
   double rtol;
   double adjoint_rtol;

@@ -31,13 +31,13 @@ HALTODE_INLINE void for_squares(Entries entries, int size, Lanes lanes, Body bod
 }
 
 // Writes the states of `range_of(lane)`, from polynomials that are laid out as kDense is.
-template <class RangeOf>
+template <int kTerms, class RangeOf>
 HALTODE_INLINE void interpolate_saved(Entries dense, int terms, int size, Lanes lanes,
                                       RangeOf range_of) {
   for_squares(dense, size, lanes, [&](int v, int first, int count) {
-    Vec squares[kPowers][kWidth];
+    Vec squares[kTerms][kWidth];
     HALTODE_UNROLL
-    for (int power = 0; power < kPowers; ++power) {
+    for (int power = 0; power < kTerms; ++power) {
 #pragma GCC unroll 16
       for (int i = 0; i < kWidth; ++i) {
         squares[power][i] =
@@ -49,9 +49,9 @@ HALTODE_INLINE void interpolate_saved(Entries dense, int terms, int size, Lanes 
       const SavedRange range = range_of(v * kWidth + lane);
       for (int64_t i = 0; i < range.count; ++i) {
         const Real theta = range.place(i);
-        Vec y = squares[kPowers - 1][lane];
+        Vec y = squares[kTerms - 1][lane];
 #pragma GCC unroll 8
-        for (int power = kPowers - 2; power >= 0; --power) y = y * theta + squares[power][lane];
+        for (int power = kTerms - 2; power >= 0; --power) y = y * theta + squares[power][lane];
         store_first(range.states + range.columns[i] * size + first, y, count);
       }
     }
@@ -60,13 +60,13 @@ HALTODE_INLINE void interpolate_saved(Entries dense, int terms, int size, Lanes 
 
 // Sets kMoments from the gradients of `range_of(lane)`, whose places are at least `least`. The
 // other lanes of a vector that has one of the `lanes` get zeros.
-template <class RangeOf>
+template <int kTerms, class RangeOf>
 HALTODE_INLINE void take_moments(Entries moments, int size, Real least, Lanes lanes,
                                  RangeOf range_of) {
   for_squares(moments, size, lanes, [&](int v, int first, int count) {
-    Vec squares[kPowers + 1][kWidth];
+    Vec squares[kTerms + 1][kWidth];
     for (int lane = 0; lane < kWidth; ++lane) {
-      Vec sums[kPowers] = {}, largest{};
+      Vec sums[kTerms] = {}, largest{};
       const SavedRange range =
           lanes & only(v * kWidth + lane) ? range_of(v * kWidth + lane) : SavedRange{};
       for (int64_t i = range.count - 1; i >= 0; --i) {
@@ -76,18 +76,18 @@ HALTODE_INLINE void take_moments(Entries moments, int size, Real least, Lanes la
         prefetch(reinterpret_cast<uintptr_t>(gradient));
         Vec term = load_first(gradient, count);
 #pragma GCC unroll 8
-        for (int power = 0; power < kPowers; ++power) {
+        for (int power = 0; power < kTerms; ++power) {
           sums[power] += term;
           term *= x;
         }
         largest = at_least(largest, magnitude(sums[0]));
       }
 #pragma GCC unroll 8
-      for (int power = 0; power < kPowers; ++power) squares[power][lane] = sums[power];
-      squares[kPowers][lane] = largest;
+      for (int power = 0; power < kTerms; ++power) squares[power][lane] = sums[power];
+      squares[kTerms][lane] = largest;
     }
     HALTODE_UNROLL
-    for (int power = 0; power <= kPowers; ++power) {
+    for (int power = 0; power <= kTerms; ++power) {
       transpose(squares[power]);
 #pragma GCC unroll 16
       for (int i = 0; i < kWidth; ++i) {

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from haltode.solvers.fused.program.derivatives import Pullback, push_forward
 from haltode.solvers.fused.program.graph import ZERO, LookupTable, Scalars
 from haltode.solvers.fused.program.model import TensorShape, TracedModel
+from haltode.solvers.fused.program.operations import Scalar
 from haltode.solvers.fused.program.schedule import Schedule, Section
+
+NOISY_FIELD, MILSTEIN_FIELD = -1, -2  # An SDE's step evaluates one of these.
 
 
 class ParameterCotangents(NamedTuple):
@@ -29,7 +32,29 @@ def sizes_of(tensors: Sequence[TensorShape]) -> list[int]:
 
 def results_of(model: TracedModel, function: int) -> list[int]:
     """The diffusion is numbered after the model's `functions`."""
+    if function in (NOISY_FIELD, MILSTEIN_FIELD):
+        return model.build_once(_with_noise, function == MILSTEIN_FIELD)
     return [*model.functions, model.diffusion][function]
+
+
+def _with_noise(model: TracedModel, milstein: bool) -> list[int]:
+    """f + G ΔW / h. The inputs of "noise" are the normal numbers Z, and then s = √|h| / h."""
+    graph, count = model.graph, model.noises
+    *normals, scale = (Scalar(graph, graph.add_node("noise", (), j)) for j in range(count + 1))
+    rates, diffusion = [z * scale for z in normals], [Scalar(graph, g) for g in model.diffusion]
+    terms = [[f] for f in model.functions[0]]
+    for place, g in enumerate(diffusion):
+        entry, noise = (place, place) if model.has_diagonal_noise else divmod(place, count)
+        if g.scalar != ZERO:
+            terms[entry].append((g * rates[noise]).scalar)
+    if milstein:  # ½ g ∂g/∂y (ΔW² − |h|) / h
+        half = scale.sign() * 0.5
+        pairs = zip(diffusion, normals, strict=True)
+        seeds = [(g.scalar, (g * ((z * z - 1) * half)).scalar) for g, z in pairs]
+        found = Pullback(graph, seeds, lambda scalar: graph.node(scalar).operation == "y")
+        for y, gradient in found.gradients.items():
+            terms[graph.nodes[y].detail].append(gradient)
+    return list(map(graph.total, terms))
 
 
 def value(model: TracedModel, function: int) -> Schedule:
@@ -39,8 +64,12 @@ def value(model: TracedModel, function: int) -> Schedule:
 def pullback(
     model: TracedModel, function: int, in_time: bool
 ) -> tuple[Schedule, ParameterCotangents]:
-    """Its results are the gradient in x; or if `in_time`, in the whole state and then in t."""
+    """Its results are the gradient in x; or if `in_time`, in the whole state, then in t, and then
+    in the scale of any noise."""
     graph = model.graph
+    of_time = [graph.add_node("t", (), 0)] if in_time else []
+    if in_time and function in (NOISY_FIELD, MILSTEIN_FIELD):
+        of_time.append(graph.add_node("noise", (), model.noises))
     # The last of these stands for all the shared numbers that follow the tensors.
     wanted_shared = np.pad(_needs_gradient(model.shared), 1)
     wanted_in_row = _needs_gradient(model.row_data)
@@ -56,14 +85,14 @@ def pullback(
             return -scalar < len(wanted_shared) and wanted_shared[-scalar]
         operation, _, detail = graph.nodes[scalar]
         in_row = operation == "row" and wanted_in_row[detail]
-        return operation == "y" or (operation == "t" and in_time) or in_row
+        return operation == "y" or scalar in of_time or in_row
 
     results = results_of(model, function)
     seeds = [(s, graph.add_node("cotangent", (), i)) for i, s in enumerate(results)]
     found = Pullback(graph, seeds, wanted, wanted_weights, wanted_table)
     gradients = found.gradients
     inputs = [graph.add_node("y", (), i) for i in range(model.size if in_time else model.x_size)]
-    inputs += [graph.add_node("t", (), 0)] if in_time else []
+    inputs += of_time
     shared = sorted((s for s in gradients if s < 0), reverse=True)
     in_row = [s for s in gradients if graph.node(s).operation == "row"]
     terms = [gradients[s] for s in shared + in_row]

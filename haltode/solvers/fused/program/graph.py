@@ -35,8 +35,9 @@ class TooLargeError(UntraceableError):
 class Node(NamedTuple):
     """An operation of `operations.py`, or one of these.
 
-    "y", "cotangent" and "row" read the entry `detail` of the state, the cotangent or the row's
-    data, and "t" the time. "dot" sums the products of its first half of operands with its second.
+    "y", "cotangent", "row" and "noise" read the entry `detail` of the state, the cotangent, the
+    row's data or a step's noise, and "t" the time.
+    "dot" sums the products of its first half of operands with its second.
     "linear" applies the matrix `detail`, and "output" is the entry `detail` of its result.
     "lookup" and "knot" read the table `detail[0]`, as `csrc/instructions.h` describes.
     """

@@ -22,7 +22,7 @@ from haltode.solvers.fused.program.instructions import (
 
 # The spaces of a schedule. No three are evenly apart, so only a run of two can cross between them.
 WORK, RESULT = 1, 2
-INPUTS = {"y": 4, "t": 8, "cotangent": 16}
+INPUTS = {"y": 4, "t": 8, "cotangent": 16, "noise": 32}
 
 
 class Section(IntEnum):

@@ -1,7 +1,7 @@
 """The program of the discrete adjoint, `backprop`: the pullback of one explicit step.
 
-A step has the stages kᵢ = f(t + cᵢh, Yᵢ) at Yᵢ = y + h Σⱼ aᵢⱼ kⱼ, of which the last is at y₁. Its
-outputs are y₁, and the dense output's coefficients y and h (D k)ⱼ. So, with bars for gradients,
+A step has the stages kᵢ = f(t + cᵢh, Yᵢ) at Yᵢ = y + h Σⱼ aᵢⱼ kⱼ. Its outputs are y₁, and the dense
+output's coefficients y and h (D k)ⱼ. So, with bars for gradients,
 
     k̄ᵢ = h (bᵢ ȳ₁ + Σⱼ Dⱼᵢ c̄ⱼ + Σₘ aₘᵢ Ȳₘ),    Ȳᵢ = k̄ᵢ ∂f/∂y,    ȳ = ȳ₁ + c̄₀ + Σᵢ Ȳᵢ.
 """
@@ -10,7 +10,8 @@ from haltode.solvers.fused.program.builder import Array, combine
 from haltode.solvers.fused.program.encoding import EncodedProgram
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.schedule import Section
-from haltode.solvers.fused.steps.frame import FIELD, Frame, Recipe, value
+from haltode.solvers.fused.steps.frame import Frame, Recipe, value
+from haltode.solvers.fused.steps.stochastic import scale_noise
 from haltode.solvers.fused.steps.terms import Terms, write_stops
 
 
@@ -25,64 +26,103 @@ def discrete_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
 
 class _Step:
     def __init__(self, frame: Frame) -> None:
-        assert frame.recipe.tableau is not None
-        self.frame, self.tableau = frame, frame.recipe.tableau
-        self.terms = Terms(frame, FIELD, in_time=frame.reads_time, points=self.tableau.stages)
-        self.y = frame.slot("recorded", frame.x_size, is_record=True)
+        tableau, self.ends_only = frame.recipe.tableau, frame.recipe.ends_only
+        assert tableau is not None
+        self.frame, self.tableau, self.noisy = frame, tableau, frame.recipe.noisy
+        self.closing = tableau.stages - 1
+        count = self.closing if self.ends_only or self.noisy else tableau.dense_stages
+        self.in_time = (frame.reads_time or self.noisy) and not self.ends_only
+        self.terms = Terms(frame, frame.field, self.in_time, points=count)
         self.x = slice(frame.x_size)
-        self.k = [frame.new(frame.size) for _ in range(self.tableau.stages)]
-        frame.header.recorded, frame.header.evaluations = frame.x_size, self.tableau.stages
+        self.y = frame.start_of_step()[self.x]
+        self.k = [frame.new(frame.size) for _ in range(count)]
+        self.points: list[Array] = []
+        frame.header.evaluations, frame.header.ends_only = count, self.ends_only
+
+    def _point(self, i: int) -> Array:
+        frame = self.frame
+        if i == 0:
+            return self.y + frame.surface_offset[self.x] if self._is_offset(i) else self.y
+        point = combine(self.tableau.matrix[i], [k[self.x] for k in self.k], frame.step, self.y)
+        # Only the dense output reads the later stages. If the loss does not depend on that, the
+        # field is given the step's start, since it may have no derivative at the end.
+        return frame.mask.choose(point, self.y) if i >= self.closing else point
+
+    def _is_offset(self, i: int) -> bool:
+        """The first step after a reset starts off the surface."""
+        return i == 0 and bool(self.frame.model.events) and not self.noisy
 
     def _place(self, i: int) -> None:
-        frame, point = self.frame, self.frame.point[self.x]
-        point.assign(
-            combine(self.tableau.matrix[i], [k[self.x] for k in self.k], frame.step, self.y)
-        )
+        frame = self.frame
+        frame.point[self.x].assign(self.points[i] if i < len(self.points) else self._point(i))
         frame.set_time(self.tableau.nodes[i])
-        if i == 0 and frame.model.events:  # The first step after a reset starts off the surface.
-            point.assign(point + frame.surface_offset[self.x])
-            if frame.reads_time:
-                frame.confine_time(frame.first_time + frame.surface_offset[-1])
-        if i == self.tableau.stages - 1:
-            # Only the dense output reads this stage. If the loss does not depend on that, the field
-            # is given the step's start, since it may have no derivative at the end.
-            point.assign(frame.mask.choose(point, self.y))
-            if frame.reads_time:
-                frame.confine_time(frame.mask.choose(frame.last_time, frame.first_time))
+        if frame.reads_time and self._is_offset(i):
+            frame.confine_time(frame.first_time + frame.surface_offset[-1])
+        if frame.reads_time and i >= self.closing:
+            frame.confine_time(frame.mask.choose(frame.point_time, frame.first_time))
 
     def take_again(self) -> None:
-        field = value(self.frame, FIELD)
-        for i, stage in enumerate(self.k):
+        frame = self.frame
+        if self.noisy:
+            scale_noise(frame)
+        # The last stage's value serves only the gradient in the step's length.
+        stages = self.k[:-1] if self.ends_only else self.k
+        field = value(frame, frame.field) if stages else None
+        for i, stage in enumerate(stages):
+            assert field is not None
             self._place(i)
+            self.points.append(self.y if i == 0 and not self._is_offset(i) else self._kept_point())
             field.run(Section.PRIMAL, out=stage)
 
+    def _kept_point(self) -> Array:
+        kept = self.frame.new(self.frame.x_size)
+        kept.assign(self.frame.point[self.x])
+        return kept
+
+    def _outputs(self) -> tuple[list[list[float]], list[Array]]:
+        """Sums of the stages that the loss reads: the weights of each, and its gradient."""
+        frame = self.frame
+        weights = [self.tableau.matrix[self.closing].tolist()]
+        if self.ends_only:
+            return weights, [frame.state]
+        gradients = frame.moments[: frame.terms * frame.size].split(frame.terms)[1:]
+        *others, last = frame.recipe.dense_factors
+        for factor in others:
+            gradients = [combine(column, gradients) for column in factor.T]
+        return weights + last.tolist(), [frame.state, *gradients]
+
     def pull_back(self) -> None:
-        frame, tableau, x = self.frame, self.tableau, self.x
-        of_dense = frame.moments[: frame.terms * frame.size].split(frame.terms)
-        of_states: dict[int, Array] = {}
+        frame, tableau, x, q = self.frame, self.tableau, self.x, slice(self.x.stop, self.frame.size)
+        rows, of_outputs = self._outputs()
+        of_points: dict[int, Array] = {}
         of_length = frame.constant(0.0)
-        for i in reversed(range(tableau.stages)):
-            weights = [tableau.matrix[-1, i], *tableau.dense[:, i]]
-            of_slope = combine(weights, [frame.state, *of_dense[1:]])
-            if of_states:
-                later = [tableau.matrix[m, i] for m in of_states]
-                of_slope[x].assign(combine(later, [*of_states.values()], base=of_slope[x]))
-            of_length = of_slope.reduce("dot", self.k[i], of_length)
-            frame.cotangent[: frame.size].assign(of_slope * frame.step)
+        of_slope = frame.cotangent[: frame.size] if self.ends_only else frame.new(frame.size)
+        scale = frame.step if self.ends_only else 1.0
+        for i in reversed(range(len(self.k))):
+            weights = [row[i] for row in rows] + [tableau.matrix[m, i] for m in of_points]
+            of_x = [gradient[x] for gradient in of_outputs] + list(of_points.values())
+            of_slope[x].assign(combine(weights, of_x, scale))
+            of_slope[q].assign(combine(weights, [gradient[q] for gradient in of_outputs], scale))
+            if not self.ends_only:
+                of_length = of_slope.reduce("dot", self.k[i], of_length)
+                frame.cotangent[: frame.size].assign(of_slope * frame.step)
             self._place(i)
             result = frame.new(self.terms.pullback.schedule.results)
             self.terms.pullback.run(*list(Section)[1:], out=result)
-            self.terms.set_aside(tableau.stages - 1 - i)
-            of_states[i] = result[x]
-            if frame.reads_time:
-                frame.shift_gradient.assign(frame.shift_gradient + result[-1])
-                of_length = result[-1].multiply_add(tableau.nodes[i], of_length)
-        frame.step_gradient.assign(of_length)
-        frame.state.assign(frame.state + of_dense[0])
+            self.terms.set_aside(len(self.k) - 1 - i)
+            of_points[i] = result[x]
+            if self.in_time:
+                frame.shift_gradient.assign(frame.shift_gradient + result[frame.size])
+                of_length = result[frame.size].multiply_add(tableau.nodes[i], of_length)
+            if self.in_time and self.noisy:  # The noise's scale s has ds/dh = −s / 2h.
+                of_length = result[-1].multiply_add(frame.noise[-1] / frame.step * -0.5, of_length)
+        if not self.ends_only:
+            frame.step_gradient.assign(of_length)
+            frame.state.assign(frame.state + frame.moments[: frame.size])
+            frame.slot("shift_gradient", 1)
         frame.state[x].assign(
-            combine([1] * tableau.stages, [*of_states.values()], base=frame.state[x])
+            combine([1] * len(of_points), [*of_points.values()], base=frame.state[x])
         )
         nan = frame.state.nan_unless_finite()
         singles = self.terms.singles
         frame.error.assign(singles.nan_unless_finite(nan) if len(singles) else nan)
-        frame.slot("shift_gradient", 1)

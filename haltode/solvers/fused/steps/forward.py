@@ -18,7 +18,7 @@ class _Field:
 
     def __init__(self, frame: Frame) -> None:
         self.frame, self.size, self.stage_state = frame, frame.size, frame.point[: frame.x_size]
-        self.function = value(frame, FIELD)
+        self.function = value(frame, frame.field)
 
     def begin_attempt(self) -> Tolerance:
         return Tolerance(self.frame.rtol, self.frame.atol)
@@ -51,19 +51,22 @@ def forward_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
     with frame.routine("evaluate"):
         if frame.reads_time:
             frame.confine_time(frame.point_time)
-        field.function.run(Section.PRIMAL, out=frame.velocity)
+        drift = value(frame, FIELD) if recipe.noisy else field.function
+        drift.run(Section.PRIMAL, out=frame.velocity)
 
     dense, x_size = frame.slot("dense", frame.terms * frame.size), frame.x_size
     with frame.routine("write_dense"):
+        stepper.take_dense_stages()
         stepper.write_dense(dense, slice(x_size))
     with frame.routine("write_dense_of_quadratures"):
         stepper.write_dense(dense, slice(x_size, None))
     with frame.routine("interpolate"):
         frame.point[: frame.size].assign(dense.polynomial(frame.theta, frame.terms))
     # The discrete adjoint takes each step again from its start.
-    recorded = frame.state[:x_size] if recipe.discrete else dense[: frame.terms * x_size]
-    frame.alias("recorded", recorded)
-    frame.header.recorded = len(recorded)
+    if not recipe.noisy:
+        recorded = frame.state[:x_size] if recipe.discrete else dense[: frame.terms * x_size]
+        frame.alias("recorded", recorded)
+        frame.header.recorded = len(recorded)
     _write_velocity(frame, stepper)
 
     if model.events:
@@ -95,10 +98,12 @@ def _write_velocity(frame: Frame, stepper: Stepper) -> None:
     """The field's value is the best estimate of the path's velocity, with two exceptions.
 
     In stiff components it magnifies the state's error, so there the dense output's slope is taken.
-    So it is for the discrete adjoint up to order 2, which is then that of the numbers returned.
+    So it is for the discrete adjoint up to order 2, which is then that of the numbers returned,
+    and for an SDE, whose path has no other.
     """
-    is_stiff = isinstance(stepper, RadauStepper)
-    frame.header.corrects_velocity = is_stiff or (frame.recipe.discrete and stepper.order <= 2)
+    recipe = frame.recipe
+    is_low_order = recipe.discrete and stepper.order <= 2
+    frame.header.corrects_velocity = recipe.implicit or is_low_order or recipe.noisy
     if not frame.header.corrects_velocity:
         return
     with frame.routine("correct_velocity"):

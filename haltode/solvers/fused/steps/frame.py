@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from haltode.core.tableaus import Tableau
 from haltode.solvers.fused import interface
@@ -32,6 +33,10 @@ class Recipe(NamedTuple):
     threshold_column: int  # or −1
     spreads: bool = False  # whether a continuous adjoint's steps may cross saved times
     algebraic: tuple[int, ...] = ()  # as in `Settings`
+    noisy: bool = False
+    milstein: bool = False
+    # Whether a discrete adjoint can do without the dense output and the gradients in times.
+    ends_only: bool = False
 
     @property
     def implicit(self) -> bool:
@@ -42,8 +47,15 @@ class Recipe(NamedTuple):
         return self.adjoint == "backprop"
 
     @property
+    def dense_factors(self) -> tuple[NDArray[np.float64], ...]:
+        """Of an explicit method. Within its step, an SDE's path is taken to be straight."""
+        tableau = self.tableau
+        assert tableau is not None
+        return (tableau.matrix[None, tableau.stages - 1],) if self.noisy else tableau.dense_factors
+
+    @property
     def dense_terms(self) -> int:
-        return 4 if self.tableau is None else 1 + len(self.tableau.dense)
+        return 4 if self.tableau is None else 1 + len(self.dense_factors[0])
 
 
 class Frame(Builder):
@@ -57,18 +69,19 @@ class Frame(Builder):
         self.encoder = Encoder()
         self.shared_bindings: list[tuple[int, int]] = []
         self.row_bindings: list[tuple[int, int]] = []
-        self.reads_time = model.build_once(functions.value, FIELD).reads_time
+        noisy = functions.MILSTEIN_FIELD if recipe.milstein else functions.NOISY_FIELD
+        self.field = noisy if recipe.noisy else FIELD  # the function that a step evaluates
+        self.reads_time = model.build_once(functions.value, self.field).reads_time
         self._slots: dict[str, Array] = {}
         events, point = len(model.events), self.size + 1
+        results = max(point + recipe.noisy, events, len(model.diffusion))
         self._lengths = dict.fromkeys(
             ("state", "slope", "next_state", "next_slope", "velocity"), self.size
         )
         self._lengths |= dict.fromkeys(("point", "event_gradient", "surface_offset"), point)
-        self._lengths |= dict.fromkeys(
-            ("cotangent", "result"), max(point, events, len(model.diffusion))
-        )
+        self._lengths |= dict.fromkeys(("cotangent", "result"), results)
         self._lengths |= {"atol": recipe.atol_count, "spread_integrals": 2}
-        self._lengths["moments"] = (interface.constant("powers") + 1) * self.size
+        self._lengths["moments"] = (max(interface.constant("powers"), self.terms) + 1) * self.size
         self._lengths["sides"] = interface.constant("side_fields") * events
         self._lengths["samples"] = (interface.constant("cells") + 1) * events
         self._lengths["events_at_end"] = events
@@ -84,6 +97,15 @@ class Frame(Builder):
             lifetime = Lifetime.LASTING if name in _LASTING else Lifetime.VISIBLE
             self._slots[name] = self.new(room, lifetime)[:length]
         return self._slots[name]
+
+    def start_of_step(self) -> Array:
+        """What a discrete adjoint has of a step: x and any normal numbers. Their scale follows."""
+        self.header.recorded = self.x_size + self.model.noises
+        return self.slot("recorded", self.header.recorded + self.recipe.noisy, is_record=True)
+
+    @property
+    def noise(self) -> Array:
+        return self.start_of_step()[self.x_size :] if self.recipe.noisy else self.new(0)
 
     def alias(self, name: str, array: Array) -> None:
         self._slots[name] = array
@@ -183,7 +205,7 @@ class Frame(Builder):
 
 
 class Function:
-    """A schedule in a frame. It reads `point`, `point_time` and `cotangent`.
+    """A schedule in a frame. It reads `point`, `point_time`, `cotangent` and `noise`.
 
     A small one is written out wherever it runs, and a large one is called.
     """
@@ -191,7 +213,7 @@ class Function:
     def __init__(self, frame: Frame, schedule: Schedule) -> None:
         self.frame, self.schedule = frame, schedule
         arrays = {WORK: frame.new(schedule.size, Lifetime.INTERNAL), RESULT: frame.result}
-        inputs = frame.point, frame.point_time, frame.cotangent
+        inputs = frame.point, frame.point_time, frame.cotangent, frame.noise
         arrays |= dict(zip(INPUTS.values(), inputs, strict=True))
         self._starts = {space: array.run.first for space, array in arrays.items()}
         self.terms = [moved(entry, self._starts) for entry in schedule.terms]

@@ -47,6 +47,7 @@ class Integral:
         header.steps_in_a_panel = quadrature.STEPS_IN_A_KRONROD_PANEL if long_panels else 1
         if not long_panels:
             with frame.routine("integrate_step"):
+                self.stepper.take_dense_stages()
                 for node, u in enumerate(self.nodes):
                     self.adjoint.place(u)
                     self.adjoint.stage_state.assign(self.stepper.at(u))
@@ -80,6 +81,8 @@ class Integral:
         kept = frame.slot("adjoint_dense", frame.header.kept, is_record=True)
         of_quadratures = kept[count:]
         with frame.routine("write_dense"):
+            if frame.header.steps_in_a_panel > 1:  # Otherwise its step has been integrated.
+                self.stepper.take_dense_stages()
             self.stepper.write_dense(kept[:count])
             of_quadratures[::terms].assign(frame.state[x_size:])
             if frame.recipe.spreads:

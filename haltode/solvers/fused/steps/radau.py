@@ -13,6 +13,7 @@ from haltode.solvers.fused.program.builder import Array, combine
 from haltode.solvers.fused.steps.frame import Frame
 from haltode.solvers.fused.steps.jacobian import Jacobian
 from haltode.solvers.fused.steps.stepper import Equation, ExplicitStepper, Stepper, Tolerance
+from haltode.solvers.fused.steps.stochastic import StochasticStepper
 
 # There are stages at the start, at the three nodes, at the inner check and at the end.
 _C = np.array([0, *radau.NODES, radau.CHECKS[1], 1])
@@ -40,22 +41,24 @@ class StiffEquation(Equation, Protocol):
     def jacobian(self) -> Jacobian: ...
 
     def place_for_jacobian(self, c: float) -> None:
-        """Give the field t and x at this fraction of the step, or as near to it as they are known."""
+        """Give the field t and x at this fraction of the step, or as near as x is known."""
 
 
 def stepper_for(frame: Frame, equation: StiffEquation) -> Stepper:
     if frame.recipe.tableau is None:
         return RadauStepper(frame, equation)
+    if frame.recipe.noisy:
+        return StochasticStepper(frame, equation, frame.recipe.tableau)
     return ExplicitStepper(frame, equation, frame.recipe.tableau)
 
 
 class RadauStepper(Stepper):
-    order, adaptive, dense = 4, True, _DENSE
+    order, adaptive = 4, True
 
     equation: StiffEquation
 
     def __init__(self, frame: Frame, equation: StiffEquation) -> None:
-        super().__init__(frame, equation, len(_C))
+        super().__init__(frame, equation, len(_C), (_DENSE,))
         frame.header.adaptive = frame.header.implicit = True
         self._jacobian = jacobian = equation.jacobian()
         # The factors of M − γhJ and of M − λhJ.

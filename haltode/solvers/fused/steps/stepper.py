@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from copy import copy
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
@@ -39,19 +40,32 @@ class Tolerance(NamedTuple):
 
 
 class Stepper(ABC):
-    """Its last stage is the derivative at the step's end, and so the first of the next."""
+    """Its closing stage is the derivative at the step's end, and so the first of the next.
+
+    Args:
+        stages: How many a step has, of which that is the last.
+        dense_factors: As in `Tableau`. They may read further stages.
+    """
 
     order: int
     adaptive: bool
-    dense: NDArray[np.float64]  # as `Tableau.dense`
 
-    def __init__(self, frame: Frame, equation: Equation, stages: int) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        equation: Equation,
+        stages: int,
+        dense_factors: Sequence[NDArray[np.float64]],
+    ) -> None:
         self.frame, self.equation, size = frame, equation, equation.size
         self.y, self.y1 = frame.state[:size], frame.next_state[:size]
+        self.closing, self.dense_factors = stages - 1, dense_factors
+        self.dense = reduce(np.matmul, dense_factors)
         self.inner_stages = frame.new((stages - 2) * size)
         inner = self.inner_stages.split(stages - 2) if stages > 2 else []
-        self.k = [frame.slope[:size], *inner, frame.next_slope[:size]]
-        frame.header.evaluations = stages - 1
+        further = [frame.new(size) for _ in range(stages, self.dense.shape[1])]
+        self.k = [frame.slope[:size], *inner, frame.next_slope[:size], *further]
+        frame.header.evaluations, frame.header.dense_evaluations = self.closing, len(further)
 
     @abstractmethod
     def write_attempt(self) -> None:
@@ -65,13 +79,17 @@ class Stepper(ABC):
         frame = self.frame
         with frame.routine("advance"):
             self.y.assign(frame.mask.choose(self.y1, self.y))
-            self.k[0].assign(frame.mask.choose(self.k[-1], self.k[0]))
+            self.k[0].assign(frame.mask.choose(self.k[self.closing], self.k[0]))
 
     def increment(self, weights: Iterable[float], part: slice, from_y: bool) -> Array:
         """h Σ weight · stage for some of the entries, perhaps added to y."""
         signed = (self.equation.sign * weight for weight in weights)
         stages = [k[part] for k in self.k]
         return combine(signed, stages, self.frame.step, self.y[part] if from_y else 0.0)
+
+    def take_dense_stages(self) -> None:
+        """Any that only the dense output needs, which wait until it is wanted."""
+        assert len(self.k) == self.closing + 1
 
     def at(self, theta: float) -> Array:
         """The dense output at a fraction of the step that is known beforehand."""
@@ -82,14 +100,20 @@ class Stepper(ABC):
         """The polynomials of some of the entries, to their own places in `out`."""
         terms = self.frame.terms
         out[::terms][part].assign(self.y[part])
-        for power, weights in enumerate(self.dense, 1):
-            out[power::terms][part].assign(self.increment(weights, part, from_y=False))
+        first, *others = self.dense_factors
+        sums = [k[part] for k in self.k]
+        for factor in reversed(others):
+            sums = [combine(weights, sums) for weights in factor]
+        for power, weights in enumerate(self.equation.sign * first, 1):
+            out[power::terms][part].assign(combine(weights, sums, self.frame.step))
 
     def stage(
         self, number: int, c: NDArray[np.float64], weights: Iterable[float], same_time: bool
     ) -> None:
         x, state = slice(self.frame.x_size), self.equation.stage_state
-        if number == len(self.k) - 1:
+        if number == 0:
+            state.assign(self.y[x])
+        elif number == self.closing:
             self.y1.assign(self.increment(weights, slice(None), from_y=True))
             state.assign(self.y1[x])
         else:
@@ -125,8 +149,8 @@ class ExplicitStepper(Stepper):
     unit: Array  # of the last adaptive attempt: the step, over each entry's allowed error
 
     def __init__(self, frame: Frame, equation: Equation, tableau: Tableau) -> None:
-        super().__init__(frame, equation, tableau.stages)
-        self.tableau, self.order, self.dense = tableau, tableau.order, tableau.dense
+        super().__init__(frame, equation, tableau.stages, frame.recipe.dense_factors)
+        self.tableau, self.order = tableau, tableau.order
         self.adaptive = frame.header.adaptive = tableau.adaptive
 
     def with_equation(self, equation: Equation) -> "ExplicitStepper":
@@ -139,15 +163,19 @@ class ExplicitStepper(Stepper):
         with self.frame.routine("attempt"):
             self.control(self.attempt())
 
+    def take_dense_stages(self) -> None:
+        for i in range(self.closing + 1, len(self.k)):
+            self.stage(i, self.tableau.nodes, self.tableau.matrix[i], same_time=False)
+
     def attempt(self) -> Array:
         """Returns the mean square of the error, which for a fixed step is 0 or NaN."""
         frame, c = self.frame, self.tableau.nodes
         tolerance = self.equation.begin_attempt()
-        for i in range(1, len(c)):
+        for i in range(1, self.closing + 1):
             self.stage(i, c, self.tableau.matrix[i], same_time=i > 1 and c[i] == c[i - 1])
         nan = self.y1.nan_unless_finite()
         if not self.adaptive:
-            return self.k[-1].nan_unless_finite(nan)
+            return self.k[self.closing].nan_unless_finite(nan)
         self.unit = self.in_tolerances(frame.step.abs(), self.allowed_error(tolerance))
         return self.squared_error(self.k, self.unit).multiply_add(1 / frame.size, nan)
 
@@ -157,5 +185,9 @@ class ExplicitStepper(Stepper):
         null = self.frame.constant(0.0)
         for rule in self.tableau.null_rules:
             null = combine(rule, k).reduce("sum_of_squares", unit, null)
-        change = (k[-1] - k[0]).reduce("sum_of_squares", unit)
+        if self.tableau.low_order_error is not None:
+            high = embedded + null
+            low = combine(self.tableau.low_order_error, k).reduce("sum_of_squares", unit)
+            return high * self.frame.constant(1.0).at_most(high / low.multiply_add(0.01, high))
+        change = (k[self.closing] - k[0]).reduce("sum_of_squares", unit)
         return embedded.maximum(null * self.frame.constant(1.0).at_most(null / change))

@@ -46,6 +46,7 @@ def tangent_program(model: TracedModel, recipe: Recipe) -> EncodedProgram:
         tangent.restart()
     dense = frame.new(frame.terms * frame.size)
     with frame.routine("write_dense"):
+        stepper.take_dense_stages()
         stepper.write_dense(dense)
     with frame.routine("interpolate"):
         frame.point[: frame.size].assign(dense.polynomial(frame.theta, frame.terms))

@@ -45,6 +45,7 @@ using Mask = decltype(Vec{} < Vec{});
 typedef double Times __attribute__((vector_size(kVectorBytes)));
 typedef Real RealsForTimes __attribute__((vector_size(kTimeWidth * sizeof(Real))));
 using TimeMask = decltype(Times{} < Times{});
+typedef uint64_t Words __attribute__((vector_size(kVectorBytes)));
 
 HALTODE_INLINE Bits bits_of(Vec v) { return (Bits)v; }
 HALTODE_INLINE Vec from_bits(Bits bits) { return (Vec)bits; }
@@ -120,8 +121,18 @@ HALTODE_INLINE Real first_lane(Vec v) { return v[0]; }
 HALTODE_INLINE Times load_times(const Real* from) {
   return each_lane([&from](double) { return *from++; }, Times{});
 }
-HALTODE_INLINE void store_times(Real* to, Times times) {
+HALTODE_INLINE void write_times(Real* to, Times times) {
   *reinterpret_cast<RealsForTimes*>(to) = __builtin_convertvector(times, RealsForTimes);
+}
+
+// Of the low 32 bits of each lane. GCC would multiply all 64.
+HALTODE_INLINE Words wide_product(Words words, uint64_t factor) {
+#ifdef __AVX__
+  asm("vpmuludq %1, %2, %0" : "=v"(words) : "v"(words), "v"(factor + Words{}));
+  return words;
+#else
+  return (words & 0xFFFFFFFF) * factor;
+#endif
 }
 
 constexpr int how_many(uint64_t lanes) { return __builtin_popcountll(lanes); }
