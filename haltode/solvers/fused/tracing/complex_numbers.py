@@ -67,6 +67,8 @@ def _divide(a: Any, b: Any) -> Parts:
 
 
 def _power(z: Any, exponent: Any) -> Any:
+    if isinstance(exponent, float) and exponent == 0.5:
+        return _square_root(z)
     if not isinstance(exponent, int | float) or exponent % 1 or not 0 < abs(exponent) <= 20:
         return NotImplemented
     if exponent < 0:
@@ -82,6 +84,22 @@ def _modulus(z: Tensor) -> Tensor:
 
 def _polar(modulus: Tensor, angle: Tensor) -> Parts:
     return Parts(modulus * angle.cos(), modulus * angle.sin())
+
+
+def _square_root(z: Tensor) -> Parts:
+    return _polar(z.abs().sqrt(), z.angle() / 2)
+
+
+def _sign(z: Tensor) -> Parts:
+    """As in torch, it is zero at zero, and has no slope there."""
+    modulus = z.abs()
+    return _divide(z, modulus.masked_fill(modulus == 0, torch.inf))
+
+
+def _tanh(z: Tensor) -> Parts:
+    """sinh z and cosh z are both divided by cosh(Re z), which would overflow."""
+    ratio, cos, sin = z.real.tanh(), z.imag.cos(), z.imag.sin()
+    return _divide(Parts(ratio * cos, sin), torch.complex(cos, ratio * sin))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -103,6 +121,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": _modulus,
     "angle": lambda z: z.imag.atan2(z.real),
     "exp": lambda z: _polar(z.real.exp(), z.imag),
+    "log": lambda z: Parts(z.abs().log(), z.angle()),
+    "sqrt": _square_root,
+    "sgn": _sign,
+    "sin": lambda z: Parts(z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()),
+    "cos": lambda z: Parts(z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()),
+    "sinh": lambda z: Parts(z.real.sinh() * z.imag.cos(), z.real.cosh() * z.imag.sin()),
+    "cosh": lambda z: Parts(z.real.cosh() * z.imag.cos(), z.real.sinh() * z.imag.sin()),
+    "tanh": _tanh,
+    "addcmul": lambda c, a, b, value=1: _add(c, _product(a, b), value),
+    "lerp": lambda a, b, weight: _add(a, _add(b, a, -1), weight),
     "linalg_vector_norm": lambda z, *args, **kwargs: torch.linalg.vector_norm(
         _modulus(z), *args, **kwargs
     ),
@@ -112,7 +140,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 # These treat the two parts alike, and neither affects the other.
 _OF_EACH_PART = {"neg", "sum", "mean", "cumsum", "trace", "where", "masked_fill", "constant_pad_nd"}
 _OF_EACH_PART |= {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed"}
-_OF_EACH_PART |= {"index", "index_select", "gather", "index_put"}
+_OF_EACH_PART |= {"index", "index_select", "gather", "index_put", "index_add"}
 
 
 def in_parts(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -250,6 +250,11 @@ CASES = {
         *parts(z @ torch.complex(W[:3], W[4:]).conj(), F.pad(z, (1, 0), value=2), z.conj()),
         *(z.abs(), (0 * z).abs(), z.angle(), z.norm(dim=1), torch.view_as_real(z)),
     ),
+    "functions of complex numbers": lambda x: (
+        *parts((z := wave(x)).sin(), z.cos(), z.sinh(), z.cosh(), z.log(), z.sqrt(), z**0.5),
+        *parts(z.tanh(), (z + 1e3).tanh(), z.sgn(), (0 * z).sgn(), z.lerp(z.flip(1), 0.3)),
+        *parts(z.addcmul(z, z.conj(), value=2j), z.index_add(1, torch.tensor([0, 0, 1]), z)),
+    ),
     "distributions": lambda x: (
         distributions.Normal(V, x.exp()).log_prob(x),
         distributions.MultivariateNormal(x[:, :3], covariance(x)).log_prob(V[:3]),
