@@ -10,6 +10,7 @@ from torch import Tensor
 
 from haltode._torch import run_eagerly
 from haltode.core.interpolant import Interpolant, listening
+from haltode.core.noise import flatten_diffusion
 from haltode.core.problem import Problem
 from haltode.core.system import Rows, States, Times
 
@@ -84,7 +85,9 @@ def _call_functions(problem: Problem, rows: Rows, t: Times, y: States, out: Eval
         parts = []
         for function in filter(None, (system.field, system.integrand, system.diffusion)):
             value = function.function(t, layout.unflatten(y), *args)
-            if function is not system.integrand:
+            if function is system.diffusion:
+                value = flatten_diffusion(layout, value, len(y), y.dtype).flatten(1)
+            elif function is not system.integrand:
                 value = layout.flatten(function.name, value, len(y), y.dtype)
             parts.append(value.detach())
         out.velocity = torch.cat(parts, 1)
