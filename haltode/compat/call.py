@@ -24,7 +24,9 @@ _SHARED_METHODS: dict[str | None, MethodName] = {
     "midpoint": "midpoint",
     "euler": "euler",
 }
-_OUR_METHODS: dict[str | None, MethodName] = {"tsit5": "tsit5", "heun": "heun", "radau5": "radau5"}
+_OUR_METHODS: dict[str | None, MethodName] = {
+    name: name for name in ("tsit5", "dop853", "heun", "radau5")
+}
 METHODS = _SHARED_METHODS | _OUR_METHODS
 _ADAPTIVE_OPTIONS = {"first_step", "max_step", "max_num_steps", "jump_t"}
 _CALLBACKS = {
