@@ -97,7 +97,11 @@ def as_numbers(name: str, out: object, dtype: torch.dtype) -> Tensor:
     if out.dtype == torch.bool:
         raise TypeError(f"`{name}` returned booleans. Return numbers: `y - 1` in place of `y > 1`.")
     if out.is_complex():
-        raise TypeError(f"`{name}` returned complex numbers. Use `torch.view_as_real`.")
+        way_out = "" if name == "event" else ", or make that tensor of `y0` complex"
+        raise TypeError(
+            f"`{name}` returned complex numbers in the place of real ones. Take `.real` or "
+            f"`.abs()`{way_out}."
+        )
     return out.to(dtype)
 
 

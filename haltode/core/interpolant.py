@@ -41,17 +41,17 @@ class Interpolant:
     Args:
         times: Increasing; (N,) for a signal that the samples share, or (B, N) for one each. A row
             may end in repeats of its last time, as padding.
-        values: (N, ...) or (B, N, ...), to match.
+        values: (N, ...) or (B, N, ...), to match; real or complex.
         kind: "linear"; "cubic", which also has a continuous slope; or "hold", which keeps each
             value until the next.
     """
 
     def __init__(self, times: Tensor, values: Tensor, kind: Kind = "linear") -> None:
         check_choice("kind", kind, Kind)
-        if not isinstance(values, Tensor) or not values.is_floating_point():
+        if not isinstance(values, Tensor) or not values.dtype.to_real().is_floating_point:
             raise TypeError("`values` must be a tensor of floating-point numbers.")
         if not isinstance(times, Tensor) or not times.is_floating_point():
-            times = torch.as_tensor(times, dtype=values.dtype)
+            times = torch.as_tensor(times, dtype=values.dtype.to_real())
         times = times.to(values.device)
         if times.ndim not in (1, 2) or values.shape[: times.ndim] != times.shape:
             raise ValueError(
@@ -72,20 +72,35 @@ class Interpolant:
             )
         self.times, self.values, self.kind = times, values, kind
         self._rows: Tensor | None = None
+        self._is_complex = values.is_complex()
+        self._holds_pairs = False  # The values' last axis has the two parts of a complex number.
 
     def __call__(self, t: Tensor) -> Tensor:
-        return self._sample(self._announced(t, False), False)
+        return self._at(t, False)
 
     def derivative(self, t: Tensor) -> Tensor:
         """du/dt, as a controlled differential equation needs it. It is zero outside the times.
 
         At one of the times it is that of the piece that starts there, or ends there if it is last.
         """
-        return self._sample(self._announced(t, True), True)
+        return self._at(t, True)
 
-    def _announced(self, t: Tensor, derivative: bool) -> Tensor:
+    def _at(self, t: Tensor, derivative: bool) -> Tensor:
+        if self._is_complex:
+            return self._in_real_numbers()._at(t, derivative)
         listener = None if torch.compiler.is_compiling() else _listener.get()
-        return t if listener is None else listener(self, t, derivative)
+        out = self._sample(t if listener is None else listener(self, t, derivative), derivative)
+        return torch.complex(*out.unbind(-1)) if self._holds_pairs else out
+
+    def _in_real_numbers(self) -> "Interpolant":
+        """The same signal, from a real table, which is all that the engines read."""
+        if not self._is_complex:
+            return self
+        other = self._on_rows(
+            self.times, torch.view_as_real(self.values.resolve_conj()), self._rows
+        )
+        other._is_complex, other._holds_pairs = False, True
+        return other
 
     def _sample(self, t: Tensor, derivative: bool) -> Tensor:
         if has_torch_function((t,)):  # This is how the tracer sees a call as one operation.

@@ -85,6 +85,7 @@ class Problem:
     jump_t: TimeTable | None = None  # The times of the impulses come first, in the tables' order.
     t_eval: TimeTable | None = None
     seed: int = 0
+    mass: Tensor | None = None  # a matrix or its diagonal, which the front end takes out
     quadrature_sizes: tuple[int, ...] = ()  # of the tensors that those are handed back in
     detach_time: bool = False  # Treat each event's time as a constant.
     ties: Ties = Ties.HARMLESS
@@ -111,7 +112,7 @@ class Problem:
         return self.system.take(rows), self.span.t0[rows], self.whole_y0()[rows]
 
     def map_tensors(self, function: Callable[[Tensor, bool], Tensor]) -> "Problem":
-        """With `function(tensor, whether it has rows)` for y0, the times, `args` and impulses."""
+        """With `function(tensor, whether it has rows)` for each of its tensors but `params`."""
 
         def of_rows(x: Any) -> Any:
             return function(x, True) if isinstance(x, Tensor) else x
@@ -127,4 +128,7 @@ class Problem:
             ),
         )
         jump_t, t_eval = of_rows(self.jump_t), of_rows(self.t_eval)
-        return replace(self, system=system, y0=y0, span=span, jump_t=jump_t, t_eval=t_eval)
+        mass = None if self.mass is None else function(self.mass, False)
+        return replace(
+            self, system=system, y0=y0, span=span, jump_t=jump_t, t_eval=t_eval, mass=mass
+        )

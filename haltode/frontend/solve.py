@@ -11,17 +11,21 @@ from torch import Tensor, nn
 
 from haltode import _torch
 from haltode._torch import never_compiled
-from haltode.choices import AdjointName, Calculus, EngineName, MethodName
+from haltode.choices import AdjointName, Calculus, Default, EngineName, MethodName
+from haltode.core.functions import StateLayout
 from haltode.core.precision import in_full_precision
 from haltode.core.problem import Problem
 from haltode.core.solution import Solution, raise_for_failures
 from haltode.errors import HaltodeError, VaryingLayerError
-from haltode.frontend.arguments import build_problem, read_args, read_atol, read_state
+from haltode.frontend.arguments import build_problem, read_args, read_atol
+from haltode.frontend.complex_states import in_real_numbers, read_real_or_complex_state
 from haltode.frontend.diagnosis import diagnose
 from haltode.frontend.engines import solve_on_best_engine
 from haltode.frontend.events import Event, Impulse
 from haltode.frontend.fixed_layers import with_fixed_layers
 from haltode.frontend.jumps import with_jumps_after_impulses, with_ties_checked
+from haltode.frontend.mass.engine import MassEngine
+from haltode.frontend.mass.reading import read_mass
 from haltode.frontend.signals import solve_on_knots
 from haltode.frontend.times import read_saved_times
 from haltode.frontend.transformed import TransformedEngine
@@ -50,6 +54,7 @@ def solve(
     t_eval: Tensor | Sequence[float] | None = None,
     args: Any = None,
     params: Iterable[Tensor] | None = None,
+    mass: Tensor | Sequence[Any] | None = None,
     diffusion: Callable[..., Any] | None = None,
     calculus: Calculus = "ito",
     seed: int | None = None,
@@ -65,19 +70,23 @@ def solve(
 
     Args:
         field: `field(t, y) -> dy/dt`, with `t` of shape (B,) and `y` like `y0`.
-        y0: The initial states, (B, ...), in float32 or float64; or a tuple or dict of such.
+        y0: The initial states, (B, ...), in float32, float64, complex64 or complex128; or a tuple
+            or dict of such, of one precision.
         t0, t1: Numbers or (B,) tensors, which may require grad. `t1 < t0` runs backwards. With an
             event, `t1` may be infinite.
         event: `event(t, y) -> (B,)` or `(B, K)`, whose first change of sign stops a sample; or an
             `Event`; or an `Impulse`; or a list of those.
-        method: "tsit5", "dopri5" or "bosh3" (adaptive); "rk4", "heun", "midpoint" or "euler"
-            (fixed step); "radau5" (adaptive, for small stiff systems). An SDE takes "euler" or
-            "milstein".
+        method: "tsit5", "dopri5", "bosh3" or "dop853" (adaptive, the last for tight tolerances);
+            "rk4", "heun", "midpoint" or "euler" (fixed step); "radau5" (adaptive, for stiff systems
+            and DAEs). An Itô SDE takes "euler" (its default) or "milstein", and a Stratonovich one
+            "heun" (its default), "midpoint" or "rk4".
         adjoint: "gauss", "quadrature", "backsolve" or "backprop"; or an `Adjoint`.
         engine: "batched" (a step size for each sample), "torchdiffeq" (one for the batch), "fused"
-            (the functions traced, and the whole solve in native code), or "auto", which takes
-            "fused" wherever it can run and "batched" otherwise.
+            (the functions traced, and the whole solve in native code), "torchsde" (that library's
+            steps and noise, for SDEs), or "auto", which takes "fused" wherever it can run and
+            "batched" otherwise.
         rtol, atol: The error allowed in one step. `atol` may have one entry for each component.
+            The real and the imaginary part of a complex one are each held to them.
         dt: The step of a fixed-step method, or the first step of an adaptive one.
         dt_max: The longest step allowed.
         jump_t: Times at which the field is discontinuous, (J,) or (B, J). Those of an
@@ -86,8 +95,14 @@ def solve(
         args: Per-sample data, given last to every function: (B, ...) tensors or `Interpolant`s,
             alone or in a tuple or dict.
         params: Tensors that plain functions close over. An `nn.Module`'s are found.
-        diffusion: `diffusion(t, y)`, shaped like `y`, makes this an Itô SDE with diagonal noise.
-            The defaults are then "euler" and "backprop".
+        mass: A constant M in M dy/dt = field(t, y), over the D entries of a flattened sample:
+            (D, D), or (D,) for a diagonal. The default method is then "radau5". If M is singular,
+            this is a DAE, whose index must be 1. At `t0` and after each reset or impulse, y is then
+            made consistent with M y held fixed. M may require grad; the gradient is that for
+            changes which keep its rank.
+        diffusion: `diffusion(t, y)` makes this an SDE, whose adjoint is "backprop". Shaped like
+            `y`, it gives each entry a real noise of its own; as (B, D, M), they share M noises.
+        calculus: How an SDE is read: "ito" or "stratonovich".
         seed: Fixes an SDE's noise. By default it is drawn from torch's global generator.
         max_steps: How many steps a sample may try, rejected ones included.
         max_events: How many resets a sample may have.
@@ -102,8 +117,15 @@ def solve(
     Raises:
         SolveError: Some samples failed, and `throw` is true.
     """
-    flat, layout = read_state(y0)
+    flat, layout = read_real_or_complex_state(y0)
     row_data, atol = read_args(args, flat.shape[0]), read_atol(atol, layout, flat)
+    if mass is not None:
+        if diffusion is not None:
+            raise ValueError(
+                "An SDE takes no `mass`. Multiply the field and the diffusion by its inverse."
+            )
+        mass = read_mass(mass, layout, flat)
+        method = "radau5" if isinstance(method, Default) else method
     settings = Settings.check(
         method,
         adjoint,
@@ -134,8 +156,9 @@ def solve(
             params=params,
             diffusion=diffusion,
             seed=seed,
+            mass=mass,
         )
-        return solve_problem(problem)
+        return _solution_of(in_real_numbers(problem), layout)
 
 
 def solver_mode(device: torch.device) -> AbstractContextManager[None]:
@@ -184,6 +207,9 @@ def _run_engine(problem: Problem, what: str) -> tuple[Engine, EngineResult]:
 
 
 def _solve_with_all_jumps(what: str, problem: Problem) -> tuple[Engine, EngineResult]:
+    if problem.mass is not None:
+        with_mass = MassEngine(problem, partial(_solve_with_all_jumps, what))
+        return with_mass, with_mass.solve()
     problem = with_jumps_after_impulses(problem)
     engine, result = solve_on_best_engine(problem, what)
     settings = problem.settings
@@ -212,29 +238,28 @@ def _counting_impulses(problem: Problem, result: EngineResult) -> EngineResult:
     return result._replace(event=of_stops, resets=replace(result.resets, event=of_resets))
 
 
-def solve_problem(problem: Problem) -> Solution:
+def _solution_of(problem: Problem, layout: StateLayout) -> Solution:
     """`run_engine`, with the states in the structure of the user's."""
     engine, result = run_engine(problem)
-    unflatten = problem.system.field.layout.unflatten
-    ys = None if result.ys is None else unflatten(result.ys)
+    ys = None if result.ys is None else layout.unflatten(result.ys)
     return Solution(
-        y=unflatten(result.y),
+        y=layout.unflatten(result.y),
         t=result.t,
         event=result.event,
         status=result.status,
         stats=result.stats,
         ys=ys,
         resets=result.resets,
-        _evaluate=partial(_evaluate, engine, problem),
+        _evaluate=partial(_evaluate, engine, problem, layout),
     )
 
 
 @never_compiled
-def _evaluate(engine: Engine, problem: Problem, t: Any) -> Any:
+def _evaluate(engine: Engine, problem: Problem, layout: StateLayout, t: Any) -> Any:
     if _torch.are_transforms_active() and not isinstance(engine, TransformedEngine):
         raise RuntimeError("To use `evaluate` under `torch.func`, make the solve under it too.")
     with solver_mode(problem.y0.device):
         times = read_saved_times("t", t, problem.span)
         states = in_full_precision(problem, engine.evaluate, times)
     one_time = not isinstance(t, list | tuple) and getattr(t, "ndim", 0) == 0
-    return problem.system.field.layout.unflatten(states[:, 0] if one_time else states)
+    return layout.unflatten(states[:, 0] if one_time else states)
