@@ -41,7 +41,6 @@ class Problem(NamedTuple):
     mass: Tensor | None = None
 
     def solve(self, rtol: float) -> Solution:
-        options = {} if self.mass is None else {"mass": self.mass}
         return haltode.solve(
             self.field,
             torch.tensor([self.y0], dtype=torch.float64),
@@ -51,7 +50,7 @@ class Problem(NamedTuple):
             atol=rtol * self.atol_share,
             jump_t=self.jump_t,
             max_steps=1_000_000,
-            **options,
+            mass=self.mass,
         )
 
 
