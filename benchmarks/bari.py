@@ -16,21 +16,22 @@ from timing import Verdict, describe_machine, take_turns
 
 import haltode
 
+RTOL = 1e-7
 ROUNDS, SECONDS = 3, 0.1
 MOST_SCIPY_SECONDS = 10
 MOST_DIGITS_LOST = 3  # Against `rtol`, which bounds the error of one step and not of their sum.
 
 
-def add_row(name: str, rtol: float, verdict: Verdict) -> None:
+def add_row(name: str, verdict: Verdict) -> None:
     problem = PROBLEMS[name]
-    runs = {"haltode": partial(problem.solve, rtol)}
+    runs = {"haltode": partial(problem.solve, RTOL)}
     try:
         sol = runs["haltode"]()
     except haltode.SolveError as error:
         verdict.faults.append(f"{name}: {error}")
         return
     digits = correct_digits(name, sol.y[0].tolist(), problem.atol_share)
-    if not digits >= -math.log10(rtol) - MOST_DIGITS_LOST:
+    if not digits >= -math.log10(RTOL) - MOST_DIGITS_LOST:
         verdict.faults.append(f"{name}: only {digits:.1f} digits are correct")
     if sol.stats.engine != "fused":
         verdict.below_target.append(f"{name} left the fused engine: {sol.stats.reason}")
@@ -39,14 +40,14 @@ def add_row(name: str, rtol: float, verdict: Verdict) -> None:
     their_ms = ""
     if problem.mass is None:
         try:
-            y = bari_in_scipy.solve(problem, rtol, MOST_SCIPY_SECONDS)
+            y = bari_in_scipy.solve(problem, RTOL, MOST_SCIPY_SECONDS)
         except TimeoutError:
             their_ms = f"over {1e3 * MOST_SCIPY_SECONDS:,.0f}"
         except RuntimeError:
             their_ms = "fails"
         else:
             their_digits = f"{correct_digits(name, y, problem.atol_share):.1f}"
-            runs["SciPy"] = partial(bari_in_scipy.solve, problem, rtol, math.inf)
+            runs["SciPy"] = partial(bari_in_scipy.solve, problem, RTOL, math.inf)
     ms = take_turns(runs, ROUNDS, SECONDS)
     if "SciPy" in ms:
         their_ms = f"{ms['SciPy']:,.0f}"
@@ -55,7 +56,7 @@ def add_row(name: str, rtol: float, verdict: Verdict) -> None:
         name,
         str(len(problem.y0)),
         problem.method,
-        f"{rtol:.0e}, {rtol * problem.atol_share:.0e}",
+        f"{RTOL:.0e}, {RTOL * problem.atol_share:.0e}",
         f"{digits:.1f}",
         f"{sol.stats.steps.item():,}",
         f"{ms['haltode']:,.1f}",
@@ -69,7 +70,6 @@ def add_row(name: str, rtol: float, verdict: Verdict) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROBLEMS))
-    parser.add_argument("--rtol", type=float, default=1e-7, help="`atol` follows it")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in PROBLEMS]:
         parser.error(f"there is no {unknown[0]}. The problems are {', '.join(PROBLEMS)}.")
@@ -80,7 +80,7 @@ def main() -> int:
     print("|---|--:|---|---|--:|--:|--:|---|--:|--:|")
     verdict = Verdict([], [])
     for name in options.names or PROBLEMS:
-        add_row(name, options.rtol, verdict)
+        add_row(name, verdict)
     return verdict.report()
 
 

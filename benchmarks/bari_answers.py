@@ -72,6 +72,7 @@ ANSWERS = {
     "rober": [
         2.083340149701255e-08, 8.333360770334713e-14, 0.999999979166505,
     ],
+    # Its second and third entries should be equal, so it can confirm only about 8 digits.
     "e5": [
         1.152903278711829e-291, 8.86765551764212e-23, 8.854814626268838e-23, 0.0,
     ],
