@@ -41,10 +41,21 @@ class DiscreteAdjoint : public BackwardTile {
     }
     begin_segment(lane, segment);
     enter_step(lane, step, end);
+    if (!step->previous) in_first_step_ |= only(lane);
     of_start_[lane] = of_limit_[lane] = 0;
     frame[kShiftGradient].set(0, lane, 0);
     if (step == segment.last_step) in_last_step_ |= only(lane);
     with_saves_ = has_saves(row) ? with_saves_ | only(lane) : with_saves_ & ~only(lane);
+  }
+
+  HALTODE_INLINE void enter_previous_steps(Lanes lanes) {
+    Lanes first = 0;
+    for (int lane : each(lanes)) {
+      const Step* const step = steps_[lane]->previous;
+      enter_step(lane, step, step_start_[lane]);
+      if (!step->previous) first |= only(lane);
+    }
+    in_first_step_ |= first;
   }
 
   bool ends_at_limit(int lane) const {
@@ -142,10 +153,11 @@ class DiscreteAdjoint : public BackwardTile {
 
   HALTODE_NOINLINE void step() {
     const Lanes going = going_;
-    Lanes first = 0;
-    for (int lane : each(going)) first |= Lanes{!steps_[lane]->previous} << lane;
-    clocks_.t = step_start_;
-    clocks_.end = step_end_;
+    const Lanes first = going & std::exchange(in_first_step_, 0);
+    for_clocks([&](int i) {
+      clocks_.t.from(i) = step_start_.from(i);
+      clocks_.end.from(i) = step_end_.from(i);
+    });
     show_steps();
     load_steps(going);
     if (!program().ends_only) show_outputs(going, first);
@@ -160,8 +172,7 @@ class DiscreteAdjoint : public BackwardTile {
       if (ends_at_limit(lane)) add_to_limit(rows_[lane], of_limit_[lane] + of_length);
     }
     in_last_step_ = 0;
-    for (int lane : each(going_ & ~first))
-      enter_step(lane, steps_[lane]->previous, step_start_[lane]);
+    enter_previous_steps(going_ & ~first);
     for (int lane : each(going_ & first)) {
       const double of_start = of_start_[lane] + frame[kShiftGradient](0, lane);
       leave_segment(lane, start_moves(*rows_[lane].segment) ? of_start : 0);
@@ -169,7 +180,7 @@ class DiscreteAdjoint : public BackwardTile {
   }
 
   bool finished_ = false;
-  Lanes in_last_step_ = 0, with_saves_ = 0;
+  Lanes in_first_step_ = 0, in_last_step_ = 0, with_saves_ = 0;
   Lanes with_output_ = 0;  // The loss depends on the dense output, and so on the step's last stage.
   // The derivatives in the segment's start, beside kShiftGradient, and in its limit.
   LaneTimes of_start_, of_limit_;

@@ -122,6 +122,13 @@ HALTODE_INLINE Vec sine(Vec x) {
                : result;
 }
 
+// cos 2 pi x, for a small x. It is the sine of an angle within a quarter turn of zero.
+HALTODE_INLINE Vec cosine_of_turns(Vec x) {
+  const Vec from_whole = magnitude(x - ((x + kRounder) - kRounder));
+  const Vec angle = (Real(0.25) - from_whole) * Real(6.283185307179586);
+  return taylor<1, 2, kDouble ? 21 : 11>(-angle * angle) * angle;
+}
+
 HALTODE_INLINE Vec hyperbolic_tangent(Vec x) {
   if constexpr (kDouble) {
     const Vec e = Exponential(Real(2) * x, 40).minus_one();

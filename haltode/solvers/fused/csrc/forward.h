@@ -260,15 +260,25 @@ class ForwardTile : public Events {
   // A row's noise depends on the seed, on its index and on how many steps it has taken.
   HALTODE_NOINLINE void draw_noise() {
     const Entries bits = frame[kRandomBits];
-    const uint64_t seed = settings().seed;
+    const Philox philox(settings().seed);
+    constexpr int kCount = kWidth / kTimeWidth;
     for_entries((program().noises + 3) / 4, [&](int block) {
-      for_clocks([&](int i) {
-        const Words row = words_of(indices_.from(i)) ^ words_of(Times{});
-        Words x[4] = {uint64_t(block) + Words{}, words_of(steps_.from(i)), row, row >> 32};
-        philox(x, seed);
-#pragma GCC unroll 4
-        for (int k = 0; k < 4; ++k) write_times(bits.lanes(4 * block + k) + i, leading_bits(x[k]));
-      });
+      for (int first = 0; first < frame.lane_count(); first += kWidth) {
+        Words x[kCount][4];
+        for (int i = 0; i < kCount; ++i) {
+          const int lane = first + i * kTimeWidth;
+          x[i][0] = uint64_t(block) + Words{};
+          x[i][1] = words_of(steps_.from(lane));
+          x[i][2] = words_of(indices_.from(lane));
+          x[i][3] = (x[i][2] ^ words_of(Times{})) >> 32;
+        }
+        philox.scramble(x);
+#pragma GCC unroll 8
+        for (int k = 0; k < 4 * kCount; ++k) {
+          Real* const to = bits.lanes(4 * block + k % 4) + first + k / 4 * kTimeWidth;
+          write_times(to, leading_bits(x[k / 4][k % 4]));
+        }
+      }
     });
   }
 

@@ -12,19 +12,36 @@ HALTODE_INLINE Words words_of(Times whole) {
   return __builtin_bit_cast(Words, whole + kTwoToThe52);
 }
 
-HALTODE_INLINE void philox(Words (&x)[4], uint64_t key) {
-  uint32_t low = key, high = key >> 32;
-#pragma GCC unroll 10
-  for (int round = 0; round < 10; ++round) {
-    const Words first = wide_product(x[0], 0xD2511F53), second = wide_product(x[2], 0xCD9E8D57);
-    x[0] = second >> 32 ^ (x[1] ^ uint64_t{low});
-    x[1] = second;
-    x[2] = first >> 32 ^ (x[3] ^ uint64_t{high});
-    x[3] = first;
-    low += 0x9E3779B9;
-    high += 0xBB67AE85;
+class Philox {
+ public:
+  HALTODE_INLINE explicit Philox(uint64_t key) {
+    HALTODE_UNROLL
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      keys_[round][0] = key + round * 0x9E3779B9 + Words{};
+      keys_[round][1] = (key >> 32) + round * 0xBB67AE85 + Words{};
+    }
   }
-}
+
+  // A round waits for the last one's products, so several counters go through it together.
+  template <int kCount>
+  HALTODE_INLINE void scramble(Words (&counters)[kCount][4]) const {
+#pragma GCC unroll 10
+    for (int round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 2
+      for (Words(&x)[4] : counters) {
+        const Words first = wide_product(x[0], 0xD2511F53), second = wide_product(x[2], 0xCD9E8D57);
+        x[0] = second >> 32 ^ (x[1] ^ keys_[round][0]);
+        x[1] = second;
+        x[2] = first >> 32 ^ (x[3] ^ keys_[round][1]);
+        x[3] = first;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRounds = 10;
+  Words keys_[kRounds][2];
+};
 
 // The first 24 bits of a word, which any type of number holds exactly.
 HALTODE_INLINE Times leading_bits(Words word) {

@@ -54,18 +54,21 @@ HALTODE_INLINE Real* numbers_of(const Record* record) {
   return reinterpret_cast<Real*>(const_cast<Record*>(record) + 1);
 }
 
-// Where records go in an arena, each a T and then so many numbers, padded to whole vectors.
+// Where records go in an arena, each a T and then so many numbers, padded to whole vectors. The
+// padding of fewer numbers than a vector holds may be the next record's T.
 template <class T>
 struct RecordSize {
   size_t alignment, bytes;
 
-  explicit RecordSize(int numbers)
-      : alignment(std::max(numbers >= kWidth ? kVectorBytes : 0, 8)),
-        bytes((sizeof(T) + padded(numbers) * sizeof(Real) + alignment - 1) & -alignment) {}
+  explicit RecordSize(int numbers) : alignment(std::max(numbers >= kWidth ? kVectorBytes : 0, 8)) {
+    const size_t own = numbers * sizeof(Real), padded_bytes = padded(numbers) * sizeof(Real);
+    bytes = numbers < kWidth ? std::max(sizeof(T) + own, padded_bytes) : sizeof(T) + padded_bytes;
+    bytes = (bytes + alignment - 1) & -alignment;
+  }
 
   // The first of so many. There is room for one more, which will be overwritten.
   HALTODE_INLINE T* take(Arena& arena, int count = 1) const {
-    return reinterpret_cast<T*>(arena.take(count * bytes, bytes, sizeof(T), alignment));
+    return reinterpret_cast<T*>(arena.take(count * bytes, bytes + sizeof(T), sizeof(T), alignment));
   }
 
   // Writes a record for each of these lanes: `header(lane)`, and then its numbers.
@@ -77,13 +80,12 @@ struct RecordSize {
     Real* const spare = numbers_of(reinterpret_cast<T*>(next + how_many(lanes) * bytes));
     for (int lane = 0; lane < source.vectors() * kWidth; ++lane) numbers[lane] = spare;
     for (int lane : each(lanes)) {
-      T* const record = reinterpret_cast<T*>(std::exchange(next, next + bytes));
-      prefetch(reinterpret_cast<uintptr_t>(record) + kMostLanes * bytes);
-      prefetch(reinterpret_cast<uintptr_t>(record) + kMostLanes * bytes + 64);
-      header(lane, record);
-      numbers[lane] = numbers_of(record);
+      prefetch(reinterpret_cast<uintptr_t>(next) + kMostLanes * bytes);
+      if (bytes > 64) prefetch(reinterpret_cast<uintptr_t>(next) + kMostLanes * bytes + 64);
+      numbers[lane] = numbers_of(reinterpret_cast<T*>(std::exchange(next, next + bytes)));
     }
     scatter(source, count, lanes, [&](int lane) { return numbers[lane]; });
+    for (int lane : each(lanes)) header(lane, reinterpret_cast<T*>(numbers[lane]) - 1);
   }
 };
 

@@ -3,8 +3,6 @@
 `core/noise.py` says what that noise is, and `program/functions.py` has the field.
 """
 
-import math
-
 from haltode.core.tableaus import Tableau
 from haltode.solvers.fused.program.builder import Array
 from haltode.solvers.fused.steps.frame import Frame
@@ -44,7 +42,7 @@ class StochasticStepper(ExplicitStepper):
             : len(normals) + len(normals) % 2
         ]
         radius = (bits[::2].multiply_add(2**-24, 2**-24).log() * -2.0).sqrt()
-        angle, pairs = bits[1::2] * (math.tau / 2**24), len(normals) // 2
-        normals[::2].assign(angle.cos() * radius)
+        turns, pairs = bits[1::2] * 2**-24, len(normals) // 2
+        normals[::2].assign(turns.cos_of_turns() * radius)
         if pairs:
-            normals[1::2].assign(angle[:pairs].sin() * radius[:pairs])
+            normals[1::2].assign((turns[:pairs] - 0.25).cos_of_turns() * radius[:pairs])
