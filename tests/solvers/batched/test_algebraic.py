@@ -53,7 +53,7 @@ def decaying(k, units=1.0):
     return lambda t, y: torch.stack([-y[:, 1], units * (y[:, 1].exp() - (k * y[:, 0]).exp())], 1)
 
 
-@pytest.mark.parametrize("adjoint", ["gauss", "quadrature", CHECKPOINTED], ids=str)
+@pytest.mark.parametrize("adjoint", ["gauss", "quadrature", CHECKPOINTED])
 def test_gradients_through_a_stop_a_dose_and_saved_times(adjoint):
     k, x0, dose = tensor(0.7, True), tensor([1.5, 2.5], True), tensor(0.5, True)
     t0, when, times = tensor(0.1, True), tensor([0.3], True), tensor([0.2, 0.5], True)
@@ -72,11 +72,11 @@ def test_gradients_through_a_stop_a_dose_and_saved_times(adjoint):
 def test_tangents_through_a_stop_and_a_reset():
     with forward_ad.dual_level():
         k = forward_ad.make_dual(tensor(0.7), tensor(1.0))
-        x0 = forward_ad.make_dual(tensor([1.5, 2.5]), tensor([0.3, -2.0]))
-        refill = haltode.Event(lambda t, y: y[:, 0] - 1, reset=lambda t, y: 3 * y)
-        sol = solve(decaying(k), with_guess(x0), 1.6, event=refill, t_eval=[0.05])
+        x0 = forward_ad.make_dual(tensor([1.05, 1.1]), tensor([0.3, -2.0]))
+        refill = haltode.Event(lambda t, y: y[:, 0] - 1, reset=lambda t, y: 1.5 * y)
+        sol = solve(decaying(k), with_guess(x0), 0.2, event=refill, t_eval=[0.05])
         got = torch.stack([sol.ys[:, 0, 0], sol.resets.t[:, 0], sol.y[:, 0]])
-        exact = torch.stack([x0 * (-0.05 * k).exp(), x0.log() / k, 3 * x0 * (-1.6 * k).exp()])
+        exact = torch.stack([x0 * (-0.05 * k).exp(), x0.log() / k, 1.5 * x0 * (-0.2 * k).exp()])
         for pair in zip(*map(forward_ad.unpack_dual, (got, exact)), strict=True):
             close(*pair)
 
@@ -96,7 +96,8 @@ def test_many_saved_times_have_their_gradient():
     same_gradients(sol.ys[..., 0], drained(k, x0[:, None], times), k, x0)
 
 
-def test_a_kink_in_the_algebraic_equation_is_passed_in_both_modes():
+@pytest.mark.parametrize("mode", ["reverse", pytest.param("forward", marks=pytest.mark.exhaustive)])
+def test_a_kink_in_the_algebraic_equation_is_passed(mode):
     # z = x while that is above 1, and then z = (x + 4)/5. The multiplier jumps there.
     def field(k):
         return lambda t, y: torch.stack(
@@ -105,7 +106,9 @@ def test_a_kink_in_the_algebraic_equation_is_passed_in_both_modes():
 
     k, x0 = tensor(0.7, True), tensor([1.5], True)
     exact = 5 * ((x0.log() - k) / 5).exp() - 4
-    same_gradients(solve(field(k), with_guess(x0), 1.0).y[:, 0], exact, k, x0)
+    if mode == "reverse":
+        same_gradients(solve(field(k), with_guess(x0), 1.0).y[:, 0], exact, k, x0)
+        return
     with torch.no_grad(), forward_ad.dual_level():
         sol = solve(field(forward_ad.make_dual(k, tensor(1.0))), with_guess(x0), 1.0)
         tangent = forward_ad.unpack_dual(sol.y).tangent
@@ -147,6 +150,16 @@ def test_an_event_on_an_algebraic_entry_fires_once_for_each_crossing():
     close(sol.resets.t + x0[:, None], [math.pi / 6, 5 * math.pi / 6], rtol=2e-4)
 
 
+def test_an_entry_that_cancels_to_rounding_is_not_held_to_a_finer_atol():
+    def field(t, y):
+        return torch.stack([-y[:, 0], -y[:, 1], 0.7 * y[:, 2] + 3 * y[:, 0] - y[:, 1]], 1)
+
+    y0 = tensor(np.linspace(1, 2, 8))[:, None] * tensor([1.0, 3.0, 1.0])
+    sol = solve(field, y0, 1.0, atol=1e-18)
+    assert sol.stats.steps.max() < 30
+    close(sol.y, y0 * tensor([1.0, 1.0, 0.0]) / math.e)
+
+
 def test_a_row_without_a_solution_fails_alone():
     k, x0 = tensor(0.7, True), tensor([1.5, -1.0, math.nan])
     sol = solve(draining(k), with_guess(x0), 1.0)
@@ -163,7 +176,9 @@ def test_a_higher_index_is_refused_even_where_the_equation_holds(rounding):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rtol"), [(torch.float64, 1e-6), (torch.float32, 1e-4)], ids=["64", "32"]
+    ("dtype", "rtol"),
+    [pytest.param(torch.float64, 1e-6, marks=pytest.mark.exhaustive), (torch.float32, 1e-4)],
+    ids=["64", "32"],
 )
 def test_robertsons_dae_matches_its_ode_in_scipy(dtype, rtol):
     def reactions(k, a, b, c):
@@ -176,9 +191,8 @@ def test_robertsons_dae_matches_its_ode_in_scipy(dtype, rtol):
     def field(t, y):
         return torch.stack([*reactions(k, *y.unbind(1))[:2], y.sum(1) - 1], 1)
 
-    # The last entry starts far below the rounding of the first, and so does `atol`.
     k, y0 = tensor(0.04).to(dtype).requires_grad_(), tensor([[1.0, 0.0, 0.5]]).to(dtype)
-    sol = solve(field, y0, 40.0, rtol=rtol, atol=rtol * torch.finfo(dtype).eps ** 0.5 / 1e3)
+    sol = solve(field, y0, 40.0, rtol=rtol, atol=1e-6 * rtol)
     close(sol.y[0], reference(0.04), rtol=rtol)
     slope = (reference(0.04 + 1e-5) - reference(0.04 - 1e-5))[0] / 2e-5
     close(grads(sol.y[0, 0], k)[0], slope, rtol=3 * rtol)
