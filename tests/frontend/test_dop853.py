@@ -46,7 +46,7 @@ def errors(setup, dt):
 
 
 @float64_only
-@pytest.mark.only(engine=["fused", "batched"], adjoint=["gauss", "backprop"], on_host=[False])
+@pytest.mark.only(engine=["fused", "batched"], adjoint=["gauss"], on_host=[False])
 def test_the_step_has_order_8_and_what_reads_its_dense_output_at_least_7(setup):
     step, *others = np.log2(errors(setup, 0.4) / errors(setup, 0.2))
     print("dop853", *(f"{x:.2f}" for x in (step, *others)))

@@ -81,7 +81,7 @@ def test_tangents_through_a_stop_and_a_reset():
             close(*pair)
 
 
-@pytest.mark.parametrize("units", [1e-8, 1e8])
+@pytest.mark.parametrize("units", [pytest.param(1e-8, marks=pytest.mark.exhaustive), 1e8])
 def test_the_units_of_an_algebraic_equation_do_not_matter(units):
     k, x0 = tensor(0.7, True), tensor([1.5, 2.5], True)
     sol, plain = (solve(decaying(k, u), with_guess(x0), 1.0) for u in (units, 1.0))
