@@ -242,7 +242,7 @@ class Expansion(_dispatch.DispatchMode):
         else:
             values = self._other(rule, name, args, kwargs, dtypes)
         if not torch.is_grad_enabled():
-            values = [value.detach() for value in values]
+            values = [None if value is None else value.detach() for value in values]
         if not in_place:
             return self._filled(out, values)
         self._memory.write(out, values[0])
@@ -329,11 +329,10 @@ class Expansion(_dispatch.DispatchMode):
         # What only moves numbers of its own type about changes none.
         if rule.kind is not RuleKind.SELECTING or not (is_conversion or given == {result}):
             first = types.as_result(first, result)
-        pairs = zip(others, results[1:], strict=False)
-        return [
-            first,
-            *(types.as_result(x, own) if own.is_floating_point else x for x, own in pairs),
-        ]
+        values = [first]
+        for x, own in zip(others, results[1:], strict=False):
+            values.append(types.as_result(x, own) if x is not None and own.is_floating_point else x)
+        return values
 
 
 def _first_result(operator: Any, dtype: torch.dtype, args: Any, kwargs: Any, x: Tensor) -> Tensor:

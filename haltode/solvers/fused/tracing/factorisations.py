@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from haltode.solvers.fused.program.graph import UntraceableError
+from haltode.solvers.fused.program.graph import ZERO, UntraceableError
 from haltode.solvers.fused.tracing.rearranging import cat, literals, places_along, stack
 from haltode.solvers.fused.tracing.reductions import first_extreme, fold, norm, total
 from haltode.solvers.fused.tracing.rules import rule
@@ -174,15 +175,55 @@ def qr(a: Symbolic, mode: str) -> list[Symbolic]:
 
 
 @rule("_linalg_solve_ex")
-def solve(a: Symbolic, b: Symbolic, left: bool, check_errors: bool) -> list[Symbolic]:
-    factors, pivots, info = lu_factor(a, check_errors=check_errors)
+def solve(a: Symbolic, b: Symbolic, left: bool, check_errors: bool) -> list[Symbolic | None]:
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    return [
-        lu_solve(factors, pivots, b[..., None] if is_vector else b, left),
-        factors,
-        pivots,
-        info,
-    ]
+    b = b[..., None] if is_vector else b
+    if left and a.shape[-1] > _LARGEST_SYSTEM:
+        x, info = _solve_by_blocks(a, b, check_errors)
+        return [x, None, None, info]
+    factors, pivots, info = lu_factor(a, check_errors=check_errors)
+    return [lu_solve(factors, pivots, b, left), factors, pivots, info]
+
+
+def _solve_by_blocks(a: Symbolic, b: Symbolic, check_errors: bool) -> tuple[Symbolic, Symbolic]:
+    """A larger matrix may have zeros that make it block triangular, as a DAE's Jacobian often has.
+
+    The `info` is that of some block that is singular.
+    """
+    size = a.shape[-1]
+    reads = np.logical_or.reduce(_may_be_nonzero(a).reshape(-1, size, size))
+    blocks = _triangular_blocks(reads)
+    _check_size(max(map(len, blocks)))
+    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    x, info = b.expand(*leading, -1, -1).clone(), a.lift(0)
+    for block in blocks:
+        rows, rest = a[..., block, :], x[..., block, :]
+        for j in np.setdiff1d(reads[block].any(0).nonzero()[0], block):
+            rest = rest - rows[..., j, None] * x[..., j, None, :]
+        factors, pivots, own = lu_factor(rows[..., block], check_errors=check_errors)
+        x.elements[..., block, :] = lu_solve(factors, pivots, rest).elements
+        info = own.choose(own, info)
+    return x, info
+
+
+def _may_be_nonzero(a: Symbolic) -> NDArray[np.bool_]:
+    def is_nonzero(line: tuple[int, ...]) -> bool:
+        (scalar,) = line
+        while (node := a.graph.node(scalar)).operation == "detach":
+            (scalar,) = node.operands
+        return scalar != ZERO
+
+    return a[..., None].once_each(is_nonzero) != 0
+
+
+def _triangular_blocks(reads: NDArray[np.bool_]) -> list[list[int]]:
+    """The strongly connected components of a pattern, each after those that it reads."""
+    reaches = reads | np.eye(len(reads), dtype=bool)
+    for k in range(len(reads)):  # Warshall's transitive closure.
+        reaches[reaches[:, k]] |= reaches[k]
+    leaders = (reaches & reaches.T).argmax(1)
+    in_order = sorted(set(leaders.tolist()), key=lambda i: reaches[i].sum())
+    return [(leaders == i).nonzero()[0].tolist() for i in in_order]
 
 
 @rule("linalg_inv_ex")

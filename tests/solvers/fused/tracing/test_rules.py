@@ -41,6 +41,16 @@ def covariance(x):
     return matrix(x).mT @ matrix(x) + torch.eye(3, dtype=x.dtype)
 
 
+def block_triangular(x):
+    """Six blocks of three, in no order. Each reads the one before it."""
+    blocks = torch.zeros(len(x), 18, 18, dtype=x.dtype)
+    for i in range(0, 18, 3):
+        blocks[:, i : i + 3, i : i + 3] = covariance(x).flip(1)
+        blocks[:, i + 3 : i + 4, i] = x[:, :1]
+    order = torch.arange(18) * 5 % 18
+    return blocks[:, order][:, :, order]
+
+
 def wave(x):
     return torch.complex(x[:, :3], x[:, 3:])
 
@@ -254,6 +264,9 @@ CASES = {
         *parts((z := wave(x)).sin(), z.cos(), z.sinh(), z.cosh(), z.log(), z.sqrt(), z**0.5),
         *parts(z.tanh(), (z + 1e3).tanh(), z.sgn(), (0 * z).sgn(), z.lerp(z.flip(1), 0.3)),
         *parts(z.addcmul(z, z.conj(), value=2j), z.index_add(1, torch.tensor([0, 0, 1]), z)),
+    ),
+    "a large block triangular system": lambda x: (
+        linalg.solve(block_triangular(x), x.repeat(1, 3)),
     ),
     "distributions": lambda x: (
         distributions.Normal(V, x.exp()).log_prob(x),
