@@ -123,8 +123,15 @@ class OdeintCall:
                 self.y0,
             )
 
+        def for_both_parts(tolerance: Any) -> Any:
+            is_for_each_entry = isinstance(tolerance, Tensor) and tolerance.ndim > 0
+            return tolerance[..., None] if is_for_each_entry else tolerance
+
         event_fn = self.event_fn and wrap(self.event_fn, lambda g: g)
-        return replace(self, func=wrap(self.func, to_real), y0=to_real(self.y0), event_fn=event_fn)
+        real = replace(self, func=wrap(self.func, to_real), y0=to_real(self.y0), event_fn=event_fn)
+        if isinstance(self.y0, tuple):  # Its tolerances have an entry for each tensor.
+            return real
+        return replace(real, rtol=for_both_parts(self.rtol), atol=for_both_parts(self.atol))
 
     def obstacle(self) -> str | None:
         """What haltode's solver does not implement in this call, if anything."""

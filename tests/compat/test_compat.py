@@ -275,6 +275,13 @@ def test_a_complex_state_with_real_and_complex_parameters(device, tensor, ours_o
     )
 
 
+def test_a_complex_state_has_an_atol_for_each_entry(ours_only):
+    w, y0 = torch.tensor(1.0, requires_grad=True), torch.ones(3, dtype=torch.complex64)
+    options = {"rtol": 1e-6, "atol": torch.full((3,), 1e-6), "adjoint_params": (w,)}
+    y = haltode.odeint_adjoint(lambda t, y: 1j * w * y, y0, torch.tensor([0.0, 1.0]), **options)
+    close(y[-1].imag, w.sin())
+
+
 def test_the_adjoint_takes_lazy_layers_and_create_graph(ours_only):
     field = haltode.as_field(layer := nn.LazyLinear(1, bias=False))
     y = haltode.odeint_adjoint(field, torch.ones(1, 1), torch.tensor([0.0, 1.0]))[-1]
