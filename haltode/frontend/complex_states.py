@@ -74,13 +74,13 @@ class ComplexLayout(StateLayout):
 
     def diffusion_matrix(self, value: Any, rows: int, dtype: torch.dtype) -> Tensor:
         """The two parts of an entry share their noise, so even a diagonal one needs a matrix."""
-        flat: list[Any] = [[], []]
+        reals, imaginaries = [], []
         for part, is_complex in zip(self.parts("diffusion", value), self.is_complex, strict=True):
             real, imaginary = _real_and_imaginary(part)
-            flat[0].append(real if is_complex else part)
-            flat[1].append(imaginary)
+            reals.append(real if is_complex else part)
+            imaginaries.append(imaginary)
         halves = []
-        for parts in flat:
+        for parts in (reals, imaginaries):
             whole = parts[0] if self.tree is None else _torch.tree_unflatten(parts, self.tree)
             half = flatten_diffusion(self.of_entries, whole, rows, dtype)
             halves.append(torch.diag_embed(half) if half.ndim == 2 else half)
@@ -100,8 +100,9 @@ def _is_complex(x: object) -> bool:
 
 def read_real_or_complex_state(y0: object) -> tuple[Tensor, StateLayout]:
     """The flat state is real in either case."""
-    leaves = [y0] if isinstance(y0, Tensor) else _torch.tree_leaves(y0)
-    if not any(is_complex := tuple(map(_is_complex, leaves))):
+    if isinstance(y0, Tensor) and not y0.is_complex():
+        return read_state(y0)
+    if not any(is_complex := tuple(map(_is_complex, _torch.tree_leaves(y0)))):
         return read_state(y0)
     real, entries = read_state(_torch.tree_map(lambda x: x.real if _is_complex(x) else x, y0))
     layout = ComplexLayout(entries.shapes, entries.tree, is_complex)
@@ -114,6 +115,11 @@ def in_real_numbers(problem: Problem) -> Problem:
     layout = system.field.layout
     if not (isinstance(layout, ComplexLayout) or _has_complex_data(system)):
         return problem
+    if isinstance(layout, ComplexLayout) and settings.method == "milstein":
+        raise ValueError(
+            "Method 'milstein' takes real states only, since the two parts of a complex entry "
+            "share their noise. Choose 'euler'."
+        )
     if isinstance(layout, ComplexLayout) and isinstance(settings.atol, Tensor):
         settings = replace(settings, atol=settings.atol.repeat(2)[layout.places])
     tables = tuple(_table_in_pairs(table, problem.y0.dtype) for table in system.impulses)

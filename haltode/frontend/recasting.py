@@ -50,6 +50,9 @@ def with_functions(system: System, change: Callable[[UserFunction], UserFunction
 
 
 class _Recast:
+    # In slots, these are spared the tracer's search for the variables that a function changes.
+    __slots__ = ("__dict__", "_function", "_layout", "_rule")
+
     def __init__(self, function: UserFunction, layout: StateLayout, rule: Rule) -> None:
         self.__wrapped__ = function.function
         self._function, self._layout, self._rule = function, layout, rule

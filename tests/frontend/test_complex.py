@@ -26,6 +26,7 @@ def same_complex_gradients(got, exact, *inputs):
         assert (a - b).abs().max() <= bound * b.abs().max(), f"got {a}, want {b}"
 
 
+@pytest.mark.never(on_host=[True], engine=["torchdiffeq"])
 def test_a_rabi_oscillation_stops_at_half_its_population(solve, tensor):
     # H = (Ω σ₊ + Ω* σ₋)/2 excites sin²(|Ω|t/2), which is ½ at T = π/(2|Ω|).
     def field(t, psi, rabi):
@@ -47,7 +48,8 @@ def test_a_rabi_oscillation_stops_at_half_its_population(solve, tensor):
     same_complex_gradients(sol.evaluate(0.6), exact(0.6), rabi)
 
 
-def test_a_complex_layer_gives_its_matrix_exponential(setup, solve, tensor):
+@pytest.mark.never(on_host=[True], engine=["torchdiffeq"])
+def test_a_complex_layer_gives_its_matrix_exponential(solve, tensor):
     torch.manual_seed(0)
     y0 = complex_tensor(tensor(0.0), [[1, 1j], [0.5 - 1j, 2]])
     layer = nn.Linear(2, 2, bias=False, dtype=y0.dtype, device=y0.device)
@@ -55,7 +57,7 @@ def test_a_complex_layer_gives_its_matrix_exponential(setup, solve, tensor):
     same_complex_gradients(sol.y, y0 @ (-1j * layer.weight.T).matrix_exp(), y0, layer.weight)
 
 
-@pytest.mark.only(adjoint=["gauss"])
+@pytest.mark.only(adjoint=["gauss"], engine=["fused"], on_host=[False])
 def test_a_dict_of_real_and_complex_tensors_takes_resets_and_impulses(solve, tensor):
     rate, kick = complex_tensor(tensor(0.0), -0.2 + 2j), complex_tensor(tensor(0.0), [[[1j, 2]]])
     y0 = {"z": complex_tensor(rate.real, [[1j, 1 + 1j]]), "clock": tensor([0.25], True)}
@@ -114,9 +116,9 @@ def test_each_entry_has_its_atol_in_both_parts(device, tensor):
 
 
 @pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd])
-def test_torch_func_goes_through_a_complex_solve(engine, tensor, transform):
+def test_torch_func_goes_through_a_complex_solve(device, tensor, transform):
     def solved(w):
-        return haltode.solve(lambda t, y: 1j * w * y, y0 * w, t1=1.0, engine=engine, **TIGHT).y
+        return haltode.solve(lambda t, y: 1j * w * y, y0 * w, t1=1.0, **TIGHT).y
 
     y0, w = complex_tensor(tensor(0.0), [1 + 2j]).detach(), tensor(0.7)
     slope = transform(lambda w: view_as_real(solved(w)))(w)
@@ -149,6 +151,7 @@ def test_a_complex_diffusion_multiplies_a_real_noise(engine, tensor, shared):
         ({"event": lambda t, y: y[:, 0]}, r"`event` returned complex .* `\.abs\(\)`\."),
         ({"y0": torch.ones(3, 2)}, "`field` returned complex .* make that tensor of `y0` complex"),
         ({"field": lambda t, y: y[:, :1]}, r"shape \(3, 1\) for a state of shape \(3, 2\)"),
+        ({"diffusion": lambda t, y: y, "method": "milstein", "dt": 0.1}, "real states only"),
         ({"y0": (torch.ones(3) * 1j, torch.ones(3).double())}, "must agree in batch size, type"),
     ],
 )

@@ -9,9 +9,16 @@ from torch.autograd import forward_ad
 
 import haltode
 from haltode import Event, Impulse, Interpolant, Status
+from haltode.frontend.mass.reduction import reduction_of
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-11}
 both_forms = pytest.mark.parametrize("dense", [False, True], ids=["diagonal", "dense"])
+
+
+@pytest.fixture(params=[pytest.param("batched", marks=pytest.mark.exhaustive), "fused"])
+def costly_engine(request, device):
+    """As `engine`, for the tests that take `batched` many seconds."""
+    return request.param
 
 
 class Decay:
@@ -66,8 +73,12 @@ class Decay:
 
 
 @both_forms
-def test_a_dae_stops_on_its_algebraic_entry(engine, tensor, dense):
-    dae, level, times = Decay(tensor, engine, dense), tensor(1.2, True), tensor([0.3, 8.0], True)
+def test_a_dae_stops_on_its_algebraic_entry(costly_engine, tensor, dense):
+    dae, level, times = (
+        Decay(tensor, costly_engine, dense),
+        tensor(1.2, True),
+        tensor([0.3, 8.0], True),
+    )
     sol = dae.solve(t1=9.0, event=lambda t, y, c: dae.read(y)[1] - level, t_eval=times)
     stop = dae.time_of(level)
     got = [sol.t[:, None], sol.y, sol.ys.flatten(1), sol.evaluate(0.2)]
@@ -76,8 +87,8 @@ def test_a_dae_stops_on_its_algebraic_entry(engine, tensor, dense):
 
 
 @both_forms
-def test_both_ends_are_consistent_and_move_with_their_times(engine, tensor, dense):
-    dae, t1 = Decay(tensor, engine, dense), tensor([0.5, -0.4], True)
+def test_both_ends_are_consistent_and_move_with_their_times(costly_engine, tensor, dense):
+    dae, t1 = Decay(tensor, costly_engine, dense), tensor([0.5, -0.4], True)
     sol = dae.solve(t1=t1, t_eval=torch.stack([dae.t0, t1, 2 * dae.t0 - t1], 1))
     first, last = dae.y_at(dae.t0), dae.y_at(t1)
     got = torch.cat([sol.y[:, None], sol.ys], 1)
@@ -88,12 +99,12 @@ def test_both_ends_are_consistent_and_move_with_their_times(engine, tensor, dens
 
 
 @both_forms
-def test_a_reset_reads_the_algebraic_entry_and_leaves_it_inconsistent(engine, tensor, dense):
+def test_a_reset_reads_the_algebraic_entry_and_leaves_it_inconsistent(costly_engine, tensor, dense):
     def reset(t, y, c):
         x, z = dae.read(y)
         return dae.write(x + 9 * z, 2 * z)
 
-    dae = Decay(tensor, engine, dense)
+    dae = Decay(tensor, costly_engine, dense)
     sol = dae.solve(t1=2.0, event=Event(lambda t, y, c: dae.read(y)[1] - 1.2, -1, reset))
     time = dae.time_of(1.2)
     x = (dae.x_at(time) + 9 * 1.2) * (-dae.k / dae.m * (2 - time)).exp()
@@ -121,8 +132,8 @@ def test_each_impulse_finds_a_consistent_state(engine, tensor, dense):
 
 @both_forms
 @pytest.mark.slow
-def test_a_dae_has_tangents(engine, tensor, dense):
-    dae = Decay(tensor, engine, dense)
+def test_a_dae_has_tangents(costly_engine, tensor, dense):
+    dae = Decay(tensor, costly_engine, dense)
     with forward_ad.dual_level(), torch.no_grad():
         for name in ("m", "k", "c", "start", "t0", "v"):
             x = getattr(dae, name).detach()
@@ -135,12 +146,12 @@ def test_a_dae_has_tangents(engine, tensor, dense):
         close(*(forward_ad.unpack_dual(x).tangent for x in (got, exact)))
 
 
-def test_torch_func_maps_and_differentiates_over_the_mass(engine, tensor):
+def test_torch_func_maps_and_differentiates_over_the_mass(costly_engine, tensor):
     def z(m):
         def field(t, y):
             return torch.stack([-y[:, 1], y[:, 1] - 3 * y[:, 0]], 1)
 
-        options = {"mass": [m, 0], "engine": engine} | TIGHT
+        options = {"mass": [m, 0], "engine": costly_engine} | TIGHT
         return haltode.solve(field, tensor([[1.0, 0.0]]), t1=0.2, **options).y[0, 1]
 
     m = tensor([1.0, 2.0])
@@ -179,7 +190,7 @@ def test_a_complex_tuple_takes_a_complex_mass(device, tensor):
 
 
 @pytest.mark.parametrize("clamped", [False, True], ids=["nonsingular", "boundary rows"])
-def test_finite_elements_keep_their_sparse_mass(engine, tensor, clamped):
+def test_finite_elements_decay_at_their_eigenvalue(costly_engine, tensor, clamped):
     # sin πs is an eigenvector of the mass matrix and of the stiffness matrix.
     def field(t, y):
         padded = torch.nn.functional.pad(y, (1, 1))
@@ -193,25 +204,45 @@ def test_finite_elements_keep_their_sparse_mass(engine, tensor, clamped):
     mass = inner[:, None] * (4 * ones.diag() + ones[1:].diag(1) + ones[1:].diag(-1)) / 6
     y0, cos = (math.pi * places).sin()[None], math.cos(math.pi * h)
     rate = 6 * (1 - cos) / (h**2 * (2 + cos)) / density
+    assert reduction_of(mass, y0, is_implicit=True).has_copy  # Its inverse would be dense.
     events = [
         lambda t, y: y[:, 9] - y0[0, 9] * 0.9,
         Impulse([0.01], tensor([[1.1]]), lambda t, y, factor: factor[:, None] * y),
     ]
     sol = haltode.solve(
-        field, y0, t1=1.0, mass=density * mass, event=events, t_eval=[0.005], engine=engine, **TIGHT
+        field,
+        y0,
+        t1=1.0,
+        mass=density * mass,
+        event=events,
+        t_eval=[0.005],
+        engine=costly_engine,
+        **TIGHT,
     )
     same_gradients(sol.t, math.log(1.1 / 0.9) / rate[None], density)
     same_gradients(sol.ys[:, 0, 1:-1], y0[:, 1:-1] * (-0.005 * rate).exp(), density)
 
 
-def test_equations_may_come_in_any_order(engine, tensor):
+def test_equations_may_come_in_any_order(costly_engine, tensor):
     def field(t, y):
         x, a, b, c = y.unbind(1)
         return torch.stack([-c, b - 2 * a, c - 3 * b, a - x], 1)
 
     y0 = tensor([[1.0, 0.0, 0.0, 0.0]], True)
-    sol = haltode.solve(field, y0, t1=0.1, mass=[1, 0, 0, 0], engine=engine, **TIGHT)
+    sol = haltode.solve(field, y0, t1=0.1, mass=[1, 0, 0, 0], engine=costly_engine, **TIGHT)
     same_gradients(sol.y, y0[:, :1] * math.exp(-0.6) * tensor([1.0, 1.0, 2.0, 6.0]), y0)
+
+
+def test_an_event_may_read_the_algebraic_entry_only_later(device, tensor):
+    def field(t, y):
+        return torch.stack([-y[:, 0], y[:, 1] - k * y[:, 0]], 1)
+
+    def event(t, y):
+        return torch.where(t > 0.01, y[:, 1], 3 * y[:, 0]) - 2
+
+    k = tensor(3.0, True)
+    sol = haltode.solve(field, tensor([[1.0, 0.0]]), t1=1.0, mass=[1, 0], event=event, **TIGHT)
+    same_gradients(sol.t, (k / 2).log()[None], k)
 
 
 def test_a_row_without_a_consistent_state_fails_alone(engine, tensor):
@@ -282,6 +313,25 @@ def test_robertsons_dae_has_the_solution_of_his_ode(dtype):
     close(haltode.solve(robertson, y0, t1=40.0, mass=[1, 1, 0], rtol=1e-5).y, want, rtol=2e-4)
 
 
+def test_a_transistor_amplifier_has_its_published_output(device, tensor):
+    # From the Bari test set for initial value problems.
+    def field(t, y):
+        y1, y2, y3, y4, y5, y6, y7, y8 = y.unbind(1)
+        first, second = (1e-6 * (u / 0.026).expm1() for u in (y2 - y3, y5 - y6))
+        currents = [(y1 - 0.1 * (200 * math.pi * t).sin()) / 1000]
+        for base, emitter, collector, diode in ((y2, y3, y4, first), (y5, y6, y7, second)):
+            currents.append((2 * base - 6) / 9000 + 0.01 * diode)
+            currents.append(emitter / 9000 - diode)
+            currents.append((collector - 6) / 9000 + 0.99 * diode)
+        return torch.stack([*currents, y8 / 9000], 1)
+
+    between, grounded = tensor([[-1, 1], [1, -1]]), tensor([[-1]])
+    mass = 1e-6 * torch.block_diag(between, 2 * grounded, 3 * between, 4 * grounded, 5 * between)
+    y0 = tensor([[0, 3, 3, 6, 3, 3, 6, 0]])
+    sol = haltode.solve(field, y0, t1=0.2, mass=mass, rtol=1e-7, atol=1e-7)
+    close(sol.y[0, 7], 1.236995868091548)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -290,9 +340,11 @@ def test_robertsons_dae_has_the_solution_of_his_ode(dtype):
         ({"mass": lambda t, y: y}, "must be a constant matrix"),
         ({"mass": torch.ones(2) * 1j}, "`mass` is complex, and `y0` is real"),
         ({"mass": torch.ones(2, 2), "method": "tsit5"}, "`mass` is singular.* Choose 'radau5'"),
+        ({"mass": [1, 0], "field": lambda t, y: y.detach()}, "needs the Jacobian of its field"),
         ({"diffusion": lambda t, y: y, "dt": 0.1}, "An SDE takes no `mass`"),
     ],
 )
 def test_a_mistake_in_the_mass_is_named(change, message):
+    call = {"field": lambda t, y: -y, "y0": torch.ones(3, 2), "t1": 1.0, "mass": [1, 2]}
     with pytest.raises((TypeError, ValueError), match=message):
-        haltode.solve(lambda t, y: -y, torch.ones(3, 2), t1=1.0, **{"mass": [1, 2]} | change)
+        haltode.solve(**call | change)

@@ -37,7 +37,9 @@ class MassEngine:
         # The user may change the results in place, and `evaluate` reads these.
         self._stop, self._status = result.t.clone(), result.status.clone()
         self._weights = ModuleWeights([problem.system.field.function])
-        if result.stats.engine != "fused":  # Only that has shown the field to be row-wise.
+        if result.stats.engine == "fused":  # Only that has shown the field to be row-wise.
+            self._system.field.trust()
+        else:
             guard = RowGuard(problem.system.batch, problem.settings.rtol, one_system=False)
             self._system = replace(self._system, guard=guard)
         stop = self._stop[:, None]
@@ -79,7 +81,8 @@ class MassEngine:
     def _with_derivative(self, rows: Rows, t: Times, states: States) -> States:
         form = self._form
         if form.projection is not None:
-            with _torch.run_eagerly():
+            # In forward mode alone, the result is not to require grad for the Jacobian's sake.
+            with _torch.run_eagerly(), torch.set_grad_enabled(states.requires_grad):
                 field = partial(self._system.take(rows), t)
                 states = form.projection(field, states, improves=False)
         return form.to_users(states, form.variations)

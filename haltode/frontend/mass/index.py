@@ -23,6 +23,10 @@ _HIGHER_INDEX = (
     "pendulum's x² + y² = 1 takes two derivatives to reach the tension. If they are only flat "
     "there, give the algebraic entries a better guess in `y0`."
 )
+_NO_JACOBIAN = (
+    "A DAE needs the Jacobian of its field, but autograd does not see this one depend on y. Write "
+    "it in torch's operations, without `detach`."
+)
 
 
 def order_of_equations(problem: Problem, reduction: Reduction) -> list[int]:
@@ -54,12 +58,14 @@ def _jacobians(problem: Problem, reduction: Reduction) -> Iterator[tuple[Matrix,
     if back is not None and equations is not None:
         used = equations[free].any(0).nonzero()[:, 0].tolist()
         factors = equations[free][:, used].numpy(), back[:, free].numpy()
-    system = problem.system.wrapped_in(lambda function: function).take(rows)
+    system = problem.system.take(rows)
     t = problem.span.t0.detach()[rows]
     for moved in (False, True) if batch else ():
         y = start_states(problem, rows, moved).requires_grad_()
         with torch.enable_grad(), _torch.run_eagerly(), _torch.set_forward_mode_enabled(False):
-            slopes = jacobian_rows(system(t, y)[:, used], y)
+            if not (f := system(t, y)).requires_grad:
+                raise ValueError(_NO_JACOBIAN)
+            slopes = jacobian_rows(f[:, used], y)
         for slope in slopes.to("cpu", torch.float64).numpy():
             if factors is None:
                 yield slope[:, free], np.abs(slope[:, free])

@@ -26,8 +26,6 @@ def jacobian_rows(
     values: Float[Tensor, "rows values"], variable: Float[Tensor, "rows entries"]
 ) -> Float[Tensor, "rows values entries"]:
     """Each row's Jacobian, detached. Call this with autograd on."""
-    if not values.requires_grad:
-        return variable.new_zeros(*values.shape, variable.shape[1])
     gradients = [
         torch.autograd.grad(value.sum(), variable, retain_graph=True, materialize_grads=True)[0]
         for value in values.unbind(1)

@@ -41,12 +41,15 @@ class Matrices(NamedTuple):
 
 
 class LinearMap:
-    """A constant matrix, applied so that a trace shows which of its entries are zero."""
+    """A constant matrix, applied so that a trace shows the zeros of its sparse rows."""
 
     def __init__(self, matrix: Tensor | None) -> None:
-        self._matrix, self._places = matrix, None
-        if matrix is not None and matrix.ndim == 2 and 2 * matrix.count_nonzero() <= matrix.numel():
-            self._places = matrix.nonzero(as_tuple=True)
+        self._matrix, self._places, self._dense = matrix, None, None
+        if matrix is not None and matrix.ndim == 2:
+            is_dense = 2 * matrix.count_nonzero(1) > len(matrix)
+            if is_dense.any():
+                self._dense = is_dense.nonzero()[:, 0], matrix[is_dense]
+            self._places = matrix.masked_fill(is_dense[:, None], 0).nonzero(as_tuple=True)
             self._matrix = matrix[self._places]
 
     def __call__(self, y: Tensor, variation: Tensor | None = None) -> Tensor:
@@ -54,16 +57,17 @@ class LinearMap:
         if self._matrix is None:
             out = y
         elif self._places is None:
-            out = _times(self._matrix, y)
+            out = y * self._matrix
         else:
-            rows, columns = self._places
-            out = torch.zeros_like(y).index_add(1, rows, y[:, columns] * self._matrix)
+            out, (rows, columns) = torch.zeros_like(y), self._places
+            if len(rows):
+                out = out.index_add(1, rows, y[:, columns] * self._matrix)
+            if self._dense is not None:
+                out = out.index_add(1, self._dense[0], y @ self._dense[1].T)
+        if variation is None:
+            return out
         # An entry that is zero has a derivative too. This dense term adds nothing to ∂/∂y.
-        return out if variation is None else out + _times(variation, y.detach())
-
-
-def _times(matrix: Tensor, y: Tensor) -> Tensor:
-    return y * matrix if matrix.ndim == 1 else y @ matrix.T
+        return out + (y.detach() * variation if variation.ndim == 1 else y.detach() @ variation.T)
 
 
 @dataclass(frozen=True)
