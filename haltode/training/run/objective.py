@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -267,7 +268,9 @@ class Objective:
 
 def _noise_seed(config: Config, step: int, part: int) -> int:
     """Every evaluation is step 0, so that they all have the same noise."""
-    return (part << 32 | config.train.seed) << 64 | step
+    # The three are hashed, since the generator's key has only 64 bits.
+    mixed = np.random.SeedSequence([config.train.seed, step, part])
+    return int(mixed.generate_state(1, np.uint64)[0])
 
 
 def _finite_or_none(record: Record) -> Record:

@@ -42,6 +42,14 @@ def test_a_trajectorys_defaults_yield_to_given_keys_and_are_written_back(keys, e
     assert Config.check(parse(stored.as_yaml().encode()), here=False) == stored == config
 
 
+@pytest.mark.parametrize(("calculus", "method"), [("ito", "euler"), ("stratonovich", "heun")])
+def test_an_sdes_method_follows_from_its_calculus(calculus, method):
+    solver = {"calculus": calculus, "dt": 0.1, "engine": "fused"}
+    config = Config.check({"data": {"name": "annuli"}, "model": {"noise": 0.1}, "solver": solver})
+    assert (config.solver.method, config.solver.adjoint) == (method, "backprop")
+    assert Config.check(parse(config.as_yaml().encode())) == config
+
+
 def test_a_run_that_began_with_the_general_defaults_resumes_with_them(tmp_path):
     given = {"data": {"name": "cosine"}, "model": {"kind": "trajectory"}, "train": {"epochs": 3}}
     with closing(run_to_the_end(Config.check(given, kind_defaults=False), tmp_path)) as records:

@@ -2,13 +2,14 @@
 
 import functools
 import os
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 from support import cards
-from support.numerics import needs_cuda
-from support.runs import SMALL, configure, failure, run, weights
+from support.numerics import needs_cuda, rising
+from support.runs import SMALL, configure, failure, load, run, weights
 from torch.testing import assert_close
 
 import haltode
@@ -16,6 +17,7 @@ from haltode.service.store.jobs import new_job
 from haltode.service.store.workers import kind_for
 from haltode.training.config.limits import Limits
 from haltode.training.run.group import ProcessGroup
+from haltode.training.run.objective import _noise_seed
 from haltode.training.run.preparing import device_for
 
 
@@ -97,14 +99,24 @@ def test_an_sde_trains_from_a_config_and_its_seed_decides_the_noise(tmp_path):
 
     def train(*more):
         steps, evaluations = run(tmp_path, "annuli_sde", *brief, *more)
-        assert {step["engine"] for step in steps} == {"batched"}
+        assert {step["engine"] for step in steps} == {"fused"}
         return [step["loss"] for step in steps], evaluations[-1]["accuracy"]
 
-    losses, accuracy = train("train.max_steps=72")
+    losses, accuracy = train("train.max_steps=200")
     assert accuracy > 0.95
     assert haltode.load(tmp_path).module.block.diffusion.net is not None
     assert train("train.max_steps=2")[0] == losses[:2]
     assert train("train.max_steps=2", "model.noise=0.5")[0] != losses[:2]
+    assert train("train.max_steps=2", "solver={calculus: stratonovich, dt: 0.1}")[0] != losses[:2]
+
+
+def test_each_seed_step_and_part_of_a_batch_has_noise_of_its_own():
+    def noise(seed, step, part):
+        seed = _noise_seed(load("annuli_sde", [f"train.seed={seed}"]), step, part)
+        options = {"t1": 1.0, "dt": 1.0, "seed": seed}
+        return haltode.solve(rising, torch.zeros(1), diffusion=rising, **options).y.item()
+
+    assert len({noise(*key) for key in product(range(2), repeat=3)}) == 8
 
 
 def test_the_seed_decides_the_run(tmp_path):
