@@ -66,6 +66,13 @@ def test_a_block_has_the_reason_too():
         assert "zeta" in block(torch.ones(2, 3)).stats.reason
 
 
+def test_a_diffusion_is_named_when_it_is_the_reason():
+    options = {"t1": 1.0, "dt": 0.5, "diffusion": with_an_unknown_operation}
+    with pytest.warns(SlowEngineWarning, match="`diffusion` uses the operation"):
+        sol = haltode.solve(lambda t, y: -y, torch.ones(2, 3), **options)
+    assert sol.stats.engine == "batched"
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("options", "reason"),
