@@ -16,3 +16,7 @@ CHECKS = np.array([0, 0.4])
 # Only the defect inside the step shows the error of an algebraic entry, and at one point it passes
 # through zero: steps then pass that are a thousand tolerances off. So a DAE has a third check.
 DAE_CHECKS = np.array([*CHECKS, 0.85])
+ROUNDINGS = 10  # Newton's method gets no closer than so many units in the last place.
+# An algebraic entry is solved anew at each node, so its errors do not add up over the steps, and
+# this fraction of the tolerance is enough for Newton's method.
+ENOUGH_IF_ALGEBRAIC = 0.1

@@ -189,12 +189,6 @@ def test_only_auto_takes_another_engine_for_what_the_kernel_lacks(options, words
         make_block(3, engine="fused", **options)(x)
 
 
-def test_a_large_stiff_state_is_left_to_the_batched_engine():
-    blocks = {dim: make_block(dim, method="radau5") for dim in (128, 129)}
-    engines = [block(torch.empty(0, dim)).stats.engine for dim, block in blocks.items()]
-    assert engines == ["fused", "batched"]
-
-
 def test_a_block_that_has_run_can_be_copied():
     block, x = make_block(3), torch.randn(4, 3)
     want = block(x).readout

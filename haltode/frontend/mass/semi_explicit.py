@@ -13,12 +13,30 @@ from haltode.core.functions import States, Times, UserFunction
 from haltode.core.interpolant import Interpolant
 from haltode.core.problem import Problem, rounding
 from haltode.core.system import System
+from haltode.frontend.jumps import split_jumps
 from haltode.frontend.mass.index import order_of_equations
 from haltode.frontend.mass.projection import NanWatch, Projection
 from haltode.frontend.mass.reduction import reduction_of
 from haltode.frontend.recasting import call_flat, layout_of_vectors, recast, with_functions
 
 Variations = dict[str, Tensor]  # as `Reduction.variations` gives them
+
+
+def _direction_at_impulses(problem: Problem) -> int:
+    """That of time, which says on which side of the field's jump an impulse finds z."""
+    if not problem.system.impulses:
+        return 1
+    backwards = problem.span.direction < 0
+    if backwards.all() or not backwards.any():
+        return -1 if backwards.any() else 1
+    impulses, jumps = split_jumps(problem)
+    on_a_jump = (impulses[:, :, None] == jumps[:, None]).flatten(1).any(1)
+    if backwards[on_a_jump].any() and not backwards[on_a_jump].all():
+        raise ValueError(
+            "This DAE has impulses at jumps of its field, in rows that run forwards and in rows "
+            "that run backwards. Solve the two kinds apart."
+        )
+    return -1 if backwards[on_a_jump].any() else 1
 
 
 class SemiExplicitForm:
@@ -47,8 +65,7 @@ class SemiExplicitForm:
         self._is_algebraic = torch.isin(places(range(self.size + len(copied))), places(algebraic))
         self._places_of_y = places(range(self.size))
         self._places_of_y[self._copied] = places(algebraic[len(free) :])
-        runs_backwards = given.jump_t is not None and bool(given.span.direction.sum() < 0)
-        self._direction = -1 if runs_backwards else 1
+        self._direction = 1 if self.projection is None else _direction_at_impulses(given)
 
         sizes, system = given.system.field.layout.sizes, self._with_variations(given.system)
         self._layout = layout_of_vectors([*sizes, len(copied)] if copied else sizes)

@@ -16,7 +16,17 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from haltode._torch import run_eagerly
-from haltode.core.radau import CHECKS, DAE_CHECKS, DENSE, GAMMA, NODES, POWERS, A
+from haltode.core.radau import (
+    CHECKS,
+    DAE_CHECKS,
+    DENSE,
+    ENOUGH_IF_ALGEBRAIC,
+    GAMMA,
+    NODES,
+    POWERS,
+    ROUNDINGS,
+    A,
+)
 from haltode.core.system import Stage, States, Times, VectorField
 from haltode.options import Settings
 from haltode.solvers.batched.dense import DenseSteps
@@ -34,10 +44,6 @@ Jacobians = Float[Tensor, "rows outputs inputs"]
 
 _MOST_ITERATIONS = 10
 _UNCONVERGED = 10.0  # An error that halves the step.
-_ROUNDINGS = 10  # Newton's method gets no closer than so many units in the last place.
-# An algebraic entry is solved anew at each node, so its errors do not add up over the steps, and
-# this fraction of the tolerance is enough for Newton's method.
-_ENOUGH_IF_ALGEBRAIC = 0.1
 # From a poor guess, each iteration on a diode's eᶻ moves z by only 1. Damped trials count too.
 _MOST_TRIALS_FROM_A_GUESS, _LEAST_DAMPING = 200, 1e-10
 
@@ -100,7 +106,7 @@ def make_consistent(
         correction = block.correction(rhs(t, trial))
         evaluations += 2
 
-        enough = _ENOUGH_IF_ALGEBRAIC * controller.tolerance(y, trial, atol)
+        enough = ENOUGH_IF_ALGEBRAIC * controller.tolerance(y, trial, atol)
         converged = going & (correction.abs() <= enough + block.rounding(trial)).all(1)
         shorter = rms(correction / enough) <= (1 - damping[:, 0] / 4) * rms(step / enough)
         y = torch.where((shorter | converged)[:, None], trial, y)
@@ -131,7 +137,7 @@ class _AlgebraicBlock:
         A z that is the small difference of large entries cannot be held to its own tolerance.
         """
         sizes = self._inverse.abs() @ (self._dg_dy.abs() @ y.abs()[..., None])
-        rounding = _ROUNDINGS * torch.finfo(y.dtype).eps * self._spread(sizes, y)
+        rounding = ROUNDINGS * torch.finfo(y.dtype).eps * self._spread(sizes, y)
         return rounding.where(rounding <= 0.1 * y.abs().amax(1, keepdim=True), math.nan)
 
     def _spread(self, of_z: Float[Tensor, "rows z 1"], like: States) -> States:
@@ -151,8 +157,8 @@ class RadauIIA(Method):
         # Newton's method stops when its update is below this fraction of the tolerance.
         self._enough = y.new_full(y.shape[1:], min(0.03, math.sqrt(settings.rtol)))
         self._algebraic, self._mass = list(settings.algebraic), _mass(y, settings.algebraic)
-        self._enough[self._algebraic] = _ENOUGH_IF_ALGEBRAIC
-        self._rounding = _ROUNDINGS * torch.finfo(y.dtype).eps
+        self._enough[self._algebraic] = ENOUGH_IF_ALGEBRAIC
+        self._rounding = ROUNDINGS * torch.finfo(y.dtype).eps
 
     def step(
         self, field: Any, t: Times, end: Times, h: Tensor, y: States, f: States, atol: Any
@@ -185,7 +191,7 @@ class RadauIIA(Method):
             # short step can also pass the jump that λ makes at a kink of the field.
             atol = atol / jacobian.abs().amax(1).where(self._mass == 0, 1)
         rounding = _AlgebraicBlock(jacobian, self._algebraic).rounding(y).nan_to_num_(0.0)
-        return rounding / _ENOUGH_IF_ALGEBRAIC + atol
+        return rounding / ENOUGH_IF_ALGEBRAIC + atol
 
     def _collocate(
         self, stages: list[Stage], h: Tensor, y: States, jacobian: Jacobians, atol: float | Tensor

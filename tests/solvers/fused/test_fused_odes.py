@@ -311,7 +311,6 @@ def test_lent_weights_get_the_gradient_and_frozen_ones_cost_none():
     [
         ({"adjoint": "backsolve"}, "not backsolve"),
         ({"adjoint": haltode.Adjoint(checkpoint_every=2)}, "no checkpoints"),
-        ({"method": "radau5", "y0": torch.ones(1, 129)}, "states of up to 128 numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

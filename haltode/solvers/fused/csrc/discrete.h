@@ -14,7 +14,7 @@ class DiscreteAdjoint : public BackwardTile {
 
   HALTODE_INLINE void take_turn() {
     prepare_lanes([&](Lanes idle) { release(idle); }, [&](int lane) { enter_segment(lane); });
-    if (going_) step();
+    if (going_ && !at_stop_) step();  // A step changes the adjoints of all the lanes.
     finished_ = rows_are_done();
     if (!finished_) return;
     release(all_lanes());

@@ -48,7 +48,7 @@ class Events : public Tile {
 
   // Learns the sides of rows that are new or whose state has just been changed. Returns the lanes
   // whose event is NaN. Those put in `on_surface` start on an event, and have a kSurfaceOffset.
-  HALTODE_NOINLINE Lanes learn_sides(Lanes lanes, Lanes& on_surface) {
+  HALTODE_NOINLINE Lanes learn_sides(Lanes lanes, Lanes new_rows, Lanes& on_surface) {
     frame[kPoint].assign(frame[kState], size(), lanes);
     for (int lane : each(lanes)) frame[kPointTime].set(0, lane, clocks_.t[lane]);
     frame.run(kEventsAtPoint, lanes);
@@ -71,6 +71,8 @@ class Events : public Tile {
         set_zero(k, lane, 0, 0);
         if (g == 0) doubtful |= only(lane);
       }
+      // The noise, and not the field, will say which way a new row leaves a zero.
+      if (program().noises > 0) doubtful &= ~new_rows;
       if (!doubtful) continue;
       frame[kCotangent].set_all(event_count(), [k](int i, int) { return splat(i == k); });
       frame.run(kEventDerivative, doubtful);
@@ -99,6 +101,19 @@ class Events : public Tile {
       measure(crossed);
     }
     return crossed;
+  }
+
+  // Making a state consistent at its root must not count as taking it off the event's surface.
+  HALTODE_NOINLINE void allow_for_consistency(Lanes lanes) const {
+    frame[kPoint].assign(frame[kState], size(), lanes);
+    for (int lane : each(lanes)) frame[kPointTime].set(0, lane, clocks_.t[lane]);
+    frame.run(kEventsAtPoint, lanes);
+    for (int lane : each(lanes)) {
+      side(kRounding).set_each(lane, event_count(), [&](int k) {
+        const Real moved = frame[kResult](k, lane) - side(kValueAtStop)(k, lane);
+        return side(kRounding)(k, lane) + 2 * std::abs(moved);
+      });
+    }
   }
 
   Root roots_[kMostLanes] = {};

@@ -121,7 +121,7 @@ class ForwardTile : public Events {
     frame[kSlope].assign(frame[kVelocity], size(), lanes);
     Lanes broken = ~(frame[kState].finite(size()) & frame[kSlope].finite(size())), on_surface = 0;
     const Lanes changed = new_rows | std::exchange(just_changed_, 0);
-    if (has_events() && changed) broken |= learn_sides(changed, on_surface);
+    if (has_events() && changed) broken |= learn_sides(changed, new_rows, on_surface);
     if (has_events() && on_surface) {
       evaluate_at_clock(on_surface, on_surface);
       frame[kSlope].assign(frame[kVelocity], size(), on_surface);
@@ -286,9 +286,10 @@ class ForwardTile : public Events {
     const Lanes going = going_;
     const Lanes landing = settings().grid_count > 0 ? plan_steps_on_grid() : plan_steps();
     if (program().noises > 0) draw_noise();
-    const Lanes accepted = attempt(going, [&](Lanes iterating) {
+    Lanes accepted = attempt(going, [&](Lanes iterating) {
       for (int lane : each(iterating)) rows_[lane].evaluations += 3;
     });
+    if (accepted) accepted &= ~write_dense(accepted);
     const Lanes stuck = going & (program().adaptive ? adapt_steps(accepted & landing) : ~accepted);
     const Lanes exhausted = going & count_attempts(accepted);
     const Lanes crossed = accepted ? follow_steps(accepted) : 0;
@@ -300,30 +301,53 @@ class ForwardTile : public Events {
     }
     advance(accepted & ~crossed);
     for (int lane : each(landed)) land(lane);
-    if (crossed) stop_at_roots(crossed);
     for (int lane : each((stuck | exhausted) & ~landed & ~crossed)) {
       retire(lane, stuck & only(lane) ? why_stuck(lane) : kMaxSteps, -1);
     }
+    if (crossed) stop_at_roots(crossed);
+    if (program().has_constraints && (going_ & ~accepted)) restart(going_ & ~accepted);
+  }
+
+  // At a kink of an algebraic equation, Newton's method may have left a state on the wrong side.
+  HALTODE_NOINLINE void restart(Lanes lanes) {
+    make_consistent(lanes);
+    evaluate_at_clock(lanes, 0);
+    frame[kSlope].assign(frame[kVelocity], size(), lanes);
+  }
+
+  HALTODE_INLINE Lanes past_threshold(Lanes lanes) const {
+    if (program().threshold_column < 0) return 0;
+    const Real* const level = frame[kNextState].lanes(program().threshold_column);
+    const double threshold = settings().threshold;
+    Lanes past = 0;
+    for_clocks([&](int i) { past |= lanes_of(load_times(level + i) >= threshold) << i; });
+    return past & lanes;
+  }
+
+  // Of those steps whose dense output will be read. Returns those that it rejects, because a stage
+  // that it alone needs is not finite.
+  HALTODE_INLINE Lanes write_dense(Lanes accepted) {
+    const bool is_read =
+        has_events() || solve().saved.count > 0 || (program().corrects_velocity && detailed());
+    const bool is_recorded = solve().request.record && !program().discrete;
+    const Lanes crossed = past_threshold(accepted);
+    const Lanes lanes = is_read || is_recorded ? accepted : crossed;
+    if (lanes) frame.run(kWriteDense, lanes);
+    if (is_read || crossed) frame.run(kWriteDenseOfQuadratures, lanes);
+    if (!lanes || program().dense_evaluations == 0) return 0;
+    for (int lane : each(lanes)) rows_[lane].evaluations += program().dense_evaluations;
+    const Lanes spoilt = lanes & ~frame[kDense].finite(program().dense_terms * program().x_size);
+    for (int lane : each(spoilt)) {
+      frame[kError].set(0, lane, kNan);
+      frame[kFactor].set(0, lane, 0.5);
+    }
+    return spoilt;
   }
 
   // Records the accepted steps, finds their events and saves their states. Returns those with one.
   HALTODE_NOINLINE Lanes follow_steps(Lanes accepted) {
-    Lanes crossed = 0;
-    if (program().threshold_column >= 0) {
-      const Real* const level = frame[kNextState].lanes(program().threshold_column);
-      const double threshold = settings().threshold;
-      for_clocks([&](int i) { crossed |= lanes_of(load_times(level + i) >= threshold) << i; });
-      crossed &= accepted;
-    }
-    const bool saves = solve().saved.count > 0, record = solve().request.record;
-    const bool is_read = has_events() || saves || (program().corrects_velocity && detailed());
-    const Lanes with_dense = is_read || (record && !program().discrete) ? accepted : crossed;
-    if (with_dense) frame.run(kWriteDense, with_dense);
-    if (is_read || crossed) frame.run(kWriteDenseOfQuadratures, with_dense);
-    for (int lane : each(program().dense_evaluations ? with_dense : 0)) {
-      rows_[lane].evaluations += program().dense_evaluations;
-    }
-    if (record) {
+    Lanes crossed = past_threshold(accepted);
+    if (solve().request.record) {
       step_size().write(arena, frame[kRecorded], program().recorded, accepted,
                         [&](int lane, Step* step) {
                           put(step->previous, std::exchange(last_steps_[lane], step));
@@ -332,7 +356,7 @@ class ForwardTile : public Events {
     }
     for (int lane : each(crossed)) locate_threshold(lane);
     if (has_events()) crossed = find_events(accepted);
-    if (saves) save_within_steps(accepted, crossed);
+    if (solve().saved.count > 0) save_within_steps(accepted, crossed);
     return crossed;
   }
 
@@ -481,6 +505,10 @@ class ForwardTile : public Events {
         to_reset |= only(lane);
         frame[kTheta].set(0, lane, root.high);
       }
+    }
+    if (program().has_constraints && to_reset) {
+      make_consistent(to_reset);
+      allow_for_consistency(to_reset);
     }
     HALTODE_UNROLL
     for (int function = kFirstChange; function < program().functions; ++function) {

@@ -38,8 +38,7 @@ class Array(Arithmetic):
     def __getitem__(self, index: int | slice) -> "Array":
         places = range(len(self))[index]
         places = range(places, places + 1) if isinstance(places, int) else places
-        first, _, step = self.run
-        return Array(self.code, Run(first + places.start * step, len(places), places.step * step))
+        return self.along(Run(places.start, len(places), places.step))
 
     def split(self, count: int) -> list["Array"]:
         size = len(self) // count
@@ -47,8 +46,11 @@ class Array(Arithmetic):
 
     def runs(self, places: Iterable[int]) -> list["Array"]:
         """Some of its entries, in increasing order, as few arrays."""
-        entries = self.run.entries()
-        return [Array(self.code, run) for _, (run,) in find_runs([(entries[i],) for i in places])]
+        return [self.along(run) for _, (run,) in find_runs([(i,) for i in places])]
+
+    def along(self, places: Run) -> "Array":
+        first, _, step = self.run
+        return Array(self.code, Run(first + places.first * step, places.length, places.step * step))
 
     def apply(self, operation: str, *operands: Any) -> "Array":
         length = next((len(x) for x in operands if isinstance(x, Array) and len(x) != 1), 1)

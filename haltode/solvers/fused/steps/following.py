@@ -63,9 +63,6 @@ class LinearEquation:
 
     def tolerance(self, scale: Array) -> Tolerance:
         frame = self.frame
-        if frame.recipe.algebraic:  # Those entries have the units of their equations.
-            of_all = frame.state.reduce("largest", start=scale)
-            scale = frame.is_differential[: self.size].choose(scale, of_all)
         return Tolerance(
             frame.adjoint_rtol, scale.multiply_add(frame.adjoint_floor, frame.limits.tiny)
         )

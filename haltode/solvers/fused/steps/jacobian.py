@@ -3,13 +3,14 @@
 M is diagonal: 1 for a differential entry of the state, and 0 for an algebraic one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from haltode.solvers.fused import interface
 from haltode.solvers.fused.program import sparsity
 from haltode.solvers.fused.program.builder import Array
-from haltode.solvers.fused.program.instructions import Instruction
+from haltode.solvers.fused.program.instructions import Instruction, find_runs
 from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.frame import Frame, Function
 
@@ -35,6 +36,7 @@ class Jacobian:
             for j in columns:
                 row, column = (j, i) if transposed else (i, j)
                 sources[row][column] = self._colours[i] * frame.x_size + j
+        self._pattern, self._sources = pattern, sources
         algebraic = set(frame.recipe.algebraic)
         are_few = len(algebraic) <= MOST_PIVOTED_CONSTRAINTS
         pivoted = {i for i in algebraic if are_few or i not in sources[i]}
@@ -52,6 +54,37 @@ class Jacobian:
             for own in seeds.runs(i for i in rows or range(self.size) if colours[i] == colour):
                 own.assign(1.0)
             self.pullback.run(Section.COMMON, Section.STATE, out=out)
+
+    def size_of_terms(self, y: Array) -> Array:
+        """Σ |Jᵢⱼ yⱼ| in each algebraic row of the equation, and zero in the others."""
+        total = self.frame.new(self.size)
+        total.assign(0.0)
+        rows = {i: self._sources[i] for i in self.frame.recipe.algebraic}
+        for own, entries, slopes in self._in_runs(rows, total, y):
+            own.assign((entries * slopes).abs() + own)
+        return total
+
+    def largest_slopes(self) -> Array:
+        """The largest |∂g/∂yⱼ| of each algebraic equation g, and zero for the others."""
+        frame, largest = self.frame, self.frame.new(self.size)
+        largest.assign(0.0)
+        rows = {
+            i: {j: self._colours[i] * frame.x_size + j for j in self._pattern[i]}
+            for i in frame.recipe.algebraic
+        }
+        for own, _, slopes in self._in_runs(rows, largest, largest):
+            own.assign(own.larger_magnitude(slopes))
+        return largest
+
+    def _in_runs(
+        self, rows: dict[int, dict[int, int]], of_rows: Array, of_columns: Array
+    ) -> Iterator[list[Array]]:
+        """For some entries at a time, which are in different rows: the two arrays', and J's."""
+        arrays = of_rows, of_columns, self._values
+        each_row = [[(i, j, source) for j, source in row.items()] for i, row in rows.items()]
+        for layer in zip_longest(*each_row):
+            for _, runs in find_runs([places for places in layer if places]):
+                yield [x.along(run) for x, run in zip(arrays, runs, strict=True)]
 
     def room_for_factors(self, parts: int) -> Array:
         """As `csrc/lu.h` lays them out, for numbers of one part or of two."""

@@ -3,6 +3,7 @@
 The `batched` engine's own gives the reasons.
 """
 
+from functools import partial, reduce
 from typing import Protocol
 
 import numpy as np
@@ -15,14 +16,7 @@ from haltode.solvers.fused.steps.jacobian import Jacobian
 from haltode.solvers.fused.steps.stepper import Equation, ExplicitStepper, Stepper, Tolerance
 from haltode.solvers.fused.steps.stochastic import StochasticStepper
 
-# There are stages at the start, at the three nodes, at the inner check and at the end.
-_C = np.array([0, *radau.NODES, radau.CHECKS[1], 1])
-_DENSE, _POWERS = np.pad(radau.DENSE, ((0, 0), (1, 2))), np.arange(1, 4)
-_A = _C[:, None] ** _POWERS @ _DENSE
 _AMID_THE_NODES = 0.6  # A Jacobian from there is nearest to those of all three.
-# The cubic's slope and the field, at the start and at the inner check. They differ by the defect.
-_SLOPES = radau.GAMMA * (_POWERS * _C[:, None] ** (_POWERS - 1) @ _DENSE)[[0, 4]]
-_FIELDS = radau.GAMMA * np.eye(len(_C))[[0, 4]]
 
 
 def _eigenbasis() -> tuple[float, complex, NDArray[np.float64], NDArray[np.float64]]:
@@ -58,7 +52,12 @@ class RadauStepper(Stepper):
     equation: StiffEquation
 
     def __init__(self, frame: Frame, equation: StiffEquation) -> None:
-        super().__init__(frame, equation, len(_C), (_DENSE,))
+        # There are stages at the start, at the three nodes, at the inner checks and at the end.
+        checks = radau.DAE_CHECKS if frame.recipe.algebraic else radau.CHECKS
+        self._c = np.array([0, *radau.NODES, *checks[1:], 1])
+        dense = np.pad(radau.DENSE, ((0, 0), (1, len(checks))))
+        self._a = self._c[:, None] ** radau.POWERS @ dense
+        super().__init__(frame, equation, len(self._c), (dense,))
         frame.header.adaptive = frame.header.implicit = True
         self._jacobian = jacobian = equation.jacobian()
         # The factors of M − γhJ and of M − λhJ.
@@ -69,30 +68,61 @@ class RadauStepper(Stepper):
         frame = self.frame
         with frame.routine("begin_newton"):
             tolerance = self.equation.begin_attempt()
+            self._factor()
             with frame.routine("set_up"):
                 share = tolerance.rtol.sqrt().at_most(0.03)
-                rtol = share.multiply_add(tolerance.rtol, 10 * frame.limits.eps)
+                if frame.recipe.algebraic:
+                    is_differential = frame.is_differential[: self.equation.size]
+                    share = is_differential.choose(share, radau.ENOUGH_IF_ALGEBRAIC)
+                rtol = share.multiply_add(tolerance.rtol, radau.ROUNDINGS * frame.limits.eps)
+            if frame.recipe.algebraic:
+                tolerance = tolerance._replace(atol=self._algebraic_atol(tolerance.atol))
             newton = Tolerance(rtol, (tolerance.atol * share).at_least(frame.limits.tiny))
-            self._factor()
             self._iterate(newton, first=True)
         with frame.routine("iterate_newton"):
             self._iterate(newton, first=False)
         with frame.routine("attempt"):
-            for i in (4, 5):
-                self.stage(i, _C, _A[i], same_time=False)
-            unit, squares = self.in_tolerances(1.0, self.allowed_error(tolerance)), []
-            for weights, of_field in zip(_SLOPES, _FIELDS, strict=True):
-                if frame.recipe.algebraic:
-                    slope = frame.differential(self.increment(weights, slice(None), from_y=False))
-                    defect = slope - self.increment(of_field, slice(None), from_y=False)
-                else:
-                    defect = self.increment(weights - of_field, slice(None), from_y=False)
-                self.filter(defect)
-                squares.append(defect.reduce("sum_of_squares", unit))
+            for i in range(4, len(self._c)):
+                self.stage(i, self._c, self._a[i], same_time=False)
+            unit = self.in_tolerances(1.0, self.allowed_error(tolerance))
+            checks = 0, *range(4, self.closing)
+            squares = [self._error_at(i).reduce("sum_of_squares", unit) for i in checks]
             nan = self.y1.nan_unless_finite()
-            error = squares[0].maximum(squares[1]).multiply_add(1 / frame.size, nan)
+            error = reduce(lambda a, b: a.maximum(b), squares).multiply_add(1 / frame.size, nan)
             # A mean square of 100 halves the step.
             self.control(error.at_least(self._converged.choose(0.0, 100.0)))
+
+    def _error_at(self, stage: int) -> Array:
+        """From the defect M u′ − f(u) of the cubic u."""
+        of_slope = radau.GAMMA * radau.POWERS * self._c[stage] ** (radau.POWERS - 1) @ self.dense
+        of_field = radau.GAMMA * np.eye(len(self._c))[stage]
+        increment = partial(self.increment, part=slice(None), from_y=False)
+        if self.frame.recipe.algebraic:
+            defect = self.frame.differential(increment(of_slope)) - increment(of_field)
+        else:
+            defect = increment(of_slope - of_field)
+        self.filter(defect)
+        return defect
+
+    def _algebraic_atol(self, atol: Array) -> Array:
+        """`atol` for each entry of a DAE."""
+        frame, width = self.frame, self.frame.step.abs()
+        if self.equation.sign < 0:  # An adjoint's multiplier λ counts only through h λ ∂g/∂y.
+            weights = self._jacobian.largest_slopes() * width
+            atol = frame.is_differential[: len(weights)].choose(atol, atol / weights)
+        rounding = self._rounding(width * radau.GAMMA)
+        return rounding.multiply_add(1 / radau.ENOUGH_IF_ALGEBRAIC, atol)
+
+    def _rounding(self, scale: Array | float) -> Array:
+        """How far the rounding of their equations' terms moves the algebraic entries.
+
+        Args:
+            scale: That of J in the real factors.
+        """
+        frame, eps = self.frame, self.frame.limits.eps
+        self.filter(moved := self._jacobian.size_of_terms(self.y) * scale)
+        most = self.y.reduce("largest") * eps**0.5
+        return frame.algebraic(most.at_most(moved.abs() * (radau.ROUNDINGS * eps)))
 
     def filter(self, x: Array) -> None:
         """Apply (M − γhJ)⁻¹, which leaves slow components alone and damps stiff ones."""
@@ -135,8 +165,9 @@ class RadauStepper(Stepper):
             self._factor_constraints()
             update.assign(self._update_of_constraints(y))
             self.y1.assign(y + update)
-            rtol = frame.rtol.at_least(10 * frame.limits.eps)
-            unit.assign(self.in_tolerances(1.0, self.allowed_error(Tolerance(rtol, frame.atol))))
+            rtol = frame.rtol.at_least(radau.ROUNDINGS * frame.limits.eps)
+            allowed = self.allowed_error(Tolerance(rtol, self._rounding(1.0) + frame.atol))
+            unit.assign(self.in_tolerances(1.0, allowed))
             frame.error.assign(update.reduce("sum_of_squares", unit))
         with frame.routine("try_update"):
             self.y1.assign(y + update)
@@ -153,9 +184,9 @@ class RadauStepper(Stepper):
         x, stages = slice(frame.x_size), self.inner_stages[: 3 * size]
         residuals, solved, changes = (frame.new(3 * size) for _ in range(3))
         for node, residual in enumerate(residuals.split(3), 1):
-            state = self.y[x] if first else self.increment(_A[node], x, from_y=True)
+            state = self.y[x] if first else self.increment(self._a[node], x, from_y=True)
             equation.stage_state.assign(state)
-            equation.evaluate(_C[node], False, residual)
+            equation.evaluate(self._c[node], False, residual)
         if not first:
             for residual, stage in zip(residuals.split(3), stages.split(3), strict=True):
                 residual.assign(residual - frame.differential(stage))
@@ -169,7 +200,7 @@ class RadauStepper(Stepper):
             stages.assign(frame.iterating.add_where(changes, stages))
 
         # The mean square of how far that has moved the states at the nodes, in Newton's tolerances.
-        self.y1.assign(self.increment(_A[3], slice(None), from_y=True))
+        self.y1.assign(self.increment(self._a[3], slice(None), from_y=True))
         unit = self.in_tolerances(frame.step.abs(), self.allowed_error(tolerance))
         total = frame.constant(0.0)
         for weights in radau.A @ _FROM_BASIS:

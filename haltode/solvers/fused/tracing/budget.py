@@ -31,6 +31,7 @@ _MOST_PRODUCTS, _MOST_PRODUCTS_AGAINST_AN_ADJOINT = 380_000, 4_000_000
 # make, and in each row for each number that they compute and for each weight.
 _WORK_OF_A_SOLVE, _WORK_OF_A_CALL = 200, 4
 _WORK_OF_A_NUMBER_IN_A_ROW, _WORK_OF_A_WEIGHT_IN_A_ROW = 3e-3, 3e-5
+_WORK_OF_DENSE_FACTORS = 5e-4  # in a stiff solve there, for each row and the cube of its size
 
 _many_solves = ContextVar("many_solves", default=False)
 
@@ -71,8 +72,11 @@ class Budget:
         of_a_row = _WORK_OF_A_NUMBER_IN_A_ROW * self._numbers / recorded
         of_a_row += _WORK_OF_A_WEIGHT_IN_A_ROW * self._weights
         self._saved += self._of_a_solve + len(problem.y0) * of_a_row
-        allowed = WORK_AT_ONCE * 2 ** math.floor(math.log2(self._saved / WORK_AT_ONCE))
-        return MOST_WORK if _many_solves.get() else min(allowed, MOST_WORK)
+        # No kernel of torch's hides the cost of a dense Jacobian.
+        batch, size = problem.y0.shape
+        of_factors = _WORK_OF_DENSE_FACTORS * batch * size**3 * problem.settings.implicit
+        saved = MOST_WORK if _many_solves.get() else min(self._saved, MOST_WORK)
+        return WORK_AT_ONCE * 2 ** math.floor(math.log2((saved + of_factors) / WORK_AT_ONCE))
 
 
 def too_large(work: float, allowed: float) -> EngineError:
