@@ -16,7 +16,7 @@ from haltode.models.nets import ACTIVATIONS, mlp
 from haltode.solvers.fused import native
 from support import devices
 
-METHODS = ("tsit5", "rk4", "bosh3", "euler", "dopri5", "heun", "radau5", "midpoint")
+METHODS = ("tsit5", "rk4", "bosh3", "euler", "dopri5", "heun", "radau5", "midpoint", "dop853")
 # (batch, state, hidden): around the widths of a vector, a panel and a tile.
 SHAPES = [
     *((0, 3, (5,)), (1, 1, ()), (2, 2, (1, 3)), (3, 3, (17,)), (5, 4, (2, 33))),
@@ -49,7 +49,7 @@ def differentiate(outputs, inputs, status):
 
 
 def exercise(number, shape, adjoint):
-    (batch, dim, hidden), method = shape, METHODS[number % len(METHODS)]
+    (batch, dim, hidden), method = shape, METHODS[(number + number // 9) % len(METHODS)]
     method = "tsit5" if (method, adjoint) == ("radau5", "backprop") else method
     activation = list(ACTIVATIONS)[number // 2 % len(ACTIVATIONS)]
     options = {"method": method, "adjoint": adjoint, "throw": False, "engine": "fused"}
@@ -77,6 +77,24 @@ def exercise(number, shape, adjoint):
     sol = haltode.solve(field, x, t0=t0, t1=t1, t_eval=t_eval, **options)
     differentiate([sol.y, sol.ys, sol.evaluate(0.0)], [x, *field.parameters()], sol.status)
     with_events(field, x, number, options | {"t0": t0, "t1": t1, "t_eval": t_eval})
+    with_noise_or_constraints(x, number, options | {"t0": t0, "t1": t1, "t_eval": t_eval})
+
+
+def with_noise_or_constraints(x, number, options):
+    """An SDE for backprop, and otherwise a DAE whose Jacobian is sparse."""
+    dim = x.shape[1]
+
+    def field(t, y):
+        return y.roll(1, 1).sin() - 2 * y
+
+    if options["adjoint"] == "backprop":
+        shared = [lambda t, y: y.cos(), lambda t, y: y.cos()[..., None].expand(-1, -1, 5)]
+        own = {"diffusion": shared[number % 2], "calculus": "stratonovich", "method": "heun"}
+        own |= {"dt": 0.1, "max_steps": 999}
+    else:
+        own = {"mass": (torch.arange(dim) % 3 < 2).to(x), "method": "radau5", "max_steps": 999}
+    sol = haltode.solve(field, x, **options | own)
+    differentiate([sol.y, sol.ys], [x], sol.status)
 
 
 def with_events(net, x, number, options):

@@ -101,3 +101,13 @@ def test_forward_mode_is_left_to_batched(device, tensor):
     close(derivative("auto"), 0.46 * 1.46)
     with pytest.raises(ValueError, match="forward mode with the gauss and quadrature adjoints"):
         derivative("fused")
+
+
+@pytest.mark.parametrize("dose_times", [[0.3, 0.3], [1.0], [0.0, 0.5, 0.5]])
+def test_a_row_between_segments_waits_while_the_others_step(device, tensor, dose_times):
+    # Rows of different lengths reach their empty segments at different turns.
+    y0, t0 = tensor([1.0] * 150, True), -torch.arange(150, dtype=torch.float64).remainder(7) / 10
+    doses = haltode.Impulse(dose_times, tensor([[0.1] * len(dose_times)] * 150))
+    options = {"method": "euler", "adjoint": "backprop", "engine": "fused", "dt": 0.1}
+    sol = haltode.solve(lambda t, y: -y, y0, t0=t0.to(y0), t1=1.0, event=doses, **options)
+    close(grads(sol.y, y0)[0], 0.9 ** (10 - 10 * t0.to(y0)), rtol=1e-12)

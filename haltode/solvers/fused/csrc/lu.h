@@ -185,14 +185,15 @@ class Factors {
     return {first_ + ptrdiff_t{1 + kComplex} * numbers() * kVectors + v, kVectors, 0};
   }
 
-  // Calls `body(v, n)`. A small block gets its size as a constant, which unrolls the loops.
+  // Calls `body(v, n)`. A small block gets its size as a constant, which unrolls the loops. On a
+  // GPU it is one already.
   template <class Body>
   HALTODE_INLINE void with_block_size(Body body) const {
 #pragma GCC unroll 1
     for (int v = 0; v < kVectors; ++v) {
-      if (block_ == 2) {
+      if (kWidth > 1 && block_ == 2) {
         body(v, 2);
-      } else if (block_ == 3) {
+      } else if (kWidth > 1 && block_ == 3) {
         body(v, 3);
       } else {
         body(v, block_);

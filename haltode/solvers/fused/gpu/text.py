@@ -9,13 +9,16 @@ from haltode.solvers.fused.program.encoding import EncodedProgram
 WARP = 32
 _THREADS_IN_A_BLOCK = 64  # of lone threads. A warp is a block of its own.
 # A frame has room for all that its routines compute, of which far less is needed at any one time.
-_MOST_BYTES_FOR_A_THREAD = 3072
+_MOST_BYTES_FOR_A_THREAD, _MOST_STIFF = 3072, 4
 
 
 def worker_threads(program: EncodedProgram, dtype: torch.dtype) -> int:
     """A small sample has a thread, with its frame in registers. That of a net has a warp."""
-    is_small = program.header.frame_size * dtype.itemsize <= _MOST_BYTES_FOR_A_THREAD
-    return 1 if is_small and not len(program.weights) else WARP
+    header = program.header
+    is_small = header.frame_size * dtype.itemsize <= _MOST_BYTES_FOR_A_THREAD
+    # A thread's routines are all inlined and unrolled, and these would take a minute to build.
+    is_long = header.has_constraints or (header.implicit and header.state_size > _MOST_STIFF)
+    return 1 if is_small and not is_long and not len(program.weights) else WARP
 
 
 def block_threads(threads: int) -> int:

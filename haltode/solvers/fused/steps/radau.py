@@ -110,19 +110,19 @@ class RadauStepper(Stepper):
         if self.equation.sign < 0:  # An adjoint's multiplier λ counts only through h λ ∂g/∂y.
             weights = self._jacobian.largest_slopes() * width
             atol = frame.is_differential[: len(weights)].choose(atol, atol / weights)
-        rounding = self._rounding(width * radau.GAMMA)
+        rounding = self._rounding(width * radau.GAMMA).finite_or(0.0)
         return rounding.multiply_add(1 / radau.ENOUGH_IF_ALGEBRAIC, atol)
 
     def _rounding(self, scale: Array | float) -> Array:
-        """How far the rounding of their equations' terms moves the algebraic entries.
+        """How far the rounding of their equations' terms moves the algebraic entries. It is NaN
+        if no digit is left.
 
         Args:
             scale: That of J in the real factors.
         """
-        frame, eps = self.frame, self.frame.limits.eps
         self.filter(moved := self._jacobian.size_of_terms(self.y) * scale)
-        most = self.y.reduce("largest") * eps**0.5
-        return frame.algebraic(most.at_most(moved.abs() * (radau.ROUNDINGS * eps)))
+        rounding = self.frame.algebraic(moved.abs() * (radau.ROUNDINGS * self.frame.limits.eps))
+        return (rounding <= self.y.reduce("largest") * 0.1).choose(rounding, np.nan)
 
     def filter(self, x: Array) -> None:
         """Apply (M − γhJ)⁻¹, which leaves slow components alone and damps stiff ones."""
@@ -166,9 +166,11 @@ class RadauStepper(Stepper):
             update.assign(self._update_of_constraints(y))
             self.y1.assign(y + update)
             rtol = frame.rtol.at_least(radau.ROUNDINGS * frame.limits.eps)
-            allowed = self.allowed_error(Tolerance(rtol, self._rounding(1.0) + frame.atol))
+            rounding = self._rounding(1.0)
+            allowed = self.allowed_error(Tolerance(rtol, rounding.finite_or(0.0) + frame.atol))
             unit.assign(self.in_tolerances(1.0, allowed))
-            frame.error.assign(update.reduce("sum_of_squares", unit))
+            without_digits = rounding.nan_unless_finite().finite_or(2.0)  # That never converges.
+            frame.error.assign(update.reduce("sum_of_squares", unit, without_digits))
         with frame.routine("try_update"):
             self.y1.assign(y + update)
             following = self._update_of_constraints(self.y1).reduce("sum_of_squares", unit)

@@ -41,6 +41,24 @@ def test_nvrtc_compiles_each_benchmark_model(name):
         assert all(int(x) < 600 for x in re.findall(r"(\d+) bytes stack frame", log))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"dt": 0.1, "diffusion": lambda t, y: y}, marks=pytest.mark.slow),
+        pytest.param({"method": "dop853", "t_eval": [0.5]}, marks=pytest.mark.exhaustive),
+        pytest.param({"mass": torch.tensor([1.0, 1.0, 0.0])}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["sde", "dop853", "dae"],
+)
+def test_nvrtc_compiles_each_kind_of_equation(options):
+    def solve():
+        y0 = torch.ones(2, 3)
+        haltode.solve(lambda t, y: y.roll(1, 1) - 2 * y, y0, t1=1.0, engine="fused", **options)
+
+    for source, _ in benchmark_models.cuda_sources(solve).values():
+        assert b"haltode_pass" in nvrtc.compile_text(source, "sm_90")[0]
+
+
 # Two for each kind of worker. Among them are events, a stiff solve, matrices and an interpolant.
 SANITIZED = ["ball", "robertson", "predators", "controlled"]
 

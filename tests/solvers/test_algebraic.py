@@ -1,10 +1,12 @@
-"""The engine's part in semi-explicit DAEs, without the front end's projection.
+"""The engines' part in semi-explicit DAEs, without the front end's projection.
 
 So no loss reads an algebraic entry, unless only its value is checked.
 """
 
 import math
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,19 +18,25 @@ from torch.autograd import forward_ad
 import haltode
 from haltode.core.solution import Status
 from haltode.frontend.arguments import build_problem, read_state
+from haltode.frontend.engines import solve_on_best_engine
 from haltode.options import Settings
-from haltode.solvers.batched.engine import BatchedEngine
 
 CHECKPOINTED = haltode.Adjoint("gauss", checkpoint_every=7)
 
 
-def solve(field, y0, t1, t0=0.0, adjoint="gauss", rtol=1e-7, atol=1e-9, **options):
+def solve_on(engine, field, y0, t1, t0=0.0, adjoint="gauss", rtol=1e-7, atol=1e-9, **options):
     """The last entry of the state is algebraic."""
     settings = Settings.check(
-        "radau5", adjoint, engine="batched", rtol=rtol, atol=atol, max_steps=2000
+        "radau5", adjoint, engine=engine, rtol=rtol, atol=atol, max_steps=2000
     )
     settings = replace(settings, algebraic=(y0.shape[1] - 1,))
-    return BatchedEngine(build_problem(field, *read_state(y0), t0, t1, settings, **options)).solve()
+    problem = build_problem(field, *read_state(y0), t0, t1, settings, **options)
+    return solve_on_best_engine(problem, "solve")[1]
+
+
+@pytest.fixture(params=["fused", pytest.param("batched", marks=pytest.mark.slow)])
+def solve(request):
+    return partial(solve_on, request.param)
 
 
 def tensor(values, grad=False):
@@ -53,8 +61,12 @@ def decaying(k, units=1.0):
     return lambda t, y: torch.stack([-y[:, 1], units * (y[:, 1].exp() - (k * y[:, 0]).exp())], 1)
 
 
-@pytest.mark.parametrize("adjoint", ["gauss", "quadrature", CHECKPOINTED])
-def test_gradients_through_a_stop_a_dose_and_saved_times(adjoint):
+@pytest.mark.parametrize(
+    ("engine", "adjoint"),
+    [*product(["fused", "batched"], ["gauss", "quadrature"]), ("batched", CHECKPOINTED)],
+)
+def test_gradients_through_a_stop_a_dose_and_saved_times(engine, adjoint):
+    solve = partial(solve_on, engine)
     k, x0, dose = tensor(0.7, True), tensor([1.5, 2.5], True), tensor(0.5, True)
     t0, when, times = tensor(0.1, True), tensor([0.3], True), tensor([0.2, 0.5], True)
     impulse = haltode.Impulse(when, torch.stack([dose, 0 * dose]).view(1, 1, 2))
@@ -69,7 +81,7 @@ def test_gradients_through_a_stop_a_dose_and_saved_times(adjoint):
     close(sol.ys[..., 1], k * exact[:, :2])
 
 
-def test_tangents_through_a_stop_and_a_reset():
+def test_tangents_through_a_stop_and_a_reset(solve):
     with forward_ad.dual_level():
         k = forward_ad.make_dual(tensor(0.7), tensor(1.0))
         x0 = forward_ad.make_dual(tensor([1.05, 1.1]), tensor([0.3, -2.0]))
@@ -82,14 +94,14 @@ def test_tangents_through_a_stop_and_a_reset():
 
 
 @pytest.mark.parametrize("units", [pytest.param(1e-8, marks=pytest.mark.exhaustive), 1e8])
-def test_the_units_of_an_algebraic_equation_do_not_matter(units):
+def test_the_units_of_an_algebraic_equation_do_not_matter(solve, units):
     k, x0 = tensor(0.7, True), tensor([1.5, 2.5], True)
     sol, plain = (solve(decaying(k, u), with_guess(x0), 1.0) for u in (units, 1.0))
     assert torch.equal(sol.stats.steps, plain.stats.steps)
     same_gradients(sol.y[:, 0], x0 * (-k).exp(), k, x0)
 
 
-def test_many_saved_times_have_their_gradient():
+def test_many_saved_times_have_their_gradient(solve):
     k, x0, times = tensor(0.7, True), tensor([1.5, 2.5], True), tensor(np.linspace(0, 1, 200))
     sol = solve(draining(k), with_guess(x0), 1.0, t_eval=times)
     assert sol.stats.steps.max() < len(times) / 4
@@ -97,7 +109,7 @@ def test_many_saved_times_have_their_gradient():
 
 
 @pytest.mark.parametrize("mode", ["reverse", pytest.param("forward", marks=pytest.mark.exhaustive)])
-def test_a_kink_in_the_algebraic_equation_is_passed(mode):
+def test_a_kink_in_the_algebraic_equation_is_passed(solve, mode):
     # z = x while that is above 1, and then z = (x + 4)/5. The multiplier jumps there.
     def field(k):
         return lambda t, y: torch.stack(
@@ -115,7 +127,7 @@ def test_a_kink_in_the_algebraic_equation_is_passed(mode):
     close(tangent[:, 0], grads(exact, k)[0])
 
 
-def test_a_poor_guess_is_mended_before_events_are_read_or_states_saved():
+def test_a_poor_guess_is_mended_before_events_are_read_or_states_saved(solve):
     # Undamped, Newton's method on the arctangent diverges from beyond 1.4.
     def field(t, y):
         return torch.stack([-y[:, 1], (y[:, 1] - y[:, 0]).atan()], 1)
@@ -126,7 +138,7 @@ def test_a_poor_guess_is_mended_before_events_are_read_or_states_saved():
     close(sol.t, math.log(2))
 
 
-def test_an_algebraic_entry_jumps_with_the_field():
+def test_an_algebraic_entry_jumps_with_the_field(solve):
     def field(t, y):
         return torch.stack([y[:, 1], y[:, 1] ** 3 - torch.where(t < 1, 1.0, 8.0)], 1)
 
@@ -134,7 +146,7 @@ def test_an_algebraic_entry_jumps_with_the_field():
     close(sol.ys, [[[0.5, 1.0], [1.0, 2.0], [3.0, 2.0]]])
 
 
-def test_an_event_on_an_algebraic_entry_fires_once_for_each_crossing():
+def test_an_event_on_an_algebraic_entry_fires_once_for_each_crossing(solve):
     def field(t, y):
         return torch.stack([torch.ones_like(t), y[:, 1].sinh() - y[:, 0].sin()], 1)
 
@@ -150,7 +162,7 @@ def test_an_event_on_an_algebraic_entry_fires_once_for_each_crossing():
     close(sol.resets.t + x0[:, None], [math.pi / 6, 5 * math.pi / 6], rtol=2e-4)
 
 
-def test_an_entry_that_cancels_to_rounding_is_not_held_to_a_finer_atol():
+def test_an_entry_that_cancels_to_rounding_is_not_held_to_a_finer_atol(solve):
     def field(t, y):
         return torch.stack([-y[:, 0], -y[:, 1], 0.7 * y[:, 2] + 3 * y[:, 0] - y[:, 1]], 1)
 
@@ -160,7 +172,7 @@ def test_an_entry_that_cancels_to_rounding_is_not_held_to_a_finer_atol():
     close(sol.y, y0 * tensor([1.0, 1.0, 0.0]) / math.e)
 
 
-def test_a_row_without_a_solution_fails_alone():
+def test_a_row_without_a_solution_fails_alone(solve):
     k, x0 = tensor(0.7, True), tensor([1.5, -1.0, math.nan])
     sol = solve(draining(k), with_guess(x0), 1.0)
     assert sol.status.tolist() == [Status.REACHED_END, Status.INCONSISTENT, Status.NONFINITE]
@@ -168,7 +180,7 @@ def test_a_row_without_a_solution_fails_alone():
 
 
 @pytest.mark.parametrize("rounding", [0.0, 1e-16])
-def test_a_higher_index_is_refused_even_where_the_equation_holds(rounding):
+def test_a_higher_index_is_refused_even_where_the_equation_holds(solve, rounding):
     def field(t, y):
         return torch.stack([y[:, 1], y[:, 0] - t.cos() + rounding * y[:, 1]], 1)
 
@@ -180,7 +192,7 @@ def test_a_higher_index_is_refused_even_where_the_equation_holds(rounding):
     [pytest.param(torch.float64, 1e-6, marks=pytest.mark.exhaustive), (torch.float32, 1e-4)],
     ids=["64", "32"],
 )
-def test_robertsons_dae_matches_its_ode_in_scipy(dtype, rtol):
+def test_robertsons_dae_matches_its_ode_in_scipy(solve, dtype, rtol):
     def reactions(k, a, b, c):
         return [-k * a + 1e4 * b * c, k * a - 1e4 * b * c - 3e7 * b * b, 3e7 * b * b]
 
