@@ -90,7 +90,8 @@ def test_any_pattern_has_its_matrix_exponential(build, device, tensor, seed):
     same_gradients(sol.y.square(), exact(rates).square(), y0, rates)
     with torch.no_grad(), forward_ad.dual_level():
         dual = forward_ad.make_dual(rates, rates * torch.randn_like(rates))
-        close(*(forward_ad.unpack_dual(y).tangent for y in (solve(dual).y, exact(dual))))
+        tangents = [forward_ad.unpack_dual(y).tangent for y in (solve(dual).y, exact(dual))]
+    close(*tangents, atol=1e-9)
 
 
 @pytest.mark.parametrize(

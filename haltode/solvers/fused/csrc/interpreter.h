@@ -80,68 +80,55 @@ HALTODE_INLINE void polynomial(const Frame& frame, const Instruction& i, ptrdiff
   }
 }
 
-template <int kVectors>
-__attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes lanes) {
-  // So many entries have eight vectors, which is enough sums to keep the processor busy.
-  constexpr int kBlock = kWidth > 1 ? 8 / kVectors : 1;
-  const List list = frame.items<List>(frame.program().routines)[routine];
-  const Instruction* next = frame.items<Instruction>(list).first;
-  const Entries entries = frame.entries;
-  for (const Instruction* const end = next + list.count; next != end; ++next) {
-    const Instruction& i = *next;
-    sync_worker();
-    switch (Operation(i.operation)) {
-#define HALTODE_SHORT(name, expression)          \
-  case Operation::name:                          \
-    apply<op_##name>(entries.data, i, kVectors); \
-    break;
-#define HALTODE_LONG(name, expression) \
-  case Operation::name:                \
-    apply_long<op_##name>(entries, i); \
-    break;
-#define HALTODE_REDUCTION(name, expression)                                                    \
-  case Operation::name:                                                                        \
-    reduce<kVectors, Operation::name, op_##name>(entries.data, frame.pass->code.constants, i); \
-    break;
+// So many entries have eight vectors, which is enough sums to keep the processor busy.
 #define HALTODE_IN_BLOCKS(name)                                                                   \
-  case Operation::name: {                                                                         \
+  template <int kVectors>                                                                         \
+  HALTODE_NOINLINE void name##_in_blocks(const Frame& frame, const Instruction i) {               \
+    constexpr int kBlock = kWidth > 1 ? 8 / kVectors : 1;                                         \
     int k = thread_of_worker();                                                                   \
     for (; kBlock > 1 && k + kBlock <= i.count; k += kBlock) name<kVectors, kBlock>(frame, i, k); \
     for (; k < i.count; k += kWorkerThreads) name<kVectors, 1>(frame, i, k);                      \
-    break;                                                                                        \
   }
-      HALTODE_SHORT_OPERATIONS(HALTODE_SHORT)
-      HALTODE_LONG_OPERATIONS(HALTODE_LONG)
-      HALTODE_REDUCTIONS(HALTODE_REDUCTION)
-      HALTODE_IN_BLOCKS(combine)
-      HALTODE_IN_BLOCKS(polynomial)
-      case Operation::linear:
-        linear(frame, entries, i, lanes);
-        break;
-      case Operation::lookup:
-        lookup(frame, entries, i, lanes);
-        break;
-      case Operation::knot:
-        knot(frame, entries, i, lanes);
-        break;
-      case Operation::factor:
-        factor<false, kVectors>(frame, entries.data, i);
-        break;
-      case Operation::factor_complex:
-        factor<true, kVectors>(frame, entries.data, i);
-        break;
-      case Operation::solve:
-        solve<false, kVectors>(frame, entries.data, i);
-        break;
-      case Operation::solve_complex:
-        solve<true, kVectors>(frame, entries.data, i);
-        break;
-      case Operation::call:
-        interpret<kVectors>(frame, i.a.first, lanes);
-        break;
-      default:
-        __builtin_unreachable();
-    }
-  }
-  sync_worker();
+HALTODE_IN_BLOCKS(combine)
+HALTODE_IN_BLOCKS(polynomial)
+
+// Each operation ends with its own jump to the next, which the processor predicts far better than
+// one jump for them all.
+template <int kVectors>
+__attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes lanes) {
+#define HALTODE_LABEL(name, expression) &&do_##name,
+  static const void* const kLabels[] = {HALTODE_OPERATIONS(HALTODE_LABEL)};
+  const List list = frame.items<List>(frame.program().routines)[routine];
+  const Instruction* i = frame.items<Instruction>(list).first;
+  const Instruction* const end = i + list.count;
+  const Entries entries = frame.entries;
+#define HALTODE_DISPATCH \
+  sync_worker();         \
+  if (i == end) return;  \
+  goto* kLabels[i->operation];
+#define HALTODE_CASE(name, ...) \
+  do_##name : __VA_ARGS__;      \
+  ++i;                          \
+  HALTODE_DISPATCH
+#define HALTODE_SHORT(name, expression) \
+  HALTODE_CASE(name, apply<op_##name>(entries.data, *i, kVectors))
+#define HALTODE_LONG(name, expression) HALTODE_CASE(name, apply_long<op_##name>(entries, *i))
+#define HALTODE_REDUCTION(name, expression)                             \
+  HALTODE_CASE(name, reduce_long<kVectors, Operation::name, op_##name>( \
+                         entries.data, frame.pass->code.constants, *i))
+
+  HALTODE_DISPATCH
+  HALTODE_SHORT_OPERATIONS(HALTODE_SHORT)
+  HALTODE_LONG_OPERATIONS(HALTODE_LONG)
+  HALTODE_REDUCTIONS(HALTODE_REDUCTION)
+  HALTODE_CASE(combine, combine_in_blocks<kVectors>(frame, *i))
+  HALTODE_CASE(polynomial, polynomial_in_blocks<kVectors>(frame, *i))
+  HALTODE_CASE(linear, linear(frame, entries, *i, lanes))
+  HALTODE_CASE(lookup, lookup(frame, entries, *i, lanes))
+  HALTODE_CASE(knot, knot(frame, entries, *i, lanes))
+  HALTODE_CASE(factor, factor<false, kVectors>(frame, entries.data, *i))
+  HALTODE_CASE(factor_complex, factor<true, kVectors>(frame, entries.data, *i))
+  HALTODE_CASE(solve, solve<false, kVectors>(frame, entries.data, *i))
+  HALTODE_CASE(solve_complex, solve<true, kVectors>(frame, entries.data, *i))
+  HALTODE_CASE(call, interpret<kVectors>(frame, i->a.first, lanes))
 }
