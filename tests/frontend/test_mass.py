@@ -179,6 +179,16 @@ def test_the_zeros_of_a_nonsingular_mass_have_a_gradient(engine, tensor, method)
     same_gradients(sol.y, y0 @ (-0.5 * mass.inverse()).matrix_exp().T, mass, y0)
 
 
+def test_backprop_has_second_derivatives_in_the_mass(device, tensor):
+    def solved(mass):
+        options = {"method": "euler", "dt": 0.25, "adjoint": "backprop"}
+        return haltode.solve(lambda t, y: -y, tensor([[1.0]]), t1=0.5, mass=mass, **options).y
+
+    mass = tensor([2.0], True)
+    (slope,) = torch.autograd.grad(solved(mass).sum(), mass, create_graph=True)
+    same_gradients(slope, (1 - 0.25 / mass) * 0.5 / mass**2, mass)
+
+
 def test_a_complex_tuple_takes_a_complex_mass(device, tensor):
     # i x′ = z with 0 = z − 2x.
     x0 = tensor([1.0]) * (1 + 2j)
@@ -223,6 +233,29 @@ def test_finite_elements_decay_at_their_eigenvalue(costly_engine, tensor, clampe
     same_gradients(sol.ys[:, 0, 1:-1], y0[:, 1:-1] * (-0.005 * rate).exp(), density)
 
 
+def test_many_equations_may_come_in_any_order(device, tensor):
+    def field(t, y):
+        x, z = y
+        return -z[:, :1], (z - x).roll(1, 1)
+
+    x0, options = tensor([[1.0]], True), {"mass": [1] + [0] * 129, "engine": "fused"} | TIGHT
+    sol = haltode.solve(field, (x0, x0.new_zeros(1, 129)), t1=0.1, **options)
+    same_gradients(sol.y[1][:, -1:], x0 * math.exp(-0.1), x0)
+
+
+def test_the_first_row_changes_no_bit_of_another(device, tensor):
+    def field(t, y, a):
+        x, u, v = y.unbind(1)
+        return torch.stack([u * v - x, a * u + v + 0.1 * v**3 - x, u - 0.7 * v + u**3 - 1], 1)
+
+    def second_row(a):
+        y0 = tensor([[1.0] * 3] * 2, True)
+        y = haltode.solve(field, y0, t1=1.0, mass=[1, 0, 0], args=tensor([a, 0.3])).y
+        return torch.cat([y[1], grads(y, y0)[0][1]])
+
+    assert torch.equal(second_row(0.0), second_row(1.0))
+
+
 def test_equations_may_come_in_any_order(costly_engine, tensor):
     def field(t, y):
         x, a, b, c = y.unbind(1)
@@ -257,6 +290,23 @@ def test_a_row_without_a_consistent_state_fails_alone(engine, tensor):
     of_z = grads(sol.y[:, 1] + sol.ys[:, 0, 1], k, y0)
     for got, want in zip(of_z, grads(exact, k, y0), strict=True):
         close(got, want)
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_a_batch_without_a_solved_row_has_zero_gradients(engine, tensor, batch):
+    y0 = tensor([[1.0, 1.0]], True)
+    options = {"mass": [1, 0], "t_eval": [0.1], "throw": False, "engine": engine}
+    sol = haltode.solve(lambda t, y: y**2 + 1, y0[:batch], t1=0.2, **options)
+    assert (sol.status == Status.INCONSISTENT).all()
+    for result in (sol.y, sol.ys):
+        assert not grads(result, y0)[0].any()
+
+
+def test_impulses_on_jumps_are_refused_in_rows_that_run_both_ways():
+    options = {"t0": torch.tensor([0.0, 1.0]), "t1": torch.tensor([1.0, 0.0]), "jump_t": [0.5]}
+    dose = Impulse([0.5], torch.ones(2, 1, 2))
+    with pytest.raises(ValueError, match="Solve the two kinds apart"):
+        haltode.solve(lambda t, y: -y, torch.ones(2, 2), mass=[1, 0], event=dose, **options)
 
 
 def pendulum(index):
@@ -339,6 +389,8 @@ def test_a_transistor_amplifier_has_its_published_output(device, tensor):
         ({"mass": [1.0, math.nan]}, "`mass` must be finite"),
         ({"mass": lambda t, y: y}, "must be a constant matrix"),
         ({"mass": torch.ones(2) * 1j}, "`mass` is complex, and `y0` is real"),
+        ({"mass": [torch.tensor(1j), 1]}, "`mass` is complex, and `y0` is real"),
+        ({"mass": [1j, 1]}, "`mass` is complex, and `y0` is real"),
         ({"mass": torch.ones(2, 2), "method": "tsit5"}, "`mass` is singular.* Choose 'radau5'"),
         ({"mass": [1, 0], "field": lambda t, y: y.detach()}, "needs the Jacobian of its field"),
         ({"diffusion": lambda t, y: y, "dt": 0.1}, "An SDE takes no `mass`"),

@@ -72,7 +72,7 @@ class MassEngine:
         y = form.to_users(states.detach(), {})
         rows = self._system.rows.repeat_interleave(shape[1])
         kept = (self._status[rows] <= Status.EVENT).nonzero()[:, 0]
-        if _torch.is_tracked(states) and len(kept):
+        if _torch.is_tracked(states):
             t = self._on_their_side(times, at_stop).flatten()
             moving = self._with_derivative(rows[kept], t[kept], states[kept])
             y = y.index_add(0, kept, (moving - moving.detach()).nan_to_num(0.0))
@@ -80,7 +80,7 @@ class MassEngine:
 
     def _with_derivative(self, rows: Rows, t: Times, states: States) -> States:
         form = self._form
-        if form.projection is not None:
+        if form.projection is not None and len(rows):
             # In forward mode alone, the result is not to require grad for the Jacobian's sake.
             with _torch.run_eagerly(), torch.set_grad_enabled(states.requires_grad):
                 field = partial(self._system.take(rows), t)

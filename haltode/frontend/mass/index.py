@@ -12,6 +12,7 @@ from haltode.core.problem import Problem
 from haltode.frontend.mass.projection import jacobian_rows
 from haltode.frontend.mass.reduction import Reduction
 from haltode.frontend.probing import start_states
+from haltode.solvers.fused.steps.jacobian import MOST_PIVOTED_CONSTRAINTS
 
 Matrix = NDArray[np.float64]
 
@@ -32,18 +33,22 @@ _NO_JACOBIAN = (
 def order_of_equations(problem: Problem, reduction: Reduction) -> list[int]:
     """For each algebraic entry, an equation that reads it. Raises if the index is above 1.
 
-    A sparse factorisation with a fixed pattern takes its pivots from that diagonal.
+    A sparse factorisation takes its pivots from that diagonal, if the entries are many. Fewer keep
+    their order, since one found from the first rows would change the rounding of the others.
     """
     tolerance = _ROUNDINGS * torch.finfo(problem.y0.dtype).eps
-    is_finite = False
+    count, is_finite = len(reduction.pivots.other_columns), False
+    entries = problem.y0.shape[1] if reduction.has_copy else count
     for jacobian, size in _jacobians(problem, reduction):
         if np.isfinite(size).all():
             if _is_regular(jacobian, size, tolerance):
+                if entries <= MOST_PIVOTED_CONSTRAINTS:
+                    return list(range(count))
                 return _matching(np.abs(jacobian) > tolerance * size)
             is_finite = True
     if is_finite:
         raise ValueError(_HIGHER_INDEX)
-    return list(range(len(reduction.pivots.other_columns)))
+    return list(range(count))
 
 
 def _jacobians(problem: Problem, reduction: Reduction) -> Iterator[tuple[Matrix, Matrix]]:

@@ -15,9 +15,8 @@ def read_mass(given: Any, layout: StateLayout, like: Tensor) -> Tensor:
 
     A tensor keeps its type, whose rounding decides the rank.
     """
-    is_complex = isinstance(layout, ComplexLayout)
     if not isinstance(given, Tensor):
-        given = _as_tensor(given, like.dtype.to_complex() if is_complex else like.dtype)
+        given = _as_tensor(given, like.dtype)
     size = layout.of_entries.size if isinstance(layout, ComplexLayout) else layout.size
     if given.shape not in ((size,), (size, size)):
         raise ValueError(
@@ -37,16 +36,19 @@ def read_mass(given: Any, layout: StateLayout, like: Tensor) -> Tensor:
 
 
 def _as_tensor(given: Any, dtype: torch.dtype) -> Tensor:
+    """With the precision of `dtype`, and complex if any of the numbers is."""
     try:
         if isinstance(given, list | tuple) and any(
             isinstance(x, Tensor | list | tuple) for x in given
         ):
             return torch.stack([_as_tensor(x, dtype) for x in given])  # This keeps gradients.
-        return torch.as_tensor(given, dtype=dtype)
+        is_complex = torch.as_tensor(given).is_complex()
+        return torch.as_tensor(given, dtype=dtype.to_complex() if is_complex else dtype)
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(
-            f"`mass` must be a constant matrix or diagonal, not {given!r:.40}. For a mass that "
-            "depends on t or y, solve for dy/dt in the field."
+            "`mass` must be a constant matrix or diagonal, as a tensor or a list of numbers, not "
+            f"{type(given).__name__}. For a mass that depends on t or y, solve for dy/dt in the "
+            "field."
         ) from None
 
 

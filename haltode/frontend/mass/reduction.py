@@ -43,7 +43,8 @@ class Matrices(NamedTuple):
 class LinearMap:
     """A constant matrix, applied so that a trace shows the zeros of its sparse rows."""
 
-    def __init__(self, matrix: Tensor | None) -> None:
+    def __init__(self, matrix: Tensor | None, is_implicit: bool) -> None:
+        self._is_implicit = is_implicit
         self._matrix, self._places, self._dense = matrix, None, None
         if matrix is not None and matrix.ndim == 2:
             is_dense = 2 * matrix.count_nonzero(1) > len(matrix)
@@ -66,8 +67,10 @@ class LinearMap:
                 out = out.index_add(1, self._dense[0], y @ self._dense[1].T)
         if variation is None:
             return out
-        # An entry that is zero has a derivative too. This dense term adds nothing to ∂/∂y.
-        return out + (y.detach() * variation if variation.ndim == 1 else y.detach() @ variation.T)
+        # An entry that is zero has a derivative too, so this term is dense. An implicit method
+        # needs ∂/∂y sparse, and has no second derivatives, which are all that detaching changes.
+        y = y.detach() if self._is_implicit else y
+        return out + (y * variation if variation.ndim == 1 else y @ variation.T)
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ def _reduction(
     has_copy = is_implicit and bool(inverse.count_nonzero() > _MOST_FILL * mass.count_nonzero())
     if has_copy:
         matrices = _matrices(mass, pivots, True, tolerance)
-    maps = (LinearMap(x if x is None else x.to(device, dtype)) for x in matrices)
+    maps = (LinearMap(x if x is None else x.to(device, dtype), is_implicit) for x in matrices)
     return Reduction(pivots, has_copy, matrices, *maps)
 
 

@@ -157,7 +157,7 @@ class SemiExplicitForm:
     ) -> Tensor:
         """An event, a reset or an impulse."""
         is_impulse = function.name == "apply"
-        values, packed = others[:is_impulse], others[is_impulse:]
+        values, packed = (others[:1], others[1:]) if is_impulse else ((), others)
         state = state[:, : self.size]
         if self.projection is not None and reads_z:
             # An impulse finds z as it was before any jump of the field at the same time.
@@ -187,7 +187,6 @@ class SemiExplicitForm:
             if function.name != "event":
                 out = self._from_users(out, self.variations)[:, ~self._is_algebraic]
             return watch.in_doubt or bool(out.isnan().any())
-        except (
-            Exception
-        ):  # It may refuse a NaN. If it fails in the solve too, that shows the error.
+        except Exception:
+            # It may refuse a NaN. If it fails in the solve too, that shows the error.
             return True
