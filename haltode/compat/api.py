@@ -33,6 +33,8 @@ def odeint(
 ) -> Any:
     """`torchdiffeq.odeint`, which differentiates by backprop unless another `adjoint` is named."""
     call = OdeintCall(func, y0, t, rtol, atol, method, options, event_fn)
+    if call.method_is_only_ours and is_complex(y0):
+        return _in_real_numbers(odeint, call, adjoint=adjoint)
     if adjoint is None and call.is_too_short:
         return hand_on(call, "odeint", {}, None)
     chosen = _as_adjoint(adjoint, _GAUSS if method == "radau5" else _BACKPROP)
@@ -67,17 +69,19 @@ def odeint_adjoint(
     call = OdeintCall(func, y0, t, rtol, atol, method, options, event_fn)
     listed = tuple(func.parameters()) if params is None and isinstance(func, nn.Module) else params
     # torchdiffeq's adjoint fails for a complex state with real parameters.
-    if is_complex(y0) and any(p.requires_grad and not p.is_complex() for p in listed or ()):
+    if is_complex(y0) and (
+        call.method_is_only_ours
+        or any(p.requires_grad and not p.is_complex() for p in listed or ())
+    ):
         settings = {
             "adjoint_rtol": adjoint_rtol,
             "adjoint_atol": adjoint_atol,
             "adjoint_method": adjoint_method,
             "adjoint_options": adjoint_options,
         }
-        out = odeint_adjoint(
-            **call.in_real_numbers().arguments, **settings, adjoint_params=listed, adjoint=adjoint
+        return _in_real_numbers(
+            odeint_adjoint, call, **settings, adjoint_params=listed, adjoint=adjoint
         )
-        return as_complex(out) if event_fn is None else (out[0], as_complex(out[1]))
     chosen = _as_adjoint(adjoint, _GAUSS)
     tolerances = {"rtol": adjoint_rtol, "atol": adjoint_atol}
     given = {name: value for name, value in tolerances.items() if value is not None}
@@ -133,6 +137,11 @@ def odeint_event(
     if not (torch.is_grad_enabled() or in_forward_mode()):
         return stop, states
     return with_moving_root(func, event_fn, t0, stop, states)
+
+
+def _in_real_numbers(solver: Function, call: OdeintCall, **others: Any) -> Any:
+    out = solver(**call.in_real_numbers().arguments, **others)
+    return as_complex(out) if call.event_fn is None else (out[0], as_complex(out[1]))
 
 
 def _as_adjoint(given: AdjointName | Adjoint | None, default: Adjoint) -> Adjoint:

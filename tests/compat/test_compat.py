@@ -275,6 +275,20 @@ def test_a_complex_state_with_real_and_complex_parameters(device, tensor, ours_o
     )
 
 
+@pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
+@pytest.mark.parametrize("rate", [-1.0, 2j], ids=["real", "complex"])
+def test_dop853_solves_real_and_complex_states(ours_only, name, rate):
+    y0 = torch.ones(2, dtype=torch.float64) * rate
+    y0.requires_grad_()
+    options = {"method": "dop853"} | TIGHT | ({} if name == "odeint" else {"adjoint_params": ()})
+    t = torch.tensor([0.0, 0.25, 1.0], dtype=torch.float64)
+    ys = getattr(haltode, name)(lambda t, y: rate * y, y0, t, **options)
+    want = y0 * (rate * t[:, None]).exp()
+    torch.testing.assert_close(
+        (ys, *grads(ys.real, y0)), (want, *grads(want.real, y0)), rtol=1e-8, atol=0
+    )
+
+
 def test_a_complex_state_has_an_atol_for_each_entry(ours_only):
     w, y0 = torch.tensor(1.0, requires_grad=True), torch.ones(3, dtype=torch.complex64)
     options = {"rtol": 1e-6, "atol": torch.full((3,), 1e-6), "adjoint_params": (w,)}
