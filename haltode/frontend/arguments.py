@@ -101,6 +101,8 @@ def check_states(name: str, y: object) -> Tensor:
     if not isinstance(y, Tensor):
         raise TypeError(f"`{name}` must be a tensor, not {type(y).__name__}.")
     y = full_precision(y)
+    if y.is_complex():
+        raise TypeError(f"`{name}` must be real. Pass `torch.view_as_real({name})`.")
     if y.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"`{name}` must be float32 or float64, not {y.dtype}. Call `.float()`.")
     if y.ndim == 0 or 0 in y.shape[1:]:

@@ -22,10 +22,14 @@ def layout_of_vectors(sizes: Sequence[int]) -> StateLayout:
     return StateLayout(tuple((size,) for size in sizes), tree)
 
 
+def _returns_a_state(function: UserFunction) -> bool:
+    return function.name not in ("event", "halting")
+
+
 def call_flat(function: UserFunction, t: Times, y: States, others: Sequence[Any]) -> Tensor:
-    """The result of an event as it is, and that of any other function as a flat state."""
+    """The result as a flat state if it is shaped like one, and otherwise as it is."""
     out = function.function(t, function.layout.unflatten(y), *others)
-    if function.name == "event":
+    if not _returns_a_state(function):
         return out
     return function.layout.flatten(function.name, out, y.shape[0], y.dtype)
 
@@ -36,13 +40,15 @@ def recast(function: UserFunction, layout: StateLayout, rule: Rule) -> UserFunct
 
 
 def with_functions(system: System, change: Callable[[UserFunction], UserFunction]) -> System:
-    """With `change(function)` in the place of each of those that `solve` takes."""
-    if (events := copy(system.events)) is not None:
+    """With `change(function)` in the place of each of the user's."""
+    events = copy(system.events)
+    if events is not None and events.threshold is None:
         events.functions = list(map(change, events.functions))
         events.resets = [reset and change(reset) for reset in events.resets]
     return replace(
         system,
         field=change(system.field),
+        integrand=system.integrand and change(system.integrand),
         diffusion=system.diffusion and change(system.diffusion),
         events=events,
         impulses=tuple(table._replace(apply=change(table.apply)) for table in system.impulses),
@@ -61,4 +67,4 @@ class _Recast:
         if self._layout.tree is None:
             return self._rule(self._function, t, state, others)
         out = self._rule(self._function, t, torch.cat(state, 1), others)
-        return out if self._function.name == "event" else out.split(self._layout.sizes, 1)
+        return out.split(self._layout.sizes, 1) if _returns_a_state(self._function) else out

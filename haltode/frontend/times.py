@@ -10,6 +10,8 @@ from haltode.core.problem import HORIZON, Span, TimeTable, clock_type
 
 
 def _as_times(name: str, t: object, device: torch.device) -> Tensor:
+    if isinstance(t, Tensor) and t.is_complex():
+        raise TypeError(f"`{name}` must be real. For imaginary time, multiply the field by 1j.")
     try:
         if isinstance(t, list | tuple) and any(isinstance(x, Tensor) for x in t):
             # Stacking keeps their gradients.

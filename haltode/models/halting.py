@@ -15,6 +15,7 @@ from haltode.core.functions import StateLayout, UserFunction
 from haltode.core.solution import Stats, Status
 from haltode.core.system import Threshold
 from haltode.frontend.arguments import build_problem, read_args, read_state
+from haltode.frontend.complex_states import in_real_numbers
 from haltode.frontend.solve import run_engine, solver_mode
 from haltode.options import DEFAULT_ADJOINT, DEFAULT_METHOD, Adjoint, Settings, check_number
 from haltode.spelling import check_choice
@@ -153,7 +154,7 @@ class HaltingODE(nn.Module):
                 seed=seed,
                 detach_time=self.detach_time,
             )
-            _, result = run_engine(problem, "block")
+            _, result = run_engine(in_real_numbers(problem), "block")
         state, (mass, mean), status = result.y, result.quadratures, result.status
         readout = (
             mean.addcmul(torch.rsub(mass, 1), state) if self.readout == "mean_field" else state

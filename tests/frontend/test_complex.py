@@ -105,6 +105,17 @@ def test_a_real_state_takes_complex_args(engine, tensor):
     same_complex_gradients(sol.y + 0j, y0 * (rate**2).real.exp() + 0j, rate)
 
 
+def test_a_halting_block_takes_complex_args_but_no_complex_state(engine, tensor):
+    x, c = tensor([[1.0], [2.0]]), complex_tensor(tensor(0.0), [[1 + 1j], [2 - 1j]])
+    block = haltode.HaltingODE(
+        lambda x, c: {"a": c.imag * x["a"]}, lambda x, c: c.real, eps=0.5, engine=engine, **TIGHT
+    )
+    state = block({"a": x}, args=c).state["a"]
+    same_complex_gradients(state + 0j, x * (0.5 * c.imag / c.real).exp() + 0j, c)
+    with pytest.raises(TypeError, match="`x` must be real"):
+        block(c, args=c)
+
+
 def test_each_entry_has_its_atol_in_both_parts(device, tensor):
     def steps(atol, y0):
         y0 = complex_tensor(tensor(0.0), [y0]).detach()
@@ -152,6 +163,7 @@ def test_a_complex_diffusion_multiplies_a_real_noise(engine, tensor, shared):
         ({"y0": torch.ones(3, 2)}, "`field` returned complex .* make that tensor of `y0` complex"),
         ({"field": lambda t, y: y[:, :1]}, r"shape \(3, 1\) for a state of shape \(3, 2\)"),
         ({"diffusion": lambda t, y: y, "method": "milstein", "dt": 0.1}, "real states only"),
+        ({"t1": torch.tensor(1j)}, "`t1` must be real"),
         ({"y0": (torch.ones(3) * 1j, torch.ones(3).double())}, "must agree in batch size, type"),
     ],
 )
