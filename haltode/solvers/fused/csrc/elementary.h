@@ -66,17 +66,21 @@ HALTODE_INLINE Vec exponential_minus_one(Vec x) {
   return x > Real(40) ? exponential(x) : x == Real(0) ? x : Exponential(x).minus_one();
 }
 
-HALTODE_INLINE Vec logarithm(Vec x) {
-  const Mask subnormal = x < kTiny;
-  const Vec normal = subnormal ? x * Real(Unsigned{1} << kMantissaBits) : x;
+// ln(normal / 2^shift), for a positive number that is neither subnormal nor infinite.
+HALTODE_INLINE Vec logarithm_of_normal(Vec normal, Vec shift) {
   // normal = 2^n m with m between 1/sqrt 2 and sqrt 2, and ln m = 2 artanh((m - 1) / (m + 1)).
   const Bits one = bits_of(splat(1)),
              biased = (bits_of(normal) + one - bits_of(splat(0.7071067811865476))) >> kMantissaBits;
   const Vec m = from_bits(bits_of(normal) + one - (biased << kMantissaBits));
-  const Vec n = from_bits(biased + bits_of(splat(kRounder))) - (kRounder + kExponentBias) -
-                (subnormal ? splat(kMantissaBits) : Vec{});
+  const Vec n = from_bits(biased + bits_of(splat(kRounder))) - (kRounder + kExponentBias) - shift;
   const Vec s = (m - Real(1)) / (m + Real(1));
-  const Vec result = n * kLn2High + (s * artanh_series<1, kDouble ? 21 : 9>(s * s) + n * kLn2Low);
+  return n * kLn2High + (s * artanh_series<1, kDouble ? 21 : 9>(s * s) + n * kLn2Low);
+}
+
+HALTODE_INLINE Vec logarithm(Vec x) {
+  const Mask subnormal = x < kTiny;
+  const Vec normal = subnormal ? x * Real(Unsigned{1} << kMantissaBits) : x;
+  const Vec result = logarithm_of_normal(normal, subnormal ? splat(kMantissaBits) : Vec{});
   return x > Real(0)    ? (x < kInfinity ? result : x)
          : x == Real(0) ? splat(-kInfinity)
                         : splat(kNan);
@@ -120,13 +124,6 @@ HALTODE_INLINE Vec sine(Vec x) {
   if (!any(large)) return result;
   return large ? each_lane([](Real x) { return kQuarterTurns ? std::cos(x) : std::sin(x); }, x)
                : result;
-}
-
-// cos 2 pi x, for a small x. It is the sine of an angle within a quarter turn of zero.
-HALTODE_INLINE Vec cosine_of_turns(Vec x) {
-  const Vec from_whole = magnitude(x - ((x + kRounder) - kRounder));
-  const Vec angle = (Real(0.25) - from_whole) * Real(6.283185307179586);
-  return taylor<1, 2, kDouble ? 21 : 11>(-angle * angle) * angle;
 }
 
 HALTODE_INLINE Vec hyperbolic_tangent(Vec x) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "events.h"
-#include "philox.h"
+#include "noise.h"
 
 class ForwardTile : public Events {
  public:
@@ -57,7 +57,7 @@ class ForwardTile : public Events {
       clocks_.t[lane] = t0;
       clocks_.h[lane] = settings().dt;
       attempts_[lane] = steps_[lane] = 0;
-      indices_[lane] = index;
+      if (program().noises > 0) noise_.begin_row(lane, index);
       y.set_each(lane, size(),
                  [&](int i) { return i < given ? solve().y0[index * given + i] : 0; });
       frame.bind(lane, index++);
@@ -257,35 +257,10 @@ class ForwardTile : public Events {
     return exhausted;
   }
 
-  // A row's noise depends on the seed, on its index and on how many steps it has taken.
-  HALTODE_NOINLINE void draw_noise() {
-    const Entries bits = frame[kRandomBits];
-    const Philox philox(settings().seed);
-    constexpr int kCount = kWidth / kTimeWidth;
-    for_entries((program().noises + 3) / 4, [&](int block) {
-      for (int first = 0; first < frame.lane_count(); first += kWidth) {
-        Words x[kCount][4];
-        for (int i = 0; i < kCount; ++i) {
-          const int lane = first + i * kTimeWidth;
-          x[i][0] = uint64_t(block) + Words{};
-          x[i][1] = words_of(steps_.from(lane));
-          x[i][2] = words_of(indices_.from(lane));
-          x[i][3] = (x[i][2] ^ words_of(Times{})) >> 32;
-        }
-        philox.scramble(x);
-#pragma GCC unroll 8
-        for (int k = 0; k < 4 * kCount; ++k) {
-          Real* const to = bits.lanes(4 * block + k % 4) + first + k / 4 * kTimeWidth;
-          write_times(to, leading_bits(x[k / 4][k % 4]));
-        }
-      }
-    });
-  }
-
   HALTODE_NOINLINE void step() {
     const Lanes going = going_;
     const Lanes landing = settings().grid_count > 0 ? plan_steps_on_grid() : plan_steps();
-    if (program().noises > 0) draw_noise();
+    if (program().noises > 0) noise_.draw(frame[kNoise], program().noises, settings().seed, going);
     Lanes accepted = attempt(going, [&](Lanes iterating) {
       for (int lane : each(iterating)) rows_[lane].evaluations += 3;
     });
@@ -647,6 +622,7 @@ class ForwardTile : public Events {
   Lanes going_ = 0, at_impulse_ = 0, starting_ = 0, new_rows_ = 0, just_changed_ = 0;
   bool more_rows_ = true;
   Row rows_[kMostLanes] = {};
-  LaneTimes attempts_, steps_, indices_;
+  LaneTimes attempts_, steps_;
+  Noise noise_;
   const Step* last_steps_[kMostLanes] = {};  // of the segments
 };

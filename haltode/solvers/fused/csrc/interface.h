@@ -63,7 +63,7 @@ enum Slot {
   kResult,  // A gradient is that in the state and then that in t.
   kVelocity,
 
-  kRandomBits,  // for an SDE's step: whole numbers below 2^24, in fours
+  kNoise,  // the normal numbers of an SDE's step
 
   kSides,          // (Side, events)
   kSamples,        // (kCells + 1, events)

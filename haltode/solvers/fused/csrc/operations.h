@@ -107,7 +107,6 @@ HALTODE_INLINE Vec random_size(Vec number) {
   X(softplus, softplus(a))                               \
   X(gelu, rounded_product(a, Normal(a).below))           \
   X(gelu_slope, Normal(a).below + a * Normal(a).density) \
-  X(cos_of_turns, cosine_of_turns(a))                    \
   X(random_size, random_size(a))
 
 // Each of these takes one more pair of operands into its result so far, c.

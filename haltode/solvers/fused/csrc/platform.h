@@ -25,10 +25,6 @@ HALTODE_INLINE void for_entries(int count, Body body) {
   sync_worker();
 }
 
-HALTODE_INLINE void store_times(Real* to, Times times) {
-  for_entries(1, [&](int) { write_times(to, times); });
-}
-
 template <class T, class Value>
 HALTODE_INLINE void put(T& place, Value value) {
   sync_worker();

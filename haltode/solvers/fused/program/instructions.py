@@ -79,7 +79,8 @@ def order_with_fewest_runs(rows: Sequence[tuple[int, ...]]) -> list[int]:
 
     given = tuple(range(len(rows)))
     if (fewest := count_runs(given)) <= 1:
-        return list(given)
+        # A pullback makes its nodes from last to first, and a matrix takes only a rising run.
+        return list(given[::-1] if rows and sum(rows[-1]) < sum(rows[0]) else given)
     others = dict.fromkeys(map(sorted_from, reversed(range(len(rows[0])))))
     counts = {order: fewest if order == given else count_runs(order) for order in (*others, given)}
     return list(min(counts, key=counts.__getitem__))

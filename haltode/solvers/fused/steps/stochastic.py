@@ -20,6 +20,7 @@ class StochasticStepper(ExplicitStepper):
     def __init__(self, frame: Frame, equation: Equation, tableau: Tableau) -> None:
         super().__init__(frame, equation, tableau)
         frame.header.noises = frame.model.noises
+        frame.alias("noise", frame.noise)
 
     def write_advance(self) -> None:
         with self.frame.routine("advance"):
@@ -27,22 +28,9 @@ class StochasticStepper(ExplicitStepper):
 
     def attempt(self) -> Array:
         frame, tableau = self.frame, self.tableau
-        self._draw()
         scale_noise(frame)
         frame.start_of_step()[: frame.x_size].assign(self.y[: frame.x_size])
         for i in range(self.closing):
             self.stage(i, tableau.nodes, tableau.matrix[i], same_time=False)
         self.y1.assign(self.increment(tableau.b, slice(None), from_y=True))
         return self.y1.nan_unless_finite()
-
-    def _draw(self) -> None:
-        """By Box and Muller's transform."""
-        frame, normals = self.frame, self.frame.noise[:-1]
-        bits = frame.slot("random_bits", -(-len(normals) // 4) * 4)[
-            : len(normals) + len(normals) % 2
-        ]
-        radius = (bits[::2].multiply_add(2**-24, 2**-24).log() * -2.0).sqrt()
-        turns, pairs = bits[1::2] * 2**-24, len(normals) // 2
-        normals[::2].assign(turns.cos_of_turns() * radius)
-        if pairs:
-            normals[1::2].assign((turns[:pairs] - 0.25).cos_of_turns() * radius[:pairs])

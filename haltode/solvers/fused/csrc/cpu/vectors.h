@@ -45,7 +45,6 @@ using Mask = decltype(Vec{} < Vec{});
 typedef double Times __attribute__((vector_size(kVectorBytes)));
 typedef Real RealsForTimes __attribute__((vector_size(kTimeWidth * sizeof(Real))));
 using TimeMask = decltype(Times{} < Times{});
-typedef uint64_t Words __attribute__((vector_size(kVectorBytes)));
 
 HALTODE_INLINE Bits bits_of(Vec v) { return (Bits)v; }
 HALTODE_INLINE Vec from_bits(Bits bits) { return (Vec)bits; }
@@ -121,18 +120,36 @@ HALTODE_INLINE Real first_lane(Vec v) { return v[0]; }
 HALTODE_INLINE Times load_times(const Real* from) {
   return each_lane([&from](double) { return *from++; }, Times{});
 }
-HALTODE_INLINE void write_times(Real* to, Times times) {
+HALTODE_INLINE void store_times(Real* to, Times times) {
   *reinterpret_cast<RealsForTimes*>(to) = __builtin_convertvector(times, RealsForTimes);
 }
 
-// Of the low 32 bits of each lane. GCC would multiply all 64.
-HALTODE_INLINE Words wide_product(Words words, uint64_t factor) {
-#ifdef __AVX__
-  asm("vpmuludq %1, %2, %0" : "=v"(words) : "v"(words), "v"(factor + Words{}));
-  return words;
+// Of a whole number below 2^31.
+HALTODE_INLINE Vec as_number(Bits whole) {
+  if constexpr (!kDouble) return __builtin_convertvector((Mask)whole, Vec);
+  const Vec offset = Real(0x1p52) - Vec{};  // Added to this, it is the low bits of the sum.
+  return from_bits(whole | bits_of(offset)) - offset;
+}
+
+struct WideProduct {
+  Bits low, high;
+};
+
+// Of the low 32 bits of each lane.
+HALTODE_INLINE WideProduct wide_product(Bits words, uint32_t factor) {
+  typedef uint64_t Longs __attribute__((vector_size(kVectorBytes)));
+  auto times = [factor](Longs x) __attribute__((always_inline)) {
+#ifdef __AVX__  // GCC would multiply all 64 bits.
+    asm("vpmuludq %1, %2, %0" : "=v"(x) : "v"(x), "v"(uint64_t{factor} + Longs{}));
+    return x;
 #else
-  return (words & 0xFFFFFFFF) * factor;
+    return (x & 0xFFFFFFFF) * factor;
 #endif
+  };
+  const Longs even = times((Longs)words);
+  if constexpr (kDouble) return {(Bits)even, (Bits)(even >> 32)};
+  const Longs odd = times((Longs)words >> 32);
+  return {words * factor, (Bits)(even >> 32 | (odd & 0xFFFFFFFF00000000))};
 }
 
 constexpr int how_many(uint64_t lanes) { return __builtin_popcountll(lanes); }

@@ -41,7 +41,6 @@ using Bits = Unsigned;
 using Mask = bool;
 using Times = double;
 using TimeMask = bool;
-using Words = uint64_t;
 
 HALTODE_INLINE Bits bits_of(Vec v) { return __builtin_bit_cast(Bits, v); }
 HALTODE_INLINE Vec from_bits(Bits bits) { return __builtin_bit_cast(Vec, bits); }
@@ -73,9 +72,22 @@ HALTODE_INLINE T each_lane(Function function, T first, Others... others) {
 HALTODE_INLINE Real first_lane(Vec v) { return v; }
 
 HALTODE_INLINE Times load_times(const Real* from) { return *from; }
-HALTODE_INLINE void write_times(Real* to, Times times) { *to = times; }
+HALTODE_INLINE void store_times(Real* to, Times times) {
+  sync_worker();
+  if (thread_of_worker() == 0) *to = times;
+  sync_worker();
+}
 
-HALTODE_INLINE Words wide_product(Words words, uint64_t factor) { return uint32_t(words) * factor; }
+HALTODE_INLINE Vec as_number(Bits whole) { return whole; }
+
+struct WideProduct {
+  Bits low, high;
+};
+
+HALTODE_INLINE WideProduct wide_product(Bits word, uint32_t factor) {
+  const uint64_t product = uint64_t{uint32_t(word)} * factor;
+  return {Bits(product), Bits(product >> 32)};
+}
 
 HALTODE_INLINE int how_many(uint64_t lanes) { return lanes & 1; }
 HALTODE_INLINE int lowest(uint64_t) { return 0; }

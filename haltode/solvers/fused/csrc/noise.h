@@ -1,0 +1,81 @@
+// An SDE's normal numbers, as core/noise.py defines them.
+#pragma once
+
+#include "elementary.h"
+
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), from a counter to four random words. In a
+// lane of 64 bits a word is the low half, and the high half may hold anything.
+class Philox {
+ public:
+  HALTODE_INLINE explicit Philox(uint64_t key) {
+    HALTODE_UNROLL
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      keys_[round][0] = Unsigned(key + round * 0x9E3779B9) + Bits{};
+      keys_[round][1] = Unsigned((key >> 32) + round * 0xBB67AE85) + Bits{};
+    }
+  }
+
+  HALTODE_INLINE void scramble(Bits (&x)[4]) const {
+#pragma GCC unroll 10
+    for (int round = 0; round < kRounds; ++round) {
+      const WideProduct first = wide_product(x[0], 0xD2511F53);
+      const WideProduct second = wide_product(x[2], 0xCD9E8D57);
+      x[0] = second.high ^ (x[1] ^ keys_[round][0]);
+      x[1] = second.low;
+      x[2] = first.high ^ (x[3] ^ keys_[round][1]);
+      x[3] = first.low;
+    }
+  }
+
+ private:
+  static constexpr int kRounds = 10;
+  Bits keys_[kRounds][2];
+};
+
+// From the first 24 bits of a word, which any type of number holds exactly.
+HALTODE_INLINE Vec uniform(Bits word) { return as_number(word >> 8 & 0xFFFFFF) * Real(0x1p-24); }
+
+// cos 2 pi x, for a small x. It is the sine of an angle within a quarter turn of zero.
+HALTODE_INLINE Vec cosine_of_turns(Vec x) {
+  const Vec from_whole = magnitude(x - ((x + kRounder) - kRounder));
+  const Vec angle = (Real(0.25) - from_whole) * Real(6.283185307179586);
+  return taylor<1, 2, kDouble ? 21 : 11>(-angle * angle) * angle;
+}
+
+// The noise of a tile's rows.
+class Noise {
+ public:
+  void begin_row(int lane, int64_t row) {
+    steps_[lane] = 0;
+    row_low_[lane] = row;
+    row_high_[lane] = row >> 32;
+  }
+
+  // Writes so many normal numbers for the next step of these lanes, by Box and Muller's transform.
+  HALTODE_NOINLINE void draw(Entries normals, int count, uint64_t seed, Lanes lanes) {
+    const Philox philox(seed);
+    for_entries((count + 3) / 4, [&](int block) {
+      for (int v = 0, lane = 0; v < normals.vectors(); ++v, lane += kWidth) {
+        Bits x[4] = {Unsigned(block) + Bits{}, steps_.from(lane), row_low_.from(lane),
+                     row_high_.from(lane)};
+        philox.scramble(x);
+#pragma GCC unroll 2
+        for (int k = 0; k < 4; k += 2) {
+          const int first = 4 * block + k;
+          if (first >= count) break;
+          const Vec log = logarithm_of_normal(uniform(x[k]) + Real(0x1p-24), Vec{});
+          const Vec radius = square_root(Real(-2) * log), turns = uniform(x[k + 1]);
+          normals[first][v] = radius * cosine_of_turns(turns);
+          if (first + 1 < count)
+            normals[first + 1][v] = radius * cosine_of_turns(turns - Real(0.25));
+        }
+      }
+    });
+    for (int v = 0; v < normals.vectors(); ++v) {
+      steps_.from(v * kWidth) += mask_of(lanes, v) ? Bits{} + 1 : Bits{};
+    }
+  }
+
+ private:
+  ForEachLane<Unsigned, Bits> steps_, row_low_, row_high_;
+};
