@@ -145,6 +145,13 @@ def test_the_dosing_model_finds_the_kinetics(capsys):
     assert found == pytest.approx(truth, rel=0.1)
 
 
+@pytest.mark.exhaustive
+def test_the_latent_sde_learns_its_drift_and_its_diffusion(capsys):
+    (error, size), (found, truth) = figures_of("latent_sde", capsys)
+    assert error < size / 3
+    assert found == pytest.approx(truth, rel=0.1)
+
+
 def test_the_stiff_fit_has_the_truth_within_its_standard_errors(capsys):
     for found, error, truth in figures_of("stiff_fit", capsys):
         assert abs(found - truth) < 3 * error < 0.15 * truth

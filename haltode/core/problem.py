@@ -89,6 +89,7 @@ class Problem:
     quadrature_sizes: tuple[int, ...] = ()  # of the tensors that those are handed back in
     detach_time: bool = False  # Treat each event's time as a constant.
     ties: Ties = Ties.HARMLESS
+    pivots_all: bool = False  # Have `fused` pivot every algebraic row, however many there are.
     # These four are for the functions that stand in for torchdiffeq's.
     only_params: bool = False  # A continuous adjoint gives no other tensor a gradient.
     only_fused: bool = False  # Where `fused` would be passed over or would not gain, raise why.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from haltode import _torch
-from haltode.core.problem import Problem, TimeTable
+from haltode.core.problem import Problem, TimeTable, changed
 from haltode.core.solution import Resets, Stats
 from haltode.errors import EngineError, TracingError
 from haltode.sensitivity.first_order import with_tangents
@@ -73,9 +73,10 @@ def _solve_traced(
     if one_system and (limited := with_steps_for_rows_at_rest(engine.problem, result)):
         engine = KernelEngine(limited, given)
         result = engine.solve()
-    # `batched` pivots all of its rows.
-    is_unpivoted = len(settings.algebraic) > MOST_PIVOTED_CONSTRAINTS
-    may_differ = (traced.model.has_requirements or is_unpivoted) and settings.engine == "auto"
+    if result.h_at_failure is not None and len(settings.algebraic) > MOST_PIVOTED_CONSTRAINTS:
+        engine = KernelEngine(changed(problem, pivots_all=True), given)
+        result = engine.solve()
+    may_differ = traced.model.has_requirements and settings.engine == "auto"
     if result.h_at_failure is not None and (one_system or may_differ):
         raise _why_it_failed(problem, traced)
     check_when_due(library, problem, traced, result)

@@ -76,6 +76,7 @@ class KernelProblem(ABC):
             detach_time=problem.detach_time,
             impulse_count=len(impulses) // 2,
             grid_count=0 if problem.grid is None else len(problem.grid),
+            in_step=_keep_in_step(problem),
             seed=problem.seed,
             threshold=events.threshold.value if events and events.threshold else 0,
             rtol=settings.rtol,
@@ -119,6 +120,13 @@ class KernelProblem(ABC):
     ) -> "KernelPasses": ...
 
 
+def _keep_in_step(problem: Problem) -> bool:
+    settings = problem.settings
+    if settings.adaptive or settings.adjoint.name != "backprop":
+        return False
+    return all(problem.span.shared) and problem.system.events is None and problem.jump_t is None
+
+
 def recipe_for(problem: Problem) -> Recipe:
     settings, events = problem.settings, problem.system.events
     recipe = Recipe(
@@ -128,6 +136,7 @@ def recipe_for(problem: Problem) -> Recipe:
         atol_count=settings.atol.numel() if isinstance(settings.atol, Tensor) else 1,
         threshold_column=events.threshold.column if events and events.threshold else -1,
         algebraic=settings.algebraic,
+        pivots_all=problem.pivots_all,
         noisy=settings.noisy,
         milstein=settings.method == "milstein",
     )

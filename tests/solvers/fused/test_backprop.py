@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.numerics import close, grads, make_block
+from support.numerics import close, grads, make_block, same_gradients
 
 import haltode
 
@@ -111,3 +111,32 @@ def test_a_row_between_segments_waits_while_the_others_step(device, tensor, dose
     options = {"method": "euler", "adjoint": "backprop", "engine": "fused", "dt": 0.1}
     sol = haltode.solve(lambda t, y: -y, y0, t0=t0.to(y0), t1=1.0, event=doses, **options)
     close(grads(sol.y, y0)[0], 0.9 ** (10 - 10 * t0.to(y0)), rtol=1e-12)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_rows_that_share_their_steps_may_part_in_the_backward_pass(build, threads, monkeypatch):
+    # Some rows fail, and the loss reads each of the others at another time.
+    monkeypatch.setattr("haltode.solvers.fused.native.thread_count", lambda: threads)
+    y0, times = torch.linspace(1, 2, 203, dtype=torch.float64), torch.tensor([0.25, 0.5, 1.0])
+    y0[::29] = torch.nan
+    rows = y0.requires_grad_().isfinite().nonzero()[:, 0]
+    options = {"method": "euler", "dt": 0.125, "adjoint": "backprop", "engine": "fused"}
+    sol = haltode.solve(lambda t, y: -y * y, y0, t1=1.0, t_eval=times, throw=False, **options)
+    steps = [y0[rows]]
+    for _ in range(8):
+        steps.append(steps[-1] - steps[-1] ** 2 / 8)
+    exact = torch.stack([steps[2], steps[4], steps[8]], 1)
+    for read in (rows % 3, rows // 16 % 3, 0 * rows + 2):
+        got, want = (x.gather(1, read[:, None]) for x in (sol.ys[rows], exact))
+        close(grads(got, y0)[0], grads(want, y0)[0], rtol=1e-12)
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_eulers_steps_through_a_net_have_the_gradient_of_a_loop(compile):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 20), torch.nn.Tanh(), torch.nn.Linear(20, 8))
+    y = y0 = torch.randn(37, 8)
+    options = {"method": "euler", "dt": 0.25, "adjoint": "backprop", "engine": "fused"}
+    sol = haltode.solve(lambda t, y: net(y), y0, t1=1.0, compile=compile, **options)
+    for _ in range(4):
+        y = y + net(y) / 4
+    same_gradients(sol.y, y, *net.parameters())

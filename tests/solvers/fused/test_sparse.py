@@ -114,3 +114,15 @@ def test_an_arrow_is_factored_without_fill():
 def test_a_row_without_a_diagonal_is_left_to_be_pivoted():
     elimination = eliminate([[(i + 1) % 50] for i in range(50)], {7})
     assert 7 in elimination.order[-elimination.block :]
+
+
+def test_many_algebraic_rows_are_pivoted_if_their_diagonal_will_not_do():
+    def field(t, y):
+        """Three neighbours of z add up to 3x. Eliminating on the diagonal meets a zero."""
+        x, z = y[:, :1], F.pad(y[:, 1:], (1, 1))
+        ends = F.pad(x, (0, 140)) + F.pad(x, (140, 0))
+        return torch.cat([-z[:, 70:71], z[:, 2:] + z[:, 1:-1] + z[:, :-2] + ends - 3 * x], 1)
+
+    y0 = F.pad(torch.ones(1, 1, dtype=torch.float64), (0, 141))
+    sol = haltode.solve(field, y0, t1=0.1, mass=y0[0], engine="fused")
+    close(sol.y, math.exp(-0.1))

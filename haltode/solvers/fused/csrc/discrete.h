@@ -42,6 +42,7 @@ class DiscreteAdjoint : public BackwardTile {
     begin_segment(lane, segment);
     enter_step(lane, step, end);
     if (!step->previous) in_first_step_ |= only(lane);
+    in_own_lane_ = (in_own_lane_ & ~only(lane)) | Lanes{segment.lane == lane % kWidth} << lane;
     of_start_[lane] = of_limit_[lane] = 0;
     frame[kShiftGradient].set(0, lane, 0);
     if (step == segment.last_step) in_last_step_ |= only(lane);
@@ -56,6 +57,58 @@ class DiscreteAdjoint : public BackwardTile {
       if (!step->previous) first |= only(lane);
     }
     in_first_step_ |= first;
+  }
+
+  // A processor that is asked for too many lines at once waits for them. So half of the vectors do
+  // this before a step's work, and half after.
+  HALTODE_INLINE void prefetch_shared(const Step* step) const {
+    const int bytes = sizeof(Step) + std::min(program().recorded, 16) * kVectorBytes;
+    for (int i = 0; i < bytes; i += 64) prefetch(reinterpret_cast<uintptr_t>(step) + i);
+  }
+
+  // As `load_steps`, where rows share their steps. Returns the lanes of the vectors whose rows are
+  // still together, as they were in the forward pass.
+  HALTODE_INLINE Lanes load_shared_steps(Lanes lanes) const {
+    const Entries recorded = frame[kRecorded];
+    const int count = program().recorded;
+    Lanes together = 0;
+    for (int v = 0; v < recorded.vectors(); ++v) {
+      const Lanes own = in_vector(lanes, v) << v * kWidth;
+      if (!own) continue;
+      const Step* const step = steps_[lowest(own)];
+      uintptr_t differences = own & ~in_own_lane_;
+      for (int i = 0; i < kWidth; ++i)
+        differences |= uintptr_t(steps_[v * kWidth + i]) ^ uintptr_t(step);
+      if (differences) {
+        for (int lane : each(own)) {
+          const Real* const numbers = numbers_of(steps_[lane]) + rows_[lane].segment->lane;
+          recorded.set_each(lane, count, [&](int i) { return numbers[i * kWidth]; });
+        }
+        continue;
+      }
+      for (int i = 0; i < count; ++i)
+        recorded[i][v] = load_unaligned(numbers_of(step) + i * kWidth);
+      if (v % 2 == 0) prefetch_shared(step->previous);
+      together |= own;
+    }
+    return together;
+  }
+
+  // For lanes that are together.
+  HALTODE_INLINE void enter_previous_shared_steps(Lanes lanes) {
+    for (int v = 0, first = 0; first < frame.lane_count(); ++v, first += kWidth) {
+      if (!in_vector(lanes, v)) continue;
+      const Step* const later = steps_[first];
+      const Step* const step = later->previous;
+      const double start = step->start, end = later->start;
+      for (int i = 0; i < kWidth; ++i) {
+        steps_[first + i] = step;
+        step_start_[first + i] = start;
+        step_end_[first + i] = end;
+      }
+      if (v % 2 == 1) prefetch_shared(step->previous);
+      if (!step->previous) in_first_step_ |= in_vector(lanes, v) << first;
+    }
   }
 
   bool ends_at_limit(int lane) const {
@@ -159,7 +212,8 @@ class DiscreteAdjoint : public BackwardTile {
       clocks_.end.from(i) = step_end_.from(i);
     });
     show_steps();
-    load_steps(going);
+    const Lanes together = shares_steps() ? load_shared_steps(going) : 0;
+    if (!shares_steps()) load_steps(going);
     if (!program().ends_only) show_outputs(going, first);
     frame.run(kAttempt, going);
     const Lanes failed = going & not_finite();
@@ -172,7 +226,8 @@ class DiscreteAdjoint : public BackwardTile {
       if (ends_at_limit(lane)) add_to_limit(rows_[lane], of_limit_[lane] + of_length);
     }
     in_last_step_ = 0;
-    enter_previous_steps(going_ & ~first);
+    enter_previous_steps(going_ & ~first & ~together);
+    if (together) enter_previous_shared_steps(going_ & ~first & together);
     for (int lane : each(going_ & first)) {
       const double of_start = of_start_[lane] + frame[kShiftGradient](0, lane);
       leave_segment(lane, start_moves(*rows_[lane].segment) ? of_start : 0);
@@ -181,6 +236,7 @@ class DiscreteAdjoint : public BackwardTile {
 
   bool finished_ = false;
   Lanes in_first_step_ = 0, in_last_step_ = 0, with_saves_ = 0;
+  Lanes in_own_lane_ = 0;  // The row has the place in its vector that it had in the forward pass.
   Lanes with_output_ = 0;  // The loss depends on the dense output, and so on the step's last stage.
   // The derivatives in the segment's start, beside kShiftGradient, and in its limit.
   LaneTimes of_start_, of_limit_;

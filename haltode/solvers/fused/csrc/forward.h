@@ -322,7 +322,9 @@ class ForwardTile : public Events {
   // Records the accepted steps, finds their events and saves their states. Returns those with one.
   HALTODE_NOINLINE Lanes follow_steps(Lanes accepted) {
     Lanes crossed = past_threshold(accepted);
-    if (solve().request.record) {
+    if (solve().request.record && shares_steps()) {
+      record_shared_steps(accepted);
+    } else if (solve().request.record) {
       step_size().write(arena, frame[kRecorded], program().recorded, accepted,
                         [&](int lane, Step* step) {
                           put(step->previous, std::exchange(last_steps_[lane], step));
@@ -333,6 +335,23 @@ class ForwardTile : public Events {
     if (has_events()) crossed = find_events(accepted);
     if (solve().saved.count > 0) save_within_steps(accepted, crossed);
     return crossed;
+  }
+
+  HALTODE_INLINE void record_shared_steps(Lanes lanes) {
+    const int count = program().recorded;
+    const RecordSize<Step> size(count * kWidth);
+    const Entries recorded = frame[kRecorded];
+    for (int v = 0; v < recorded.vectors(); ++v) {
+      if (!in_vector(lanes, v)) continue;
+      const int lane = v * kWidth + lowest(in_vector(lanes, v));
+      Step* const step = size.take(arena);
+      *step = {last_steps_[lane], nullptr, clocks_.t[lane]};
+      for (int i = 0; i < count; ++i) {
+        prefetch(reinterpret_cast<uintptr_t>(numbers_of(step) + i * kWidth) + 2048);
+        store_unaligned(numbers_of(step) + i * kWidth, recorded[i][v]);
+      }
+      for (int i = 0; i < kWidth; ++i) last_steps_[v * kWidth + i] = step;
+    }
   }
 
   double next_key(const Row& row) const { return key_of(solve().saved, row.index, row.next_save); }
@@ -565,6 +584,7 @@ class ForwardTile : public Events {
     Segment* const segment = segment_size().take(arena);
     put(segment->previous, std::exchange(row.segment, segment));
     put(segment->start, clocks_.t[lane]);
+    put(segment->lane, lane % kWidth);
     put(segment->first_save, row.next_save);
     put(segment->earliest, frame[kEarliest](0, lane));
     put(segment->latest, frame[kLatest](0, lane));

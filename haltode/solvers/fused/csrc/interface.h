@@ -308,6 +308,7 @@ struct Settings {
   int64_t detach_time;
   int64_t impulse_count;  // So many of the first columns of the jumps each have an impulse.
   int64_t grid_count;     // of the times at which fixed steps end, or 0 if they end after `dt`
+  int64_t in_step;  // All rows take the same steps, and only a discrete adjoint will read them.
   int64_t seed;
   double threshold;
   double rtol;

@@ -113,9 +113,9 @@ __attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes 
 #define HALTODE_SHORT(name, expression) \
   HALTODE_CASE(name, apply<op_##name>(entries.data, *i, kVectors))
 #define HALTODE_LONG(name, expression) HALTODE_CASE(name, apply_long<op_##name>(entries, *i))
-#define HALTODE_REDUCTION(name, expression)                             \
-  HALTODE_CASE(name, reduce_long<kVectors, Operation::name, op_##name>( \
-                         entries.data, frame.pass->code.constants, *i))
+#define HALTODE_REDUCTION(name, expression)                                     \
+  HALTODE_CASE(name, reduce<kVectors, Operation::name, op_##name>(entries.data, \
+                                                                  frame.pass->code.constants, *i))
 
   HALTODE_DISPATCH
   HALTODE_SHORT_OPERATIONS(HALTODE_SHORT)

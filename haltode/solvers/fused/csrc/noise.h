@@ -15,15 +15,20 @@ class Philox {
     }
   }
 
-  HALTODE_INLINE void scramble(Bits (&x)[4]) const {
+  // A round waits for the last one's products, so several counters go through it together.
+  template <int kCount>
+  HALTODE_INLINE void scramble(Bits (&counters)[kCount][4]) const {
 #pragma GCC unroll 10
     for (int round = 0; round < kRounds; ++round) {
-      const WideProduct first = wide_product(x[0], 0xD2511F53);
-      const WideProduct second = wide_product(x[2], 0xCD9E8D57);
-      x[0] = second.high ^ (x[1] ^ keys_[round][0]);
-      x[1] = second.low;
-      x[2] = first.high ^ (x[3] ^ keys_[round][1]);
-      x[3] = first.low;
+#pragma GCC unroll 2
+      for (Bits(&x)[4] : counters) {
+        const WideProduct first = wide_product(x[0], 0xD2511F53);
+        const WideProduct second = wide_product(x[2], 0xCD9E8D57);
+        x[0] = second.high ^ (x[1] ^ keys_[round][0]);
+        x[1] = second.low;
+        x[2] = first.high ^ (x[3] ^ keys_[round][1]);
+        x[3] = first.low;
+      }
     }
   }
 
@@ -55,19 +60,33 @@ class Noise {
   HALTODE_NOINLINE void draw(Entries normals, int count, uint64_t seed, Lanes lanes) {
     const Philox philox(seed);
     for_entries((count + 3) / 4, [&](int block) {
-      for (int v = 0, lane = 0; v < normals.vectors(); ++v, lane += kWidth) {
-        Bits x[4] = {Unsigned(block) + Bits{}, steps_.from(lane), row_low_.from(lane),
-                     row_high_.from(lane)};
+      Bits words[kMostVectors][4];
+      constexpr int kTogether = std::min(kMostVectors, 2);
+      for (int v = 0; v < normals.vectors(); v += kTogether) {
+        Bits x[kTogether][4];
+        for (int i = 0; i < kTogether; ++i) {
+          const int lane = (v + i) * kWidth;
+          x[i][0] = Unsigned(block) + Bits{};
+          x[i][1] = steps_.from(lane);
+          x[i][2] = row_low_.from(lane);
+          x[i][3] = row_high_.from(lane);
+        }
         philox.scramble(x);
-#pragma GCC unroll 2
-        for (int k = 0; k < 4; k += 2) {
-          const int first = 4 * block + k;
-          if (first >= count) break;
-          const Vec log = logarithm_of_normal(uniform(x[k]) + Real(0x1p-24), Vec{});
-          const Vec radius = square_root(Real(-2) * log), turns = uniform(x[k + 1]);
-          normals[first][v] = radius * cosine_of_turns(turns);
-          if (first + 1 < count)
-            normals[first + 1][v] = radius * cosine_of_turns(turns - Real(0.25));
+        std::memcpy(words[v], x, sizeof x);
+      }
+      HALTODE_UNROLL
+      for (int k = 0, first = 4 * block; k < 4 && first < count; k += 2, first += 2) {
+        Vec radii[kMostVectors];
+        for (int v = 0; v < normals.vectors(); ++v) {
+          const Vec log = logarithm_of_normal(uniform(words[v][k]) + Real(0x1p-24), Vec{});
+          radii[v] = square_root(Real(-2) * log);
+        }
+        HALTODE_UNROLL
+        for (int i = 0; i < 2 && first + i < count; ++i) {
+          for (int v = 0; v < normals.vectors(); ++v) {
+            normals[first + i][v] =
+                radii[v] * cosine_of_turns(uniform(words[v][k + 1]) - Real(0.25) * i);
+          }
         }
       }
     });

@@ -10,6 +10,7 @@
 #endif
 
 // An accepted step, followed in memory by the numbers of kRecorded. It ends where the next starts.
+// Rows that keep in step share one for each vector of lanes, and its numbers are whole vectors.
 struct Step {
   const Step* previous;      // within its segment
   mutable const Step* next;  // which only a tangent pass fills in
@@ -28,6 +29,7 @@ struct Segment {
   Real earliest, latest;  // that the field may see
   Real event_slope;       // dg/dt along the path, at the stop
   int32_t event;          // that stopped it short of its limit, or -1
+  int16_t lane;           // of its numbers, in steps that it shares
   bool reaches_limit;     // with its last step
 
   // If the solve has events or impulses, or wants gradients in times, these follow it in memory.

@@ -78,6 +78,8 @@ class Tile {
             (one - zero) * direction};
   }
 
+  bool shares_steps() const { return kWidth > 1 && settings().in_step; }
+
   // Whether segments have their details.
   bool detailed() const {
     const bool has_stops = program().threshold_column >= 0 || program().functions > 1;
@@ -196,6 +198,7 @@ class Tile {
   HALTODE_INLINE Lanes lanes_to_refill(Lanes busy, int evaluations) {
     const Lanes idle = all_lanes() & ~busy;
     if (kMostLanes == 1) return idle;
+    if (shares_steps()) return busy ? 0 : idle;
     wasted_ += program().evaluations * how_many(idle);
     if (busy && wasted_ < evaluations * frame.lane_count()) return 0;
     wasted_ = 0;

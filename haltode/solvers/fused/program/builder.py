@@ -118,6 +118,12 @@ class Builder:
         self._spaces.append((length, lifetime))
         return Array(self, Run((len(self._spaces) - 1) * SPACE, length))
 
+    def make_visible(self, entries: Iterable[int]) -> None:
+        """Let the control flow read the spaces that these are in."""
+        for space in (entry // SPACE for entry in entries):
+            length, lifetime = self._spaces[space]
+            self._spaces[space] = length, min(lifetime, Lifetime.VISIBLE)
+
     def constant(self, value: float) -> Array:
         if (key := float(value).hex()) not in self._of_value:
             self._of_value[key] = entry = self.new(1, Lifetime.INTERNAL)

@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
     threshold_column: int  # or −1
     spreads: bool = False  # whether a continuous adjoint's steps may cross saved times
     algebraic: tuple[int, ...] = ()  # as in `Settings`
+    pivots_all: bool = False  # as in `Problem`
     noisy: bool = False
     milstein: bool = False
     # Whether a discrete adjoint can do without the dense output and the gradients in times.
@@ -182,7 +183,8 @@ class Frame(Builder):
         targets = [np.zeros(0, np.int32)]
         structs = [own.encode(starts, targets) for own in terms]
         products = [
-            own.encode_products(struct, targets) for own, struct in zip(terms, structs, strict=True)
+            own.encode_products(struct, starts, targets)
+            for own, struct in zip(terms, structs, strict=True)
         ]
         header.terms = encoder.listed(structs)
 

@@ -15,7 +15,7 @@ from haltode.solvers.fused.program.schedule import Section
 from haltode.solvers.fused.steps.frame import Frame, Function
 
 # An algebraic row has no 1 on its diagonal to make it safe, so it is pivoted. Of more than so many,
-# only those are whose diagonal is known to be zero.
+# only those are whose diagonal is known to be zero, unless a row then fails.
 MOST_PIVOTED_CONSTRAINTS = 128
 
 
@@ -38,8 +38,8 @@ class Jacobian:
                 sources[row][column] = self._colours[i] * frame.x_size + j
         self._pattern, self._sources = pattern, sources
         algebraic = set(frame.recipe.algebraic)
-        are_few = len(algebraic) <= MOST_PIVOTED_CONSTRAINTS
-        pivoted = {i for i in algebraic if are_few or i not in sources[i]}
+        pivots_all = frame.recipe.pivots_all or len(algebraic) <= MOST_PIVOTED_CONSTRAINTS
+        pivoted = {i for i in algebraic if pivots_all or i not in sources[i]}
         elimination = sparsity.eliminate(sources, pivoted)
         self._encoded = frame.encoder.listed([_encode(frame, elimination, sources)]).first
         self._numbers, self._block = elimination.size, elimination.block

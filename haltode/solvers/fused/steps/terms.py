@@ -85,6 +85,11 @@ class Terms:
         self.singles = frame.new(sizes[0], Lifetime.VISIBLE)
         self._of_tables = frame.new(points * sizes[1], Lifetime.VISIBLE)
         self._of_matrices = frame.new(points * self._factor_size, Lifetime.VISIBLE)
+        # A lone point has no weight and no successor, so a CPU can read its factors where they are.
+        are_runs = all(x == tuple(range(x[0], x[0] + len(x))) for x, _ in distinct)
+        self._in_place = frame.recipe.ends_only and points == 1 and are_runs
+        if self._in_place:
+            frame.make_visible(entries[0] for entries, _ in distinct)
 
     def set_aside(self, point: int = 0, weight: Array | float = 1.0) -> None:
         """After the pullback has run its TERMS. The points must come in order."""
@@ -96,6 +101,8 @@ class Terms:
             own.assign(values * weight)
         for own, items in frame.paired(pairs[1::stride], self._tables[1::2]):
             own.assign(items)
+        if self._in_place:
+            return
         place = self._of_matrices[point * self._factor_size :]
         for own, factor in self._cotangents.paired(place):
             own.assign(factor * weight)
@@ -165,16 +172,21 @@ class Terms:
             row_columns=encoder.listed(of.row_columns),
             of_tables=moved(self._of_tables.run.first, starts),
             table_terms=encoder.listed((*tables[table], element) for table, element in of.tables),
-            factors=moved(self._of_matrices.run.first, starts),
+            factors=0 if self._in_place else moved(self._of_matrices.run.first, starts),
             factor_size=self._factor_size,
         )
 
-    def encode_products(self, struct: Any, targets: list[NDArray[Any]]) -> list[Any]:
-        starts = [self._factor_starts[factor] for factor in self._factors]
+    def encode_products(
+        self, struct: Any, starts: Mapping[int, int], targets: list[NDArray[Any]]
+    ) -> list[Any]:
+        places = [
+            moved(factor[0][0], starts) if self._in_place else self._factor_starts[factor]
+            for factor in self._factors
+        ]
         products = [
             interface.Product(*weights.shape, left, right, _add_sums(targets, -weights.ravel()))
             for weights, left, right in zip(
-                self._of.matrices, starts[::2], starts[1::2], strict=True
+                self._of.matrices, places[::2], places[1::2], strict=True
             )
         ]
         struct.products = self.frame.encoder.listed(products)

@@ -208,7 +208,8 @@ class BackwardPass final : public CpuPass {
                        [paths](int64_t a, int64_t b) { return paths[a].steps > paths[b].steps; });
     }
     // Runs of rows go to one thread, so that the threads seldom write to the same cache line.
-    const size_t run = std::clamp<size_t>(rows.size() / (64 * workers_), 1, 64);
+    size_t run = std::clamp<size_t>(rows.size() / (64 * workers_), 1, 64);
+    if (problem_.settings.in_step) run = padded(run);  // Those of a vector stay together.
     for (size_t first = 0, next = 0; first < rows.size();
          first += run, next = (next + 1) % workers_) {
       std::vector<int64_t>& own = each_[next].rows;

@@ -60,14 +60,16 @@ class Products {
   }
 
  private:
-  // A matrix's gradient has vectors along whichever of its sides wastes fewer lanes.
+  // A matrix's gradient has vectors along whichever of its sides wastes fewer lanes, or else
+  // along the shorter, since that factor has to be transposed.
   struct Shape {
     bool transposed;
     int rows, columns, left, right;  // as stored
     int width;                       // in vectors
 
     explicit Shape(const Product& p)
-        : transposed(int64_t{p.columns} * padded(p.rows) < int64_t{p.rows} * padded(p.columns)),
+        : transposed(std::pair(int64_t{p.columns} * padded(p.rows), p.rows) <
+                     std::pair(int64_t{p.rows} * padded(p.columns), p.columns)),
           rows(transposed ? p.columns : p.rows),
           columns(transposed ? p.rows : p.columns),
           left(transposed ? p.right : p.left),

@@ -149,7 +149,7 @@ HALTODE_INLINE WideProduct wide_product(Bits words, uint32_t factor) {
   const Longs even = times((Longs)words);
   if constexpr (kDouble) return {(Bits)even, (Bits)(even >> 32)};
   const Longs odd = times((Longs)words >> 32);
-  return {words * factor, (Bits)(even >> 32 | (odd & 0xFFFFFFFF00000000))};
+  return {words * factor, mask_from<Mask>(0xAAAA) ? (Bits)odd : (Bits)(even >> 32)};
 }
 
 constexpr int how_many(uint64_t lanes) { return __builtin_popcountll(lanes); }
