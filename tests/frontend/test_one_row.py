@@ -139,7 +139,8 @@ def test_a_halting_unit_may_sum_over_the_row(device, tensor):
 
 @pytest.mark.parametrize("method", ["euler", "milstein"])
 def test_a_diffusion_may_sum_over_the_row(device, tensor, method):
-    k, times = tensor(0.3, True), tensor([0.25, 0.5, 0.75], True)
+    # The path has a corner at the end of each step, so these times are within steps.
+    k, times = tensor(0.3, True), tensor([0.25, 0.55, 0.75], True)
 
     def path(total):
         options = {"method": method, "dt": 0.1, "seed": 1, "t_eval": times}

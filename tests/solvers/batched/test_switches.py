@@ -151,11 +151,14 @@ TIMED = {
 def test_a_block_that_reads_the_time_is_as_cheap(name):
     net = nn.Sequential(nn.Conv2d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 4, 1), nn.Tanh())
 
-    def field(t, x):
-        return net(TIMED[name](t.view(-1, 1, 1, 1), x))
-
-    sol = haltode.solve(field, torch.randn(4, 4, 8, 8), t1=1.0, rtol=1e-4, engine="batched")
-    points = []
+    x, points = torch.randn(4, 4, 8, 8), []
     net.register_forward_hook(lambda _, __, out: points.append(len(out)))
-    flat_gradient(sol.y, net)
-    assert sum(points) < 25 * sol.stats.steps.sum()
+
+    def points_in_a_step(field):
+        sol = haltode.solve(field, x, t1=1.0, rtol=1e-4, engine="batched")
+        points.clear()
+        flat_gradient(sol.y, net)
+        return sum(points) / sol.stats.steps.sum()
+
+    timed = points_in_a_step(lambda t, x: net(TIMED[name](t.view(-1, 1, 1, 1), x)))
+    assert timed < 1.1 * points_in_a_step(lambda t, x: net(x))

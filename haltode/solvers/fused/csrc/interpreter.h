@@ -93,9 +93,9 @@ HALTODE_IN_BLOCKS(combine)
 HALTODE_IN_BLOCKS(polynomial)
 
 // Each operation ends with its own jump to the next, which the processor predicts far better than
-// one jump for them all.
+// one jump for them all. It is static, or two libraries in a process might share its labels.
 template <int kVectors>
-__attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes lanes) {
+static __attribute__((noinline)) void interpret(const Frame& frame, int routine, Lanes lanes) {
 #define HALTODE_LABEL(name, expression) &&do_##name,
   static const void* const kLabels[] = {HALTODE_OPERATIONS(HALTODE_LABEL)};
   const List list = frame.items<List>(frame.program().routines)[routine];

@@ -29,7 +29,7 @@ struct Segment {
   Real earliest, latest;  // that the field may see
   Real event_slope;       // dg/dt along the path, at the stop
   int32_t event;          // that stopped it short of its limit, or -1
-  int16_t lane;           // of its numbers, in steps that it shares
+  char lane;              // of its numbers, in steps that it shares
   bool reaches_limit;     // with its last step
 
   // If the solve has events or impulses, or wants gradients in times, these follow it in memory.
