@@ -52,9 +52,8 @@ class _Step:
         """The first step after a reset starts off the surface."""
         return i == 0 and bool(self.frame.model.events) and not self.noisy
 
-    def _place(self, i: int) -> None:
+    def _set_time(self, i: int) -> None:
         frame = self.frame
-        frame.point[self.x].assign(self.points[i] if i < len(self.points) else self._point(i))
         frame.set_time(self.tableau.nodes[i])
         if frame.reads_time and self._is_offset(i):
             frame.confine_time(frame.first_time + frame.surface_offset[-1])
@@ -68,16 +67,11 @@ class _Step:
         # The last stage's value serves only the gradient in the step's length.
         stages = self.k[:-1] if self.ends_only else self.k
         field = value(frame, frame.field) if stages else None
-        for i, stage in enumerate(stages):
-            assert field is not None
-            self._place(i)
-            self.points.append(self.y if i == 0 and not self._is_offset(i) else self._kept_point())
-            field.run(Section.PRIMAL, out=stage)
-
-    def _kept_point(self) -> Array:
-        kept = self.frame.new(self.frame.x_size)
-        kept.assign(self.frame.point[self.x])
-        return kept
+        for i in range(len(self.k)):
+            self.points.append(self._point(i))
+            if field is not None and i < len(stages):
+                self._set_time(i)
+                field.run(Section.PRIMAL, at=self.points[i], out=stages[i])
 
     def _outputs(self) -> tuple[list[list[float]], list[Array]]:
         """Sums of the stages that the loss reads: the weights of each, and its gradient."""
@@ -106,9 +100,9 @@ class _Step:
             if not self.ends_only:
                 of_length = of_slope.reduce("dot", self.k[i], of_length)
                 frame.cotangent[: frame.size].assign(of_slope * frame.step)
-            self._place(i)
+            self._set_time(i)
             result = frame.new(self.terms.pullback.schedule.results)
-            self.terms.pullback.run(*list(Section)[1:], out=result)
+            self.terms.pullback.run(*list(Section)[1:], at=self.points[i], out=result)
             self.terms.set_aside(len(self.k) - 1 - i)
             of_points[i] = result[x]
             if self.in_time:

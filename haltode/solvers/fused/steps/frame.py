@@ -13,7 +13,7 @@ from haltode.solvers.fused import interface
 from haltode.solvers.fused.program import functions
 from haltode.solvers.fused.program.builder import Array, Builder, Lifetime
 from haltode.solvers.fused.program.encoding import WIDEST_VECTOR, EncodedProgram, Encoder
-from haltode.solvers.fused.program.instructions import moved
+from haltode.solvers.fused.program.instructions import SPACE, moved
 from haltode.solvers.fused.program.model import TracedModel
 from haltode.solvers.fused.program.schedule import INPUTS, RESULT, WORK, Schedule, Section
 
@@ -226,6 +226,7 @@ class Function:
             for x in section
         )
         self._inlined = sum(work) <= _MOST_INLINED
+        self._has_term_in_point = any(entry // SPACE == INPUTS["y"] for entry in schedule.terms)
 
         graph = frame.model.graph
         for entry, index in schedule.shared:
@@ -240,12 +241,16 @@ class Function:
         with frame.routine("set_up"):
             self._write(Section.SETUP)
 
-    def run(self, *sections: Section, out: Array | None = None) -> None:
-        """The results go to `out`, or else to the frame's `result`."""
-        frame = self.frame
+    def run(self, *sections: Section, at: Array | None = None, out: Array | None = None) -> None:
+        """`at` is an x to take for that of `point`. The results go to `out`, or else `result`."""
+        frame, places = self.frame, {} if out is None else {RESULT: out.run.first}
+        if at is not None and self._inlined and not self._has_term_in_point:
+            places[INPUTS["y"]] = at.run.first
+        elif at is not None:
+            frame.point[: len(at)].assign(Array(frame, at.run))
         if self._inlined:
             for section in sections:
-                self._write(section, out)
+                self._write(section, self._starts | places)
             return
         for section in filter(self.schedule.sections.__getitem__, sections):
             if section not in self._routines:
@@ -254,10 +259,9 @@ class Function:
         if out is not None:
             out.assign(frame.result[: len(out)])
 
-    def _write(self, section: Section, out: Array | None = None) -> None:
-        starts = self._starts if out is None else self._starts | {RESULT: out.run.first}
+    def _write(self, section: Section, starts: dict[int, int] | None = None) -> None:
         for instruction in self.schedule.sections[section]:
-            self.frame.add(instruction.moved(starts))
+            self.frame.add(instruction.moved(starts or self._starts))
 
 
 def value(frame: Frame, function: int) -> Function:
