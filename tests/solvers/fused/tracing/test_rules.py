@@ -269,7 +269,7 @@ CASES = {
         linalg.solve(block_triangular(x), x.repeat(1, 3)),
     ),
     "distributions": lambda x: (
-        distributions.Normal(V, x.exp()).log_prob(x),
+        distributions.Normal(V, x.exp(), validate_args=True).log_prob(x),
         distributions.MultivariateNormal(x[:, :3], covariance(x)).log_prob(V[:3]),
     ),
     "einsum": lambda x: (
