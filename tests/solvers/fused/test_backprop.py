@@ -140,3 +140,12 @@ def test_eulers_steps_through_a_net_have_the_gradient_of_a_loop(compile):
     for _ in range(4):
         y = y + net(y) / 4
     same_gradients(sol.y, y, *net.parameters())
+
+
+@pytest.mark.parametrize("adjoint", ["backprop", "gauss"])
+def test_zero_over_a_tiny_number_has_a_gradient_of_zero(adjoint):
+    # The loss's gradient over this number would overflow, and then be multiplied by zero.
+    tiny, zero = torch.tensor(1.2e-38, requires_grad=True), torch.zeros(1, 1)
+    options = {"t1": 1.0, "adjoint": adjoint, "engine": "fused"}
+    sol = haltode.solve(lambda t, y: zero * y.detach() / tiny - y, torch.ones(1, 1), **options)
+    assert grads(1e4 * sol.y, tiny)[0] == 0

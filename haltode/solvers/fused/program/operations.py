@@ -80,7 +80,7 @@ OPERATIONS: dict[str, tuple[Derivative, ...]] = {
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y)),
+    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * (y / b))),
     "neg": (lambda g, y, a: -g,),
     "add_product": (lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, *_: g),
     "sub_product": (lambda g, y, a, b, c: -g * b, lambda g, y, a, b, c: -g * a, lambda g, *_: g),
