@@ -161,4 +161,5 @@ def test_a_block_that_reads_the_time_is_as_cheap(name):
         return sum(points) / sol.stats.steps.sum()
 
     timed = points_in_a_step(lambda t, x: net(TIMED[name](t.view(-1, 1, 1, 1), x)))
+    assert timed < 25
     assert timed < 1.1 * points_in_a_step(lambda t, x: net(x))

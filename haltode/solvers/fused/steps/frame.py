@@ -246,7 +246,7 @@ class Function:
         frame, places = self.frame, {} if out is None else {RESULT: out.run.first}
         if at is not None and self._inlined and not self._has_term_in_point:
             places[INPUTS["y"]] = at.run.first
-        elif at is not None:
+        elif at is not None:  # As another `Array`, so that it is copied and `at` stays where it is.
             frame.point[: len(at)].assign(Array(frame, at.run))
         if self._inlined:
             for section in sections:
