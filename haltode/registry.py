@@ -25,13 +25,14 @@ BUILT_IN: dict[PluginKind, tuple[str, ...]] = {
     "field": ("mlp", "conv", "oscillator"),
     "halting": ("auto", "mlp", "conv"),
     "stem": ("auto", "conv", "linear", "none"),
-    "model": ("halting", "fixed_time", "residual", "pondernet", "mlp", "trajectory"),
+    "model": ("halting", "fixed_time", "residual", "pondernet", "mlp", "trajectory", "equations"),
     "metric": (),
     "loss": ("auto", "cross_entropy", "mse", "huber", "binary_cross_entropy", "kl_divergence"),
     "dataset": (
         *("mnist", "mnist_5k", "fashion_mnist", "cifar10"),
         *("annuli", "spirals", "cosine", "pendulum", "file"),
-        "2d_twist",  # A new name must be one that `NAME` refuses, or a user's own could clash.
+        # A new name must be one that `NAME` refuses, or a user's own could clash.
+        *("2d_twist", "1978_influenza", "24_patients", "2_species"),
     ),
 }
 _GROUPS: dict[PluginKind, str] = {

@@ -12,10 +12,16 @@ def fold(name: object) -> str:
     return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
 
 
+def nearest(given: object, valid: Sequence[str]) -> str | None:
+    """The valid name that is most like `given`, whatever its letter case, if any is like it."""
+    names = {name.lower(): name for name in reversed(valid)}
+    found = isinstance(given, str) and difflib.get_close_matches(given.lower(), names, 1, 0.5)
+    return names[found[0]] if found else None
+
+
 def suggest(given: object, valid: Sequence[str]) -> str:
     """A sentence or two that offer the valid name nearest to `given`, and list the rest."""
-    nearest = isinstance(given, str) and difflib.get_close_matches(given.lower(), valid, 1, 0.5)
-    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    hint = f"Did you mean {likely!r}? " if (likely := nearest(given, valid)) else ""
     return f"{hint}Valid names: {', '.join(valid)}."
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from haltode.choices import FIXED_STEP_METHODS
 from haltode.errors import ConfigError
 from haltode.models.discrete import TiedResidual
+from haltode.models.equations.model import Equations
 from haltode.models.halting import HaltingODE
 from haltode.models.network import FixedTimeODE
 from haltode.models.trajectory import Trajectory
@@ -34,7 +35,7 @@ def _set_tolerance(part: nn.Module, rtol: float) -> bool:
     """`atol` changes by the same factor, or else it would decide the steps of small entries."""
     if isinstance(part, HaltingODE):
         settings = vars(part)
-    elif isinstance(part, FixedTimeODE | Trajectory):
+    elif isinstance(part, FixedTimeODE | Trajectory | Equations):
         settings = part.options = dict(part.options)
     else:
         return False

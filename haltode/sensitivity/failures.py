@@ -1,7 +1,8 @@
 """Rows whose derivative fails: the error or the warning, and leaving those rows out."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -64,6 +65,24 @@ def without_failed_rows(
 def warn_of_lost_gradient(error: SolveError) -> None:
     lost = LostGradientWarning(f"These rows get no gradient. {error}", error.rows)
     warnings.warn(lost, stacklevel=2)
+
+
+@contextmanager
+def collecting_lost_gradients() -> Iterator[set[int]]:
+    """Collects the rows whose derivative fails, in place of a warning for each."""
+    rows: set[int] = set()
+    show = warnings.showwarning
+
+    def collect(message: Warning | str, *rest: object, **named: object) -> None:
+        if isinstance(message, LostGradientWarning):
+            rows.update(message.rows)
+        else:
+            show(message, *rest, **named)  # type: ignore[arg-type]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", LostGradientWarning)
+        warnings.showwarning = collect
+        yield rows
 
 
 def zero_rows(gradient: Tensor, rows: Tensor) -> Tensor:

@@ -12,25 +12,31 @@ from haltode import registry
 from haltode.errors import PluginError, TrainingError
 from haltode.models import nets
 from haltode.models.discrete import PonderNet, TiedResidual
+from haltode.models.equations.model import Equations
+from haltode.models.equations.paths import PathLayout
 from haltode.models.fields import as_field
 from haltode.models.halting import HaltingODE
 from haltode.models.network import FixedTimeODE, Network, NoBlock
 from haltode.models.registered import RegisteredNetwork
 from haltode.models.trajectory import InDataUnits, Trajectory
 from haltode.options import Adjoint
+from haltode.training.config.equations import specify
 from haltode.training.config.schema import Config
 from haltode.training.config.sections import ModelConfig
 from haltode.training.data.signature import Signature
 from haltode.training.losses import output_width
 
 Shape = tuple[int, ...]
+Model = Network | Trajectory | Equations
 
 
-def build(config: Config, signature: Signature) -> Network | Trajectory:
+def build(config: Config, signature: Signature) -> Model:
     """A new model, initialised from torch's global generator."""
     model, options = config.model, _solver_options(config)
     if model.kind == "trajectory":
         return _trajectory(config, signature, options)
+    if model.kind == "equations":
+        return _equations(config, signature, options)
     channels = signature.shape[0] if signature.images else 1
     outputs = output_width(config.loss, signature)
     if model.is_registered:
@@ -203,4 +209,21 @@ def _trajectory(config: Config, signature: Signature, options: dict[str, Any]) -
     options |= {key: options[key] / clock.unit for key in ("dt", "dt_max") if options[key]}
     return Trajectory(
         field, len(states.mean), model.augment, clock.segments, config.data.interpolation, options
+    )
+
+
+def _equations(config: Config, signature: Signature, options: dict[str, Any]) -> Equations:
+    model, data, scale = config.model, signature.equations, signature.target_scale
+    assert data is not None and scale is not None and signature.notation is not None
+    layout = PathLayout(
+        list(data.inputs),
+        list(data.constants),
+        list(data.doses),
+        config.data.interpolation,
+        has_dates=signature.notation.times != "number",
+    )
+    specification = specify(model, signature.targets)
+    hidden, activation = model.field_hidden, model.activation
+    return Equations(
+        specification, layout, len(data.series), scale.std, hidden, activation, options
     )

@@ -11,7 +11,7 @@ from haltode.models.network import Result
 from haltode.training.config.schema import Config
 from haltode.training.data.features import THE_MODEL
 from haltode.training.data.remarks import Remarks, known_extent
-from haltode.training.data.series import Series, series_for
+from haltode.training.data.series import Series, SeriesReader, read_series
 from haltode.training.data.series_splits import to_forecast
 from haltode.training.data.signature import Scale, Signature
 from haltode.training.data.table import Table
@@ -32,9 +32,10 @@ def forecasts(
     """
     table, reasons = remarks.table, remarks.reasons
     entries, device = len(signature.targets) + config.model.augment, next(model.parameters()).device
+    found = read_series(SeriesReader.like_training(signature, config.data, table, reasons))
     solves = [
         (series, window)
-        for series in series_for(signature, config.data, table, reasons)
+        for series in (one.standardised(signature) for one in found)
         for window in windows(series.times, series.states, config.model.start_rows, entries)
     ]
     if not solves:

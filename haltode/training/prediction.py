@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from haltode.core.solution import Status
 from haltode.errors import ModelError, SolveError
 from haltode.models.effort import with_effort
+from haltode.models.equations.model import Equations
 from haltode.models.network import Network, Result
 from haltode.models.trajectory import Trajectory
 from haltode.options import check_count, check_number
@@ -29,8 +30,9 @@ from haltode.training.devices import choose_device
 from haltode.training.files import write_atomically
 from haltode.training.forecasting import forecasts
 from haltode.training.losses import classes_of, gives_logits, output_width
-from haltode.training.raw_modules import RawField, RawNetwork
+from haltode.training.raw_modules import RawEquations, RawField, RawNetwork
 from haltode.training.records import MODEL_FILE
+from haltode.training.simulating import simulations
 
 # The fused engine holds only a tile of rows at a time, and each call has a cost of its own. So once
 # a table has had this many batches, it gets as many in a call. Not with noise, which goes by batch.
@@ -51,6 +53,9 @@ class Prediction:
     notes: list[str | None] = field(repr=False)  # why a row failed, or else what to beware of
     notices: list[str]  # what was left out, filled in or not predicted, in all
     _table: Table = field(repr=False, compare=False)
+    # Of equations, by name: every state, and the parameters that each series has of its own.
+    states: dict[str, Float[Tensor, " rows"]] = field(default_factory=dict)
+    parameters: dict[str, Float[Tensor, " rows"]] = field(default_factory=dict)
 
     @property
     def rows(self) -> list[int]:
@@ -91,6 +96,8 @@ class TrainedModel:
         """`module`, with the same weights, for values in the data's own units."""
         if isinstance(self.module, Trajectory):
             return RawField(self.module, self._signature)
+        if isinstance(self.module, Equations):
+            return RawEquations(self.module)
         assert isinstance(self.module, Network)
         return RawNetwork(self.module, self._signature, self.standardise)
 
@@ -113,7 +120,7 @@ class TrainedModel:
     def standardise(self, inputs: Any, *, decimal: Mark | None = None) -> Tensor:
         """Turn raw inputs, in any form that `predict` takes, into a tensor for `module`."""
         if not isinstance(self.module, Network):
-            raise ModelError("A trajectory's module takes whole series. Use `predict`.")
+            raise ModelError("This model's module takes whole series. Use `predict`.")
         table, case_sensitive = self._read(inputs, decimal, ()), self._config.data.case_sensitive
         return inputs_for(self._signature, table, case_sensitive).to(self._device)
 
@@ -185,6 +192,9 @@ class TrainedModel:
             remarks.reasons[row] = f"The solve failed ({cause})."
         if clock := self._signature.clock:
             time *= clock.unit
+        state_names, parameter_names = self._beside_the_targets
+        widths = [outputs.shape[1] - len(state_names) - len(parameter_names), len(state_names)]
+        outputs, states, parameters = outputs.split([*widths, len(parameter_names)], 1)
         outputs, labels, probabilities = self._interpret(outputs, failed)
         return Prediction(
             outputs=outputs,
@@ -197,18 +207,32 @@ class TrainedModel:
             notes=remarks.notes(),
             notices=remarks.notices(),
             _table=table,
+            states=dict(zip(state_names, states.T, strict=True)),
+            parameters=dict(zip(parameter_names, parameters.T, strict=True)),
         )
+
+    @property
+    def _beside_the_targets(self) -> tuple[list[str], list[str]]:
+        """The names of a prediction's states and parameters."""
+        if not isinstance(model := self.module, Equations):
+            return [], []
+        return model.specification.states, [model.named.names[i] for i in model.named.own_places]
 
     def _gather(
         self, module: nn.Module, remarks: Remarks, batch_size: int, seed: int
     ) -> tuple[Tensor, ...]:
         """Returns each row's outputs, time, whether it halted, evaluations and status."""
         rows, width = len(remarks.table), output_width(self._config.loss, self._signature)
-        outputs, time = torch.full((rows, width), torch.nan), torch.full((rows,), torch.nan)
+        width += sum(map(len, self._beside_the_targets))
+        dtype = torch.float64 if isinstance(module, Equations) else torch.get_default_dtype()
+        outputs = torch.full((rows, width), torch.nan, dtype=dtype)
+        time = torch.full((rows,), torch.nan, dtype=dtype)
         halted = torch.zeros(rows, dtype=torch.bool)
         evaluations, status = torch.zeros(2, rows, dtype=torch.int64)
         if isinstance(module, Network):
             batches = self._solve(module, remarks, batch_size, seed)
+        elif isinstance(module, Equations):
+            batches = simulations(module, self._config, self._signature, remarks, batch_size)
         else:
             batches = forecasts(module, self._config, self._signature, remarks, batch_size)
         for places, sample, step, result in batches:

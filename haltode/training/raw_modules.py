@@ -1,6 +1,6 @@
 """A trained model as an `nn.Module` that takes and gives values in the data's own units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from haltode.errors import ModelError
+from haltode.models.equations.model import Equations
 from haltode.models.network import Network
 from haltode.models.trajectory import InDataUnits, Trajectory
 from haltode.training.data.signature import Scale, Signature
@@ -80,6 +81,35 @@ class RawField(nn.Module):
         drive = [((x - input_mean) / input_std).float() for x in given]
         slope = field(time.float(), ((y - mean) / std).float(), *drive)
         return (slope * std / self._clock.unit).to(y.dtype)
+
+
+class RawEquations(nn.Module):
+    """The dy/dt of fitted equations, for `solve`. The state's entries are in the config's order."""
+
+    def __init__(self, equations: Equations) -> None:
+        super().__init__()
+        self.equations = equations
+
+    def forward(
+        self,
+        t: Float[Tensor, " batch"],
+        y: Float[Tensor, "batch state"],
+        given: Mapping[str, Any] | None = None,
+    ) -> Float[Tensor, "batch state"]:
+        """`given` has the columns that the equations name, and any parameter that is not to have
+        its typical value: each as a (batch,) tensor, or as a function of the time.
+        """
+        model, states = self.equations, self.equations.specification.states
+        typical = model.named.values(model.named.typical).expand(len(t), -1)
+        values = {"t": t.double()} | dict(zip(model.named.names, typical.unbind(1), strict=True))
+        values |= {name: (x(t) if callable(x) else x).double() for name, x in (given or {}).items()}
+        if y.shape[1:] != (len(states),):
+            raise ModelError(f"The field takes a state with the entries {', '.join(states)}.")
+        values |= zip(states, y.double().unbind(1), strict=True)
+        try:
+            return model.derivatives(values, model.net_function()).to(y.dtype)
+        except KeyError as error:
+            raise ModelError(f"The field needs {error}. Pass it in a dict, as `args`.") from None
 
 
 def _moments(scale: Scale, like: Tensor) -> Tensor:

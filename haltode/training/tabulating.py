@@ -7,7 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from haltode.errors import DataError
+from haltode.models.equations.model import Equations
 from haltode.training.artifacts import tables
+from haltode.training.config.equations import matching
 from haltode.training.data.table import Table
 from haltode.training.prediction import Prediction, TrainedModel
 from haltode.training.records import OutputColumn, with_nulls
@@ -41,7 +43,8 @@ def first_forecast(model: TrainedModel, prediction: Prediction) -> int | None:
     if model._signature.clock is None:
         return None
     table = prediction._table
-    states = np.hstack([table.numbers(table.matching(name)[0]) for name in model.targets])
+    present = [found[0] for name in model.targets if (found := table.matching(name))]
+    states = np.hstack([np.empty((len(table), 0)), *map(table.numbers, present)])
     edges = np.flatnonzero(np.diff(np.isnan(states).all(1), prepend=False, append=False))
     starts, ends = edges[::2], edges[1::2]
     return int(starts[(ends - starts).argmax()]) if len(starts) else None
@@ -59,6 +62,9 @@ def _results(model: TrainedModel, prediction: Prediction) -> list[OutputColumn]:
     else:
         names = [f"score_{name}" for name in model.classes[-prediction.outputs.shape[1] :]]
         columns += zip(names, _digits(prediction.outputs.T), strict=True)
+    for name, values in (prediction.states | prediction.parameters).items():
+        if not _is_a_target(model, name):
+            columns.append((name, _digits(values[None])[0]))
     if model._signature.clock is None:
         columns.append(("halt_time", _digits(prediction.halt_time[None])[0]))
         columns.append(("halted", prediction.halted.tolist()))
@@ -66,6 +72,13 @@ def _results(model: TrainedModel, prediction: Prediction) -> list[OutputColumn]:
     if any(prediction.notes):
         columns.append(("note", prediction.notes))
     return columns
+
+
+def _is_a_target(model: TrainedModel, state: str) -> bool:
+    """Whether a target of the state's name is that very state."""
+    assert isinstance(model.module, Equations)
+    target = model.module.specification.measured_states.get(state)
+    return target is not None and bool(matching(state, [model.targets[target]]))
 
 
 def _inputs(table: Table) -> list[OutputColumn]:

@@ -135,7 +135,7 @@ class ForecastSnapshot(Snapshot):
 
         def points(at: Tensor, states: Tensor) -> Record:
             values = _in_data_units(states, signature).T[:_TARGETS]
-            at = at.cpu() * clock.unit + clock.origin
+            at = (at.cpu() * clock.unit + clock.origin) * clock.seconds
             return {"times": at.tolist(), "values": list(map(with_nulls, values))}
 
         return {

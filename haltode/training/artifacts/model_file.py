@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from haltode.errors import ConfigError, ModelError
-from haltode.models.network import Network
-from haltode.models.trajectory import Trajectory
-from haltode.training.building import build
+from haltode.training.building import Model, build
 from haltode.training.config.schema import Config
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Dataset
@@ -36,7 +34,7 @@ class Contents(NamedTuple):
 
 
 class Saved(NamedTuple):
-    model: Network | Trajectory
+    model: Model
     config: Config
     signature: Signature
     metadata: dict[str, str]  # with which to save it again

@@ -1,10 +1,19 @@
 """The defaults that follow from the kind of model, in place of the sections' own."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from haltode.choices import Calculus, sde_defaults
-from haltode.training.config.sections import DataConfig, ModelConfig, ScheduleConfig, TrainConfig
+from haltode.choices import sde_defaults
+from haltode.training.config.named_series import with_columns
+from haltode.training.config.sections import (
+    ModelConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+    TrainConfig,
+)
+
+if TYPE_CHECKING:
+    from haltode.training.config.schema import Config
 
 SectionKeys = dict[str, dict[str, Any]]
 
@@ -13,13 +22,14 @@ MOST_STEPS, EVALUATIONS = 3000, 10
 _EPOCHS = 600  # of a trajectory, whose segments often make only one batch
 
 
-def implied_by(
-    model: ModelConfig, data: DataConfig, train: TrainConfig, calculus: Calculus
-) -> SectionKeys:
+def implied_by(config: "Config") -> SectionKeys:
     """By section, the values of keys that a config with this model does not set."""
+    model, train = config.model, config.train
+    if model.kind == "equations":
+        return _of_equations(model, config.optimizer, train)
     if model.kind != "trajectory":
-        return {"solver": sde_defaults(calculus)} if model.noise else {}
-    measured = 2 if data.name == "pendulum" else len(data.targets) or 1
+        return {"solver": sde_defaults(config.solver.calculus)} if model.noise else {}
+    measured = len(with_columns(config.data).targets) or 1
     of_model: dict[str, Any] = {"segment": 4}
     if model.field == "mlp":
         # With one entry in its state a path cannot turn back. A bounded field cannot blow up.
@@ -43,3 +53,29 @@ def implied_by(
             "eval_every": 1 if train.patience else math.ceil(epochs / EVALUATIONS),
         },
     }
+
+
+def _of_equations(
+    model: ModelConfig, optimizer: OptimizerConfig, train: TrainConfig
+) -> SectionKeys:
+    """So few small systems are solved on a CPU before a GPU's kernel is built."""
+    usual = "adam" if model.has_net else "least_squares"
+    descends = (
+        optimizer.name if "name" in optimizer.model_fields_set else usual
+    ) != "least_squares"
+    usual_epochs = 2000 if descends else 100
+    epochs = train.epochs if "epochs" in train.model_fields_set else usual_epochs
+    keys: SectionKeys = {
+        "data": {} if model.has_net else {"test_fraction": 0.0},
+        "model": {"field_hidden": [16, 16], "activation": "tanh"},
+        "solver": {"method": "auto", "rtol": 1e-8, "atol": 1e-10},
+        "optimizer": {"name": usual},
+        "train": {"epochs": usual_epochs, "eval_every": epochs, "device": "cpu"},
+    }
+    if descends:
+        schedule = ScheduleConfig(name="cosine")
+        keys["solver"] |= {"rtol": 1e-5, "atol": 1e-7}
+        keys["optimizer"] |= {"lr": 0.01, "betas": [0.9, 0.99], "schedule": schedule}
+        every = math.ceil(epochs / (10 * EVALUATIONS if train.patience else EVALUATIONS))
+        keys["train"] |= {"batch_size": 320, "eval_every": every}
+    return keys

@@ -18,6 +18,7 @@ UPLOAD = "upload:"  # A path of the form upload:ID names a file that was sent to
 JOB = "job:"  # In train.init_from, job:ID names the model of a job on a server.
 MOST_BYTES = 1 << 20
 PATH_KEYS = (("data", "path"), ("data", "test_path"), ("train", "init_from"))
+_OF_NAMES = ("parameters", "states", "derivatives", "definitions", "doses")
 _MOST_ALIASES, _MOST_DEPTH, _MOST_VALUES = 32, 32, 50_000
 _TOO_DEEP = f"it is nested more than {_MOST_DEPTH} deep. Flatten it"
 _TOO_LARGE = (
@@ -193,9 +194,14 @@ def lines_of(raw: bytes, fields: Iterable[str]) -> dict[str, int]:
         return {}
     lines = {}
     for field in fields:
-        node, rest = root, f"{fold(field)}."
+        node, rest = root, f"{field}."
         while isinstance(node, yaml.MappingNode):
-            own = (pair for pair in node.value if rest.startswith(f"{fold(pair[0].value)}."))
+            own = (  # In equations, k and K are two names.
+                pair
+                for spelled in (str, fold)
+                for pair in node.value
+                if spelled(rest).startswith(f"{spelled(pair[0].value)}.")
+            )
             key, node = next(own, (None, None))
             if key is not None:
                 lines[field], rest = key.start_mark.line + 1, rest[len(fold(key.value)) + 1 :]
@@ -256,12 +262,19 @@ def absolute_paths(given: Any) -> Any:
     return given
 
 
-def with_key(node: Any, path: list[str], value: Any) -> Any:
-    """A copy of parsed data, with `value` set at the nested keys in `path`."""
+def with_key(node: Any, path: list[str], value: Any, exactly: bool = False) -> Any:
+    """A copy of parsed data, with `value` set at the nested keys in `path`.
+
+    Args:
+        exactly: The first key is a name in equations, whose letter case matters.
+    """
     if not path:
         return value
     if isinstance(node, str):  # A schedule that was given by its name alone.
         node = {"name": node}
+    elif isinstance(node, int | float):  # A parameter that was given by its start alone.
+        node = {"start": node}
     mapping = node if isinstance(node, dict) else {}
-    key = next((key for key in mapping if fold(key) == fold(path[0])), path[0])
-    return mapping | {key: with_key(mapping.get(key), path[1:], value)}
+    alike = (key for key in mapping if fold(key) == fold(path[0]) and not exactly)
+    key = path[0] if path[0] in mapping else next(alike, path[0])
+    return mapping | {key: with_key(mapping.get(key), path[1:], value, fold(key) in _OF_NAMES)}

@@ -3,6 +3,7 @@
 from haltode.choices import conflicts
 from haltode.registry import BUILT_IN
 from haltode.training.config.documents import UPLOAD
+from haltode.training.config.named_series import NAMED_SERIES, with_columns
 from haltode.training.config.sections import (
     DataConfig,
     LossConfig,
@@ -17,7 +18,7 @@ ConfigRule = tuple[object, str, str]  # (whether it is broken, the key at fault,
 
 _IMAGES = ("mnist", "mnist_5k", "fashion_mnist", "cifar10")
 _POINTS = ("annuli", "spirals", "2d_twist")
-_SERIES = ("cosine", "pendulum")
+_SERIES = tuple(NAMED_SERIES)
 _OF_COLUMNS = (
     *("targets", "features", "ignore", "categorical", "difficulty"),
     *("time", "series", "inputs"),
@@ -36,6 +37,7 @@ def conflicts_in(
         *_of_data(data),
         *_of_model(model, data, loss),
         *_of_series(model, data, train),
+        *_of_equations(model, data, loss, optimizer, train),
         *_of_solver(solver, model, train),
         *_of_training(train, data, loss, optimizer),
         *_of_schedule("optimizer.schedule", optimizer.schedule),
@@ -165,13 +167,17 @@ def _of_model(model: ModelConfig, data: DataConfig, loss: LossConfig) -> list[Co
 
 
 def _of_series(model: ModelConfig, data: DataConfig, train: TrainConfig) -> list[ConfigRule]:
-    fits, timed = model.kind == "trajectory", data.time or data.name in _SERIES
+    fits, timed = model.fits_series, data.time or data.name in _SERIES
     return [
-        (timed and not fits, "model.kind", "The data are time series. Set this to trajectory."),
+        (
+            timed and not fits,
+            "model.kind",
+            "The data are time series. Set this to trajectory, or to equations if you write them.",
+        ),
         (
             fits and not timed,
             "data.time",
-            "A trajectory is fitted to time series. Name their column of times here.",
+            "This model is fitted to time series. Name their column of times here.",
         ),
         *(
             (
@@ -179,7 +185,7 @@ def _of_series(model: ModelConfig, data: DataConfig, train: TrainConfig) -> list
                 f"data.{key}",
                 "This is for time series, so it needs data.time. Otherwise use data.features.",
             )
-            for key in ("series", "inputs")
+            for key in ("series", "inputs", "time_unit")
         ),
         (
             fits and data.features,
@@ -217,11 +223,55 @@ def _of_series(model: ModelConfig, data: DataConfig, train: TrainConfig) -> list
     ]
 
 
+def _of_equations(
+    model: ModelConfig,
+    data: DataConfig,
+    loss: LossConfig,
+    optimizer: OptimizerConfig,
+    train: TrainConfig,
+) -> list[ConfigRule]:
+    is_least_squares = optimizer.name == "least_squares"
+    if model.kind != "equations":
+        return [(is_least_squares, "optimizer.name", "This is for equations. Choose adam.")]
+    scopes = {f"model.parameters.{name}": x.each_series for name, x in model.parameters.items()}
+    return [
+        (
+            is_least_squares and model.has_net,
+            "optimizer.name",
+            "A net has too many weights for least squares. Remove this, or choose adam.",
+        ),
+        (
+            is_least_squares and not set(loss.weights) <= {"auto", "mse"},
+            "loss.task",
+            "Least squares lowers mse. Remove this, or set optimizer.name to adam.",
+        ),
+        (train.processes > 1, "train.processes", "Equations take one process. Remove this."),
+        *(
+            (
+                scope and not with_columns(data).series,
+                key,
+                "each_series needs the column that tells series apart. Name it in data.series.",
+            )
+            for key, scope in scopes.items()
+        ),
+        *(
+            (
+                scope == "population" and not is_least_squares,
+                key,
+                "A population is fitted by least squares, and without a net. Set each_series to "
+                "true.",
+            )
+            for key, scope in scopes.items()
+        ),
+    ]
+
+
 def _of_solver(solver: SolverConfig, model: ModelConfig, train: TrainConfig) -> list[ConfigRule]:
     fused = solver.engine == "fused"
     checkpointed = solver.checkpoint_every is not None
+    is_auto = solver.method == "auto"
     shared = conflicts(
-        solver.method,
+        "radau5" if is_auto else solver.method,
         solver.adjoint,
         solver.engine,
         has_dt=solver.dt is not None,
@@ -230,7 +280,15 @@ def _of_solver(solver: SolverConfig, model: ModelConfig, train: TrainConfig) -> 
         checkpointed=checkpointed,
     )
     return [
-        *((True, f"solver.{name}", text) for name, text in shared),
+        (
+            is_auto and model.kind != "equations",
+            "solver.method",
+            "Only equations choose their method. Remove this, or name one.",
+        ),
+        *(
+            (True, f"solver.{name}", text + " Or set solver.method to tsit5." * is_auto)
+            for name, text in shared
+        ),
         *(
             (
                 solver.adjoint == "backprop" and getattr(solver, name) is not None,

@@ -8,6 +8,8 @@ from haltode.errors import ConfigError
 from haltode.registry import BUILT_IN
 from haltode.training.config.defaults import SectionKeys, implied_by
 from haltode.training.config.documents import dump
+from haltode.training.config.equations import find_columns, specify
+from haltode.training.config.named_series import NAMED_SERIES, with_columns
 from haltode.training.config.rules import conflicts_in
 from haltode.training.config.sections import (
     DataConfig,
@@ -52,12 +54,16 @@ class Config(ConfigSection):
         except ValidationError as error:
             raise ConfigError([explain(cls, details) for details in error.errors()]) from None
         if kind_defaults or config.model.kind != "trajectory":
-            implied = implied_by(config.model, config.data, config.train, config.solver.calculus)
-            config = config._with_defaults(implied)
+            config = config._with_defaults(implied_by(config))
         if problems := conflicts_in(
             config.data, config.model, config.solver, config.loss, config.optimizer, config.train
         ):
             raise ConfigError(problems)
+        if config.model.kind == "equations":
+            data = with_columns(config.data)
+            specification = specify(config.model, data.targets or ["y"])
+            if named := NAMED_SERIES.get(data.name):
+                find_columns(specification, config.model, data, named.columns)
         return config
 
     @property
@@ -78,18 +84,22 @@ class Config(ConfigSection):
     def as_yaml(self) -> str:
         """A short document that gives this config.
 
-        A key at its section's default is left out, unless the model implies another.
+        A key at its section's default is left out, unless the model implies another. Equations
+        leave out what they imply as well, so that adding a net brings the defaults of one.
         """
         keys = self.model_dump(mode="json", exclude_defaults=True)
         if self.data.name == "file":
             del keys["data"]["name"]
         # A trajectory's document always has `epochs`, from which other defaults follow.
-        train = self.train.model_copy(update={"epochs": self.train.epochs})
-        for name, implied in implied_by(self.model, self.data, train, self.solver.calculus).items():
+        for name, implied in implied_by(self.with_keys("train", epochs=self.train.epochs)).items():
             section, own = getattr(self, name), keys.setdefault(name, {})
             for key, default in implied.items():
-                if key not in own and (value := getattr(section, key)) != default:
-                    own[key] = value.name if isinstance(value, ScheduleConfig) else value
+                if (value := getattr(section, key)) != default:
+                    own.setdefault(key, value.name if isinstance(value, ScheduleConfig) else value)
+                elif self.model.kind == "equations":
+                    own.pop(key, None)
+        for name, given in (parameters := keys.get("model", {}).get("parameters", {})).items():
+            parameters[name] = given if len(given) > 1 else given["start"]
         return dump({name: keys[name] for name, _ in self if keys.get(name) not in (None, {})})
 
     def with_keys(self, section: str, **keys: object) -> Self:
@@ -118,6 +128,10 @@ def json_schema() -> Schema:
             "type": ["array", "string", "integer"],
             "items": {"type": ["string", "integer"]},
         }
+    parameters = keys["model"]["parameters"]
+    parameters["additionalProperties"] = {
+        "anyOf": [{"type": "number"}, parameters["additionalProperties"]]
+    }
     of_loss = keys["loss"]["ponder_schedule"], keys["loss"]["work_schedule"]
     for schedule in (keys["optimizer"]["schedule"], *of_loss):
         whole = {key: schedule.pop(key) for key in ("type", "properties", "additionalProperties")}

@@ -1,11 +1,20 @@
 """The sections of a config. Each key's docstring is its entry in the schema and the manual."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from haltode.choices import AdjointName, Calculus, EngineName, MethodName, Readout, Task
 from haltode.registry import BUILT_IN
+from haltode.training.config.equation_values import (
+    Doses,
+    Errors,
+    Expressions,
+    Moment,
+    Observations,
+    Parameters,
+)
 from haltode.training.config.values import (
     NUMBER,
     Columns,
@@ -32,6 +41,12 @@ from haltode.training.config.values import (
 )
 
 TimeFormat = Literal["auto", "day_first", "month_first", "year_first", "number"]
+TimeUnit = Literal["seconds", "minutes", "hours", "days", "weeks", "months", "years"]
+
+if TYPE_CHECKING:
+    MethodOrAuto = str
+else:
+    MethodOrAuto = Literal[MethodName, "auto"]
 
 # The keys of `data` that say how a file's rows and cells are read.
 READING_KEYS = {"decimal", "na_values", "skip_rows", "test_skip_rows"}
@@ -98,14 +113,17 @@ class DataConfig(ConfigSection):
     case_sensitive: bool = False
     """Whether `Setosa` and `setosa` are two labels or categories."""
     time: Word | None = None
-    """The column of times of a time series: numbers, or dates, which become seconds. A series may
-    not repeat one."""
+    """The column of times of a time series: numbers, or dates. A trajectory's series may not
+    repeat one."""
     time_format: TimeFormat = "auto"
     """How to read a date such as `01.02.25`. With `number`, `20250131` is not a date."""
+    time_unit: TimeUnit | None = None
+    """What dates and clock times are counted in, and so what rates are per. Equations need it for
+    those, and a trajectory takes seconds without it. A year has 365.25 days, and 12 months."""
     series: Word | None = None
     """The column that tells series apart."""
     inputs: Columns = []
-    """Columns that drive a trajectory's field. The solver lands on each of their rows."""
+    """Columns that drive a trajectory or equations. The solver lands on each of their rows."""
     interpolation: Literal["linear", "hold"] = "linear"
     """How such an input goes from row to row, and across its gaps."""
 
@@ -133,7 +151,7 @@ class DataConfig(ConfigSection):
 class ModelConfig(ConfigSection):
     kind: ModelName = "halting"
     """A kind ignores the keys of the others, so `fixed_time` gives any config's twin that
-    does not halt. A `trajectory` has defaults of its own."""
+    does not halt. A `trajectory` and `equations` have defaults of their own."""
     options: Options = {}
     """Keyword arguments for a registered model."""
     stem: StemName = "auto"
@@ -156,7 +174,7 @@ class ModelConfig(ConfigSection):
     """The network that gives dx/dt: a built-in or a registered name."""
     field_hidden: Widths = [64]
     """Its hidden widths or channels. A `conv` field is 1×1, then 3×3, and 1×1 last; with one hidden
-    layer, 3×3 and 1×1."""
+    layer, 3×3 and 1×1. Of equations, the widths of each `net`."""
     field_options: Options = {}
     """Keyword arguments for a registered field."""
     halting: HaltingName = "auto"
@@ -194,7 +212,34 @@ class ModelConfig(ConfigSection):
     """For a trajectory, how many intervals between rows make one segment of multiple shooting. Its
     default is 4, and with `null` a series is one segment."""
     start_rows: Count = 10
-    """How many measured rows a trajectory's forecast uses to fit its initial state."""
+    """How many measured rows a trajectory's forecast uses to fit its initial state, and a held-out
+    series of equations to fit its own parameters."""
+    parameters: Parameters = {}
+    """What equations fit, by name: each a start, or [a mapping](#a-parameter)."""
+    states: Expressions = {}
+    """Their states, each with the expression for its initial value."""
+    derivatives: Expressions = {}
+    """For each state, the expression for its derivative in time."""
+    definitions: Expressions = {}
+    """Names for numbers or expressions, which the others may use."""
+    observe: Observations = {}
+    """For a target, the expression that it measures, if not the state of its name."""
+    doses: Doses = {}
+    """For a state, a column whose filled cells are added to it at their rows' times."""
+    errors: Errors = "additive"
+    """Of all the targets, or of each. `proportional` errors are additive in the logarithms."""
+    t0: Moment | None = None
+    """The time or date of the initial values, if not each series' first."""
+
+    @property
+    def fits_series(self) -> bool:
+        return self.kind in ("trajectory", "equations")
+
+    @property
+    def has_net(self) -> bool:
+        """Whether some expression calls `net`."""
+        texts = (*self.definitions.values(), *self.derivatives.values(), *self.observe.values())
+        return any(re.search(r"\bnet\s*\(", str(text)) for text in texts)
 
     @property
     def convolves(self) -> bool:
@@ -219,9 +264,10 @@ class SolverConfig(ConfigSection):
     engine: EngineName = "auto"
     """`auto` takes `fused` where it can, and otherwise `batched`. `torchdiffeq` is for ODEs only,
     and `torchsde` for SDEs."""
-    method: MethodName = "tsit5"
+    method: MethodOrAuto = "tsit5"
     """`euler`, `heun`, `midpoint`, `rk4` and `milstein` take fixed steps, and `radau5` is for
-    stiff problems."""
+    stiff problems. `auto`, which is for equations, takes `radau5` if they turn out to be stiff, and
+    otherwise `tsit5`."""
     adjoint: AdjointName = "gauss"
     """How the gradient is computed."""
     calculus: Calculus = "ito"
@@ -230,7 +276,8 @@ class SolverConfig(ConfigSection):
     rtol: Positive = 1e-4
     """The relative error allowed in an adaptive step."""
     atol: Positive = 1e-6
-    """The absolute error allowed in an adaptive step."""
+    """The absolute error allowed in an adaptive step. For equations it is a fraction of the least
+    initial value or dose, or of a state's peak if that is less."""
     dt: Positive | None = None
     """The step of a fixed-step method, or the first of an adaptive one."""
     dt_max: Positive | None = None
@@ -298,8 +345,11 @@ class LossConfig(ConfigSection):
 
 
 class OptimizerConfig(ConfigSection):
-    name: Literal["adam", "adamw", "sgd"] = "adam"
-    """The optimiser, which computes what its namesake in `torch.optim` does."""
+    name: Literal["adam", "adamw", "sgd", "least_squares"] = "adam"
+    """The first three compute what their namesakes in `torch.optim` do. `least_squares` is for
+    equations without a net, and of the other keys takes only `starts`."""
+    starts: Annotated[int, Field(ge=1, le=1024), NUMBER] = 24
+    """From how many points `least_squares` begins. The first is the config's."""
     lr: Positive = 1e-3
     """The learning rate."""
     schedule: Annotated[ScheduleConfig, _BY_NAME] = ScheduleConfig()

@@ -158,6 +158,17 @@ def _sections(
             yield from _sections(field.annotation, (*path, name))
 
 
+def _section_at(root: type[ConfigSection], path: tuple[str, ...]) -> type[ConfigSection]:
+    """A path may also lead through a mapping from users' names to sections."""
+    place: Any = root
+    for key in path:
+        is_mapping = get_origin(place) is dict
+        place = (
+            get_args(get_args(place)[1])[0] if is_mapping else place.model_fields[key].annotation
+        )
+    return place
+
+
 def _where_it_belongs(
     path: tuple[str, ...], sections: dict[tuple[str, ...], type[ConfigSection]]
 ) -> str:
@@ -175,12 +186,12 @@ def _where_it_belongs(
 
 def explain(root: type[ConfigSection], error: ErrorDetails) -> tuple[str, str]:
     """Turn one of pydantic's errors into the dotted key at fault and a message for the user."""
-    path, sections = tuple(map(str, error["loc"])), dict(_sections(root))
+    path, sections = tuple(str(x) for x in error["loc"] if x != "[key]"), dict(_sections(root))
     given = reprlib.repr(error["input"])
     match error["type"]:
         case "extra_forbidden":
-            hint = _where_it_belongs(path, sections)
-            valid = list(sections[path[:-1]].model_fields)
+            hint = path[:-1] in sections and _where_it_belongs(path, sections)
+            valid = list(_section_at(root, path[:-1]).model_fields)
             text = f"Unknown key. {hint or suggest(path[-1], valid)}"
         case "literal_error":
             valid = _choices(sections[path[:-1]].model_fields[path[-1]].annotation)

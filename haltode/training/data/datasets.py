@@ -9,9 +9,16 @@ import numpy as np
 from haltode import registry
 from haltode.errors import PluginError
 from haltode.training import allowed
+from haltode.training.config.named_series import NAMED_SERIES, with_columns
 from haltode.training.config.schema import Config
 from haltode.training.config.sections import DataConfig
-from haltode.training.data import generated, samples, series_splits
+from haltode.training.data import (
+    equation_series,
+    generated,
+    generated_series,
+    samples,
+    series_splits,
+)
 from haltode.training.data.images import load_images
 from haltode.training.data.named_files import UploadedFiles, read_tables, reading_of
 from haltode.training.data.readers import from_columns, is_table, release_unused_memory
@@ -25,7 +32,6 @@ _DATASETS: dict[str, Callable[[DataConfig, int], Dataset]] = {
     "spirals": generated.spirals,
     "2d_twist": generated.twist,
 }
-_SERIES = {"cosine": generated.cosine, "pendulum": generated.pendulum}
 
 
 def load_dataset(
@@ -39,13 +45,16 @@ def load_dataset(
         if data.path:
             allowed.check(data.path, uploads.allowed_folders)
         return _divide(_DATASETS[data.name](data, seed), data, random)
-    if data.name in _SERIES:
-        data, tables = _SERIES[data.name](data, seed)
+    if data.name in NAMED_SERIES:
+        data, tables = with_columns(data), generated_series.TABLES[data.name](seed)
     else:
         tables = (
             read_tables(data, uploads) if data.name == "file" else _registered(data, seed, uploads)
         )
-    if data.time is not None:
+    found: Dataset
+    if config.model.kind == "equations":
+        found = equation_series.from_tables(data, config.model, tables, random)
+    elif data.time is not None:
         found = series_splits.from_tables(data, config.model, tables, random)
     else:
         found = samples.from_tables(data, config.loss.weights, tables, random, trained)

@@ -1,15 +1,11 @@
 """The datasets that are made from a seed."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
 from haltode.training.config.sections import DataConfig
-from haltode.training.data.readers import from_columns
-from haltode.training.data.signature import Numbers, Signature
+from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Dataset, Split
-from haltode.training.data.table import Table
 
 
 def annuli(config: DataConfig, seed: int) -> Dataset:
@@ -64,52 +60,3 @@ def twist(config: DataConfig, seed: int) -> Dataset:
 
     signature = Signature(shape=[3], classes=4)
     return Dataset("2d_twist", f"generated from seed {seed}", signature, draw(20_000), draw(4000))
-
-
-def _irregular(random: np.random.Generator, start: float, end: float, count: int) -> Numbers:
-    gaps = np.concatenate([[0], random.uniform(0.2, 1.8, count - 1)])
-    return start + (end - start) * gaps.cumsum() / gaps.sum()
-
-
-def cosine(config: DataConfig, seed: int) -> tuple[DataConfig, list[Table]]:
-    """cos 3t at irregular times: 201 on [0, 20] to train on, and 101 on [20, 30] to test."""
-    random, tables = np.random.default_rng(seed), []
-    for start, end in ((0, 20), (20, 30)):
-        t = _irregular(random, start, end, 10 * (end - start) + 1)
-        tables.append(from_columns({"t": t, "y": np.cos(3 * t)}, f"cos 3t on [{start}, {end}]"))
-    return config.model_copy(update={"time": "t", "targets": ["y"]}), tables
-
-
-def pendulum(config: DataConfig, seed: int) -> tuple[DataConfig, list[Table]]:
-    """40 runs of θ'' = −sin θ − 0.3 θ' + torque, with noise of 0.02 and 15% of values lost."""
-    random, runs, rows = np.random.default_rng(seed), 40, 41
-    t = np.stack([_irregular(random, 0, 10, rows) for _ in range(runs)])
-    torque = 0.4 * np.sin(random.uniform(0.3, 1.5, (runs, 1)) * t + random.uniform(0, 7, (runs, 1)))
-
-    def field(y: Numbers, u: Numbers) -> Numbers:
-        return np.stack([y[1], u - np.sin(y[0]) - 0.3 * y[1]])
-
-    path = [random.uniform(-1.5, 1.5, (2, runs)) * [[1], [0.5]]]
-    for i in range(rows - 1):
-        path.append(
-            _advance(field, path[-1], t[:, i + 1] - t[:, i], torque[:, i], torque[:, i + 1])
-        )
-    seen = np.stack(path, -1) + random.normal(0, 0.02, (2, runs, rows))
-    seen[random.random(seen.shape) < 0.15] = np.nan
-    columns = {"run": np.arange(runs).repeat(rows), "t": t, "torque": torque}
-    columns |= {"angle": seen[0], "velocity": seen[1]}
-    source = f"generated from seed {seed}"
-    table = from_columns({name: x.reshape(-1) for name, x in columns.items()}, source)
-    keys = {"time": "t", "series": "run", "inputs": ["torque"], "targets": ["angle", "velocity"]}
-    return config.model_copy(update=keys), [table]
-
-
-def _advance(
-    field: Callable[[Numbers, Numbers], Numbers], y: Numbers, span: Numbers, a: Numbers, b: Numbers
-) -> Numbers:
-    """Step by the midpoint rule, independently of our solver, while the input goes from a to b."""
-    steps = 50
-    for along in (np.arange(steps) + 0.5) / steps:
-        u, h = a + along * (b - a), span / steps
-        y = y + h * field(y + h / 2 * field(y, u), u)
-    return y

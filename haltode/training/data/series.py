@@ -1,7 +1,8 @@
 """Reading irregular time series, with gaps, from a table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -60,24 +61,62 @@ class Series:
         )
 
 
-def read_series(
-    table: Table, config: DataConfig, timing: Times, reasons: dict[int, str] | None = None
-) -> list[Series]:
-    """Split a table into series sorted by time, and fill gaps in the inputs by interpolation.
+@dataclass(frozen=True)
+class SeriesReader:
+    """A table's columns, and the rows of each of its series.
 
-    Args:
+    Attributes:
+        seconds: What the times are divided by.
         reasons: When predicting. A series that cannot be used is then no error: each of its rows is
             entered here, with the cause.
     """
-    named_by = None if reasons is None else THE_MODEL
 
-    def refuse(name: str, rows: RowIndices, problem: str, at_fault: int = 0) -> None:
-        if reasons is None:
-            raise table.error(name, rows[at_fault], problem)
-        reasons.update(dict.fromkeys(rows.tolist(), f"In column {name!r}, {problem}"))
+    table: Table
+    config: DataConfig
+    timing: Times
+    seconds: float = 1.0
+    reasons: dict[int, str] | None = None
 
-    def columns(key: str, names: Sequence[str]) -> Numbers:
-        found = [table.find(name, named_by or f"data.{key}") for name in names]
+    @classmethod
+    def like_training(
+        cls, signature: Signature, config: DataConfig, table: Table, reasons: dict[int, str]
+    ) -> Self:
+        """For a trained model. The series column is optional."""
+        clock, notation = signature.clock, signature.notation
+        assert clock is not None and signature.features is not None
+        columns = {
+            "time": clock.time,
+            "series": clock.series,
+            "targets": signature.targets,
+            "inputs": [feature.name for feature in signature.features],
+        }
+        time, form = table.find(clock.time, THE_MODEL), notation.times if notation else None
+        times = times_like_training(table, time, form, clock.origin * clock.seconds)
+        return cls(table, config.model_copy(update=columns), times, clock.seconds, reasons)
+
+    @property
+    def is_predicting(self) -> bool:
+        return self.reasons is not None
+
+    @cached_property
+    def time(self) -> str:
+        """The column of times."""
+        return self._find(self.config.time or "", "data.time")
+
+    @cached_property
+    def times(self) -> Numbers:
+        return self.timing.values / self.seconds
+
+    def _find(self, name: str, key: str) -> str:
+        return self.table.find(name, THE_MODEL if self.is_predicting else key)
+
+    def refuse(self, name: str, rows: RowIndices, problem: str, at_fault: int = 0) -> None:
+        if self.reasons is None:
+            raise self.table.error(name, rows[at_fault], problem)
+        self.reasons.update(dict.fromkeys(rows.tolist(), f"In column {name!r}, {problem}"))
+
+    def columns(self, key: str, names: Sequence[str]) -> Numbers:
+        table, found = self.table, [self._find(name, key) for name in names]
         if wide := [name for name in found if table.shape(name) not in ((), (1,))]:
             raise DataError(
                 f"{wide[0]!r} in {table.source} has several numbers in a row. A time series needs "
@@ -85,41 +124,59 @@ def read_series(
             )
         return np.hstack([np.empty((len(table), 0)), *map(table.numbers, found)])
 
-    assert config.time is not None
-    states, inputs = columns("targets", config.targets), columns("inputs", config.inputs)
-    times, time = timing.values, table.find(config.time, named_by or "data.time")
-    owners = np.zeros(len(table), np.intp)
-    names: Sequence[str] = [""]
-    if config.series is not None and (named_by is None or table.matching(config.series)):
-        name = table.find(config.series, "data.series")
-        names, owners = _owners(table, name, times, config.case_sensitive)
-        if len(unnamed := np.flatnonzero(owners < 0)):
-            refuse(name, unnamed, "the series is not named. Repeat it in every row.")
-    order, found = np.lexsort((times, owners)), []
-    order = order[owners[order] >= 0]
-    for rows in filter(len, np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)):
+    def groups(self) -> Iterator[tuple[str, RowIndices]]:
+        """Each series' name and rows, by time. Rows at one time stay in the table's order."""
+        table, config, times = self.table, self.config, self.timing.values
+        owners = np.zeros(len(table), np.intp)
+        names: Sequence[str] = [""]
+        if config.series is not None and (not self.is_predicting or table.matching(config.series)):
+            name = table.find(config.series, "data.series")
+            names, owners = _owners(table, name, times, config.case_sensitive)
+            if len(unnamed := np.flatnonzero(owners < 0)):
+                self.refuse(name, unnamed, "the series is not named. Repeat it in every row.")
+        order = np.lexsort((times, owners))
+        order = order[owners[order] >= 0]
+        for rows in filter(len, np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)):
+            yield names[owners[rows[0]]], rows
+
+    def keeps_to_one_day(self, rows: RowIndices) -> bool:
+        """Refuses clock times that do not."""
+        if self.timing.form == "clock" and (
+            midnight := _midnight(self.timing.values[np.sort(rows)])
+        ):
+            problem = "the clock seems to pass midnight. Write the date too, or else sort the rows."
+            self.refuse(self.time, np.sort(rows), problem, midnight)
+            return False
+        return True
+
+
+def read_series(reader: SeriesReader) -> list[Series]:
+    """A trajectory's series, with the gaps in their inputs filled by interpolation."""
+    table, config, times, refuse = reader.table, reader.config, reader.times, reader.refuse
+    states = reader.columns("data.targets", config.targets)
+    inputs, found = reader.columns("data.inputs", config.inputs), []
+    for name, rows in reader.groups():
         if len(same := np.flatnonzero(np.diff(times[rows]) == 0)):
             one, other = (table.rows[row] for row in rows[same[0] : same[0] + 2])
             clash = f"row {one} has the same time as row {other}. Merge the two, or "
-            if named_by and config.series:
+            if reader.is_predicting and config.series:
                 clash += f"tell their series apart in the column {config.series!r}."
-            elif named_by:
+            elif reader.is_predicting:
                 clash += "predict each series by itself."
             else:
                 clash += "name the column that tells series apart in data.series."
-            refuse(time, rows, clash, same[0] + 1)
-        elif timing.form == "clock" and (midnight := _midnight(times[np.sort(rows)])):
-            problem = "the clock seems to pass midnight. Write the date too, or else sort the rows."
-            refuse(time, np.sort(rows), problem, midnight)
+            refuse(reader.time, rows, clash, same[0] + 1)
+        elif not reader.keeps_to_one_day(rows):
+            continue
         elif len(rows) < 2:
-            refuse(time, rows, "this series has one row, and needs at least two.")
+            refuse(reader.time, rows, "this series has one row, and needs at least two.")
         elif np.isnan(states[rows]).all():
             refuse(config.targets[0], rows, "this series has no measured state.")
         elif (empty := np.isnan(inputs[rows]).all(0)).any():
             refuse(config.inputs[empty.argmax()], rows, "this series has no value.")
         else:
             drive = filled(times[rows], inputs[rows], hold=config.interpolation == "hold")
-            found.append(Series(names[owners[rows[0]]], rows, times[rows], drive, states[rows]))
+            found.append(Series(name, rows, times[rows], drive, states[rows]))
     return found
 
 
@@ -204,22 +261,3 @@ def _where_runs_begin(table: Table, name: str, series: Series) -> RowIndices:
     cuts = np.flatnonzero(codes[1:] != codes[:-1]) + 1
     is_runs = len(cuts) + 1 == len(np.unique(codes)) <= len(series) / _LEAST_RUN
     return cuts if is_runs else cuts[:0]
-
-
-def series_for(
-    signature: Signature, config: DataConfig, table: Table, reasons: dict[int, str]
-) -> list[Series]:
-    """Read and standardise series for a trained model. The series column is optional."""
-    assert signature.clock is not None and signature.features is not None
-    columns = {
-        "time": signature.clock.time,
-        "series": signature.clock.series,
-        "targets": signature.targets,
-        "inputs": [feature.name for feature in signature.features],
-    }
-    time, form = table.find(signature.clock.time, THE_MODEL), None
-    if signature.notation is not None:
-        form = signature.notation.times
-    times = times_like_training(table, time, form, signature.clock.origin)
-    found = read_series(table, config.model_copy(update=columns), times, reasons)
-    return [series.standardised(signature) for series in found]

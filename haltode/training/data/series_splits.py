@@ -11,11 +11,11 @@ from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig, ModelConfig
 from haltode.training.data.naive import NaiveForecaster
 from haltode.training.data.named_files import target_names
-from haltode.training.data.series import Series, ask_if_several, filled, read_series
-from haltode.training.data.signature import Clock, Extent, Feature, Scale, Signature, TimeForm
+from haltode.training.data.series import Series, SeriesReader, ask_if_several, filled, read_series
+from haltode.training.data.signature import Clock, Extent, Feature, Scale, Signature
 from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit, held_out, hold_out
 from haltode.training.data.table import Table
-from haltode.training.data.times import read_times, times_like_training
+from haltode.training.data.times import seconds_in_a_unit, times_like_training, training_times
 from haltode.training.data.windows import Window, windows
 
 
@@ -28,21 +28,20 @@ def from_tables(
     if both := [name for name in inputs if name in config.targets]:
         raise DataError(f"{both[0]!r} is in data.inputs and is a target. Keep it in one.")
     assert config.time is not None
-    asked: TimeForm | None = None if config.time_format == "auto" else config.time_format
-    times = read_times(tables[0], tables[0].find(config.time, "data.time"), asked)
-    train = read_series(tables[0], config, times)
-    form = asked if asked and times.form == "date" and asked != "number" else times.form
+    times = training_times(tables[0], config)
+    form, seconds = times.form, seconds_in_a_unit(config, times.form)
+    train = read_series(SeriesReader(tables[0], config, times, seconds))
     if config.series is None:
         ask_if_several(tables[0], config, train[0])
     if len(tables) > 1:
         time = tables[1].find(config.time, "data.time")
         later = times_like_training(tables[1], time, form, times.values.min())
-        test = read_series(tables[1], config, later)
+        test = read_series(SeriesReader(tables[1], config, later, seconds))
     else:
-        train, test = _hold_out(train, config.test_fraction, "data.test_fraction", random)
+        train, test = hold_out_series(train, config.test_fraction, "data.test_fraction", random)
     train, test = train[: config.train_samples], test[: config.test_samples]
     key = "data.validation_fraction"
-    train, validation = _hold_out(train, config.validation_fraction, key, random)
+    train, validation = hold_out_series(train, config.validation_fraction, key, random)
 
     signature = _describe(config, train)
     for part in (train, validation, test):
@@ -52,7 +51,7 @@ def from_tables(
     naive = NaiveForecaster([x.times for x in train], [x.states for x in train])
 
     assert signature.clock is not None
-    clock = signature.clock.model_copy(update={"segments": len(segments)})
+    clock = signature.clock.model_copy(update={"segments": len(segments), "seconds": seconds})
     return Dataset(
         name=config.name,
         source=" and ".join(table.source for table in tables),
@@ -68,7 +67,7 @@ def from_tables(
     )
 
 
-def _hold_out(
+def hold_out_series(
     series: list[Series], fraction: float, key: str, random: np.random.Generator
 ) -> tuple[list[Series], list[Series]]:
     """Hold out whole series if there are several, and otherwise the end of the only one."""
@@ -172,7 +171,7 @@ def _case(series: Series, past: Series | None, model: ModelConfig) -> tuple[Seri
 
     Without a past, it is given its own first rows, and at least half are left to score.
     """
-    past = past if past and _continues(series, past) else None
+    past = past if past and continues(series, past) else None
     if past and (past := past[: past.times.searchsorted(series.times[0])]).is_measured:
         size = past.states.shape[1] + model.augment
         *_, latest = windows(past.times, past.states, model.start_rows, size)
@@ -182,9 +181,9 @@ def _case(series: Series, past: Series | None, model: ModelConfig) -> tuple[Seri
     return series, Window(0, 0, int(given), len(series))
 
 
-def _continues(series: Series, past: Series) -> bool:
+def continues(series: Series, past: Series) -> bool:
     """Whether the series begins where the other ends. A test file's may only share its name."""
-    return bool(0 <= series.times[0] - past.times[-1] <= 2 * np.diff(past.times).max())
+    return bool(0 <= series.times[0] - past.times[-1] <= 2 * np.diff(past.times).max(initial=0))
 
 
 def to_forecast(cases: Sequence[tuple[Series, Window]]) -> SeriesSplit:

@@ -67,13 +67,32 @@ class Feature(BaseModel, frozen=True):
 
 
 class Clock(BaseModel, frozen=True):
-    """A time series' time and series columns. The model's time is (t − origin) / unit."""
+    """A time series' time and series columns. The model's time is (t − origin) / unit.
+
+    A date's t is its seconds since 1970, over `seconds`.
+    """
 
     time: str
     series: str | None
     origin: float
     unit: float
     segments: int = 0
+    seconds: float = 1.0
+
+
+class EquationData(BaseModel, frozen=True):
+    """The columns that names in equations stand for, and the series that they were fitted to."""
+
+    inputs: dict[str, str]
+    constants: dict[str, str]
+    doses: dict[str, str]  # by state
+    t0: float | None  # as the clock counts
+    series: list[str] = []
+    starts: list[float] = []  # the t0 of each
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.inputs.values(), *self.constants.values(), *self.doses.values()]
 
 
 class Notation(BaseModel, frozen=True):
@@ -100,6 +119,7 @@ class Signature(BaseModel, frozen=True):
     targets: list[str] = []
     target_scale: Scale | None = None
     clock: Clock | None = None
+    equations: EquationData | None = None  # With these, `extent` is of their `columns`.
     notation: Notation | None = None  # None if it read no table, or was saved before this was kept
 
     @property
@@ -110,7 +130,9 @@ class Signature(BaseModel, frozen=True):
     def columns(self) -> list[str]:
         """The columns that an input to predict from must have, if it has names."""
         names = [feature.name for feature in self.features or ()]
-        return names if self.clock is None else [self.clock.time, *names, *self.targets]
+        if self.clock is None:
+            return names
+        return [self.clock.time, *names, *(() if self.equations else self.targets)]
 
     @property
     def class_names(self) -> list[str]:

@@ -61,12 +61,24 @@ class SeriesSplit(Split):
         return len(self.lengths)
 
     def take(self, rows: Tensor | RowIndices | slice) -> Self:
-        lengths = self.lengths[rows]
-        shifts = self.lengths.cumsum(0)[rows] - lengths.cumsum(0)
+        return self._first_rows(rows, self.lengths[rows])
+
+    def beginnings(self, share: float) -> Self:
+        """Each series up to this share of its measured rows, and at least two if it has them."""
+        counts = self.targets.isfinite().any(1).cumsum(0)
+        totals = counts[(ends := self.lengths.cumsum(0)) - 1]
+        own = totals.diff(prepend=totals.new_zeros(1))
+        wanted = (share * own).ceil().long().clamp(min=2).minimum(own)
+        stops = torch.searchsorted(counts, totals - own + wanted) + 1
+        return self._first_rows(slice(None), (stops - ends + self.lengths).clamp(min=1))
+
+    def _first_rows(self, rows: Tensor | RowIndices | slice, lengths: Tensor) -> Self:
+        shifts = (self.lengths.cumsum(0) - self.lengths)[rows] - (lengths.cumsum(0) - lengths)
         places = shifts.repeat_interleave(lengths)
         places += torch.arange(len(places), device=places.device)
         own = {"lengths": rows, "links": rows}
-        return replace(self, **{name: x[own.get(name, places)] for name, x in self._tensors()})
+        taken = {name: x[own.get(name, places)] for name, x in self._tensors()}
+        return replace(self, **taken | {"lengths": lengths})
 
     def parts(self, size: int) -> Iterator[Split]:
         return map(self.padded, self.batches(size))

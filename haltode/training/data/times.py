@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haltode.errors import DataError
+from haltode.training.config.sections import DataConfig
 from haltode.training.data import dates
 from haltode.training.data.signature import Numbers, TimeForm
 from haltode.training.data.table import Table
@@ -14,6 +15,8 @@ from haltode.training.data.table import Table
 _KINDS = {"number": "plain numbers", "clock": "clock times"}
 _YEAR = 365.25 * 86_400
 _THIRTY_YEARS = 30 * _YEAR
+_SECONDS = {"seconds": 1.0, "minutes": 60.0, "hours": 3600.0, "days": 86_400.0, "weeks": 604_800.0}
+_SECONDS |= {"months": _YEAR / 12, "years": _YEAR}
 _ADVICE = "Write dates like 2026-01-31 14:05"
 
 
@@ -51,6 +54,20 @@ def read_times(
         skipping = table.reading.skipping(table.rows[missing])
         raise table.error(name, missing[0], f"the time is missing. Fill it in, or {skipping}.")
     return times
+
+
+def training_times(table: Table, config: DataConfig) -> Times:
+    """Its form is that in which later files are read."""
+    assert config.time is not None
+    asked: TimeForm | None = None if config.time_format == "auto" else config.time_format
+    times = read_times(table, table.find(config.time, "data.time"), asked)
+    is_open = asked and times.form == "date" and asked != "number"
+    return times._replace(form=asked) if asked and is_open else times
+
+
+def seconds_in_a_unit(config: DataConfig, form: TimeForm) -> float:
+    """What times of this form are divided by. Plain numbers have their unit already."""
+    return 1.0 if form == "number" else _SECONDS[config.time_unit or "seconds"]
 
 
 def _could_count_days(values: Numbers) -> bool:

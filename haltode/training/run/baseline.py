@@ -14,13 +14,12 @@ _ROUNDING = 1e-6  # Metrics are summed in float32, so a smaller lead is a tie.
 
 def baseline(train: Split, split: Split, signature: Signature) -> Record:
     """The naive answer's `name`, and its metrics under the names that an evaluation gives them."""
-    if isinstance(split, SeriesSplit):
-        assert split.naive is not None
+    if isinstance(split, SeriesSplit) and split.naive is not None:
         which = split.better_naive(signature)
         errors = _errors(split.naive[:, which], split.targets, signature)
         return {"name": naive.NAMES[which]} | errors
     if signature.target_scale is not None:
-        mean = train.targets.double().mean(0)
+        mean = train.targets.double().nanmean(0)
         return {"name": "the training mean"} | _errors(mean, split.targets, signature)
     if signature.task == "multilabel":
         name = "each label's commonest value"
@@ -61,6 +60,10 @@ def shortfall(evaluation: Record, signature: Signature) -> str | None:
     else:
         facts = f"its {split} RMSE is {rmse:.4g}, against {base['rmse']:.4g}"
     advice = "Raise train.epochs, try another optimizer.lr, or give it more telling inputs."
-    if is_series:
+    if signature.equations is not None:
+        advice = (
+            "Check the equations and their initial values, or give the parameters other starts."
+        )
+    elif is_series:
         advice = "Try another model.segment or model.augment, or add what drives it to data.inputs."
     return f"The model does not beat the baseline, {base['name']}: {facts}. {advice}"

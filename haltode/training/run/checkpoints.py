@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from haltode.training.data.splits import Dataset
 from haltode.training.files import write_atomically
 from haltode.training.records import MODEL_FILE, Record, checkpoint_file
 from haltode.training.run.health import Health
-from haltode.training.run.optimizers import Optimizer
 
 _LONGEST_UNSAVED_SECONDS = 60
 
@@ -90,6 +89,11 @@ def _changes(old: Config, new: Config) -> list[str]:
     ]
 
 
+class HasState(Protocol):
+    def state(self) -> dict[str, Tensor]:
+        """Its live tensors, under the names that checkpoints store."""
+
+
 class Checkpoints:
     """Writes checkpoints as whole model files, and only of weights that have given a finite loss.
 
@@ -99,7 +103,7 @@ class Checkpoints:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: HasState,
         config: Config,
         data: Dataset,
         data_seed: int,
@@ -179,6 +183,9 @@ class Checkpoints:
     def finish(self) -> None:
         """Write the model: the best weights if there is a validation split, or else the last."""
         self._write(MODEL_FILE, best=bool(self._best))
+
+    def weights_to_save(self) -> dict[str, Tensor]:
+        return self._best or self._model.state_dict()
 
     def load_best(self) -> int:
         """Give the model the weights that `finish` saves, and return their step."""

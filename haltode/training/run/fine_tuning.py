@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from haltode.errors import ModelError, TrainingError
+from haltode.models.equations.model import Equations
 from haltode.training import allowed
 from haltode.training.artifacts import model_file
+from haltode.training.building import build
 from haltode.training.config.documents import JOB, UPLOAD
 from haltode.training.config.schema import Config
 from haltode.training.data.signature import Scale, Signature
@@ -47,6 +49,8 @@ def adapted(data: Dataset, source: model_file.Contents, config: Config) -> Datas
     """The data as the source's weights expect it, with notices of what has changed."""
     old, new = source.signature, data.signature
     notices = [f"The weights start from {config.train.init_from}."]
+    if old.equations or new.equations:  # They work in the data's own units.
+        return data.noting(*notices)
     if old.features and new.features and old.features != new.features:
         names = [feature.name for feature in old.features]
         if sorted(names) == sorted(feature.name for feature in new.features):
@@ -105,7 +109,7 @@ def _change_of_split(data: Dataset, source: model_file.Contents, config: Config)
 def in_units_of(data: Dataset, old: Signature) -> Dataset:
     """Standardise the columns that `old` also has by its statistics, which its weights assume."""
     new = data.signature
-    if (old.task == "trajectory") != (new.task == "trajectory"):
+    if (old.task == "trajectory") != (new.task == "trajectory") or new.equations:
         return data
     kept: dict[str, object] = {}
     inputs = targets = None
@@ -149,6 +153,9 @@ def _rescaled(values: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
 
 def copy_weights(source: model_file.Contents, model: nn.Module) -> None:
     """The two must have the same tensors, except that only one may have a halting unit."""
+    if isinstance(model, Equations) and source.signature.equations is not None:
+        _copy_estimates(source, model)
+        return
     saved, own = source.weights, model.state_dict()
     both_halt = all(any(name.startswith(_HALTING_UNIT) for name in x) for x in (saved, own))
     names = [
@@ -172,3 +179,31 @@ def copy_weights(source: model_file.Contents, model: nn.Module) -> None:
             "section that they were trained with, and data with as many inputs and outputs."
         )
     model.load_state_dict({name: saved[name] for name in names}, strict=False)
+
+
+def _copy_estimates(source: model_file.Contents, model: Equations) -> None:
+    """Equations take the typical values of the same names, and the nets at the same places."""
+    with torch.random.fork_rng(devices=[]):
+        earlier = build(source.config, source.signature)
+    assert isinstance(earlier, Equations)
+    earlier.load_state_dict(source.weights)
+    values = earlier.named.values(earlier.named.typical).tolist()
+    estimates, named = dict(zip(earlier.named.names, values, strict=True)), model.named
+    nets = [
+        name
+        for name, call in model.specification.nets.items()
+        if earlier.specification.nets.get(name) == call
+    ]
+    if not nets and not estimates.keys() & set(named.names):
+        raise TrainingError(
+            "The model in train.init_from has none of these parameters and nets. Remove it."
+        )
+    named.start_at(named.coordinates_of([estimates.get(x.name, x.start) for x in named.listed]))
+    for name in nets:
+        try:
+            model.terms[name].load_state_dict(earlier.terms[name].state_dict())
+        except RuntimeError:
+            widths = source.config.model.field_hidden
+            raise TrainingError(
+                f"The nets in train.init_from have model.field_hidden {widths}. Use the same."
+            ) from None

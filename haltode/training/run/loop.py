@@ -25,7 +25,7 @@ from haltode.training.data.named_files import UploadedFiles
 from haltode.training.data.splits import Dataset, SeriesSplit, Split
 from haltode.training.records import Record, result_of
 from haltode.training.run.baseline import baseline, shortfall
-from haltode.training.run.checkpoints import Checkpoints, ResumePoint
+from haltode.training.run.checkpoints import Checkpoints, HasState, ResumePoint
 from haltode.training.run.context import RunContext
 from haltode.training.run.fine_tuning import adapted, copy_weights, in_units_of, read_source
 from haltode.training.run.group import LostProcess, ProcessGroup
@@ -55,6 +55,8 @@ class _EngineChanged(TrainingError):
 
 
 class Run:
+    _objective_class = Objective
+
     def __init__(
         self,
         config: Config,
@@ -95,10 +97,9 @@ class Run:
         if source is not None:
             copy_weights(source, model)
         self._halts = isinstance(model, Network) and model.halts
-        self._objective = Objective(model, config, data.signature, group)
-        no_decay = [model.starts] if isinstance(model, Trajectory) else []
-        self._optimizer = Optimizer(model.parameters(), config.optimizer, no_decay)
-        self._checkpoints = Checkpoints(model, self._optimizer, config, data, data_seed, journal)
+        self._objective = self._objective_class(model, config, data.signature, group)
+        data, optimizer = self._prepare(data, is_new=resume_point is None)
+        self._checkpoints = Checkpoints(model, optimizer, config, data, data_seed, journal)
         if resume_point is not None:
             self._checkpoints.restore(resume_point)
         self._progress, self._reseeds = self._checkpoints.progress, runs_users_code(config)
@@ -118,7 +119,7 @@ class Run:
 
         self._snapshots = [] if journal is None else self._snapshots_for(data, journal.folder)
 
-        self._batch_size = min(settings.batch_size * settings.accumulate, len(data.train))
+        self._batch_size = self._rows_in_a_step()
         batches = len(data.train) / self._batch_size
         self._per_epoch = math.floor(batches) if settings.drop_last else math.ceil(batches)
         total = self._per_epoch * settings.epochs
@@ -131,11 +132,30 @@ class Run:
             "data": data.describe(),
             "device": str(device),
             "kind": config.model.kind,
-            "parameters": sum(map(torch.numel, model.parameters()))
-            - sum(map(torch.numel, no_decay)),
+            "parameters": self._parameter_count(),
             "threads": torch.get_num_threads(),
             "total_steps": self._total,
         }
+
+    def _prepare(self, data: Dataset, is_new: bool) -> tuple[Dataset, HasState]:
+        """Make the optimiser. Returns the data, with any more notices, and what has a state."""
+        model = self._model
+        no_decay = [model.starts] if isinstance(model, Trajectory) else []
+        self._optimizer = Optimizer(model.parameters(), self._config.optimizer, no_decay)
+        return data, self._optimizer
+
+    def _parameter_count(self) -> int:
+        starts = self._model.starts.numel() if isinstance(self._model, Trajectory) else 0
+        return sum(map(torch.numel, self._model.parameters())) - starts
+
+    def _rows_in_a_step(self) -> int:
+        settings = self._config.train
+        return min(settings.batch_size * settings.accumulate, len(self._training))
+
+    @property
+    def _has_converged(self) -> bool:
+        """Whether the run ends before its last epoch, since more steps would change nothing."""
+        return False
 
     def _snapshots_for(self, data: Dataset, out: Path) -> list[Snapshot]:
         model, objective, test, signature = self._model, self._objective, self._test, data.signature
@@ -143,6 +163,7 @@ class Run:
         if isinstance(model, Trajectory):
             assert isinstance(test, SeriesSplit)
             return [ForecastSnapshot(model, test, data.test_names, signature, size, out)]
+        assert isinstance(model, Network)
         results = partial(objective.results, test)
         fit = SamplesSnapshot(model, results, signature, objective.threshold, out)
         return [fit, HaltingSnapshot(model, test, signature, size, out)] if self._halts else [fit]
@@ -161,16 +182,19 @@ class Run:
         except (LostProcess, _EngineChanged):
             raise
         except (SolveError, TrainingError) as error:
-            advice = ["If earlier steps went well, lower optimizer.lr or set optimizer.clip_norm."]
-            if isinstance(error, SolveError):
-                advice.append("To leave such rows out and count them, set train.skip_failed.")
-            sentences = [error.summary, *advice, self._checkpoints.describe_last()]
+            sentences = [error.summary, *self._advice(error), self._checkpoints.describe_last()]
             text = f"Training failed at step {self._step}. {' '.join(sentences)}"
             raise TrainingError(text.strip()) from error
         step = self._checkpoints.load_best()
         for snapshot in self._snapshots:
             snapshot.take(step)
         self._checkpoints.finish()
+
+    def _advice(self, error: Exception) -> list[str]:
+        advice = ["If earlier steps went well, lower optimizer.lr or set optimizer.clip_norm."]
+        if isinstance(error, SolveError):
+            advice.append("To leave such rows out and count them, set train.skip_failed.")
+        return advice
 
     def _epochs(self) -> Iterator[Record]:
         settings, training, progress = self._config.train, self._training, self._progress
@@ -181,14 +205,14 @@ class Run:
             end = min(before + self._per_epoch, self._total)
             if progress.step >= end:  # It has resumed from a later point.
                 continue
-            if self._checkpoints.stops_early:
+            if self._checkpoints.stops_early or self._has_converged:
                 return
             batches = order.to(training.inputs.device).split(self._batch_size)
             for rows in batches[progress.step - before : end - before]:
                 for snapshot in filter(Snapshot.is_due, self._snapshots):
                     snapshot.take(progress.step)
                 yield self._take_step(training.take(rows), epoch)
-            if epoch % settings.eval_every == 0 or end == self._total:
+            if epoch % settings.eval_every == 0 or end == self._total or self._has_converged:
                 yield self._evaluate(epoch)
 
     @expecting_many_solves()
@@ -207,11 +231,7 @@ class Run:
         with_histogram = halts and _has_histogram(step, total)
         record |= self._objective.differentiate(batch, step, weights, with_histogram) | {"lr": lr}
         self._pin_engine(record["engine"])
-        # Only now are the weights from the step before known to be good.
-        if (pausing := self._pause.is_set()) or self._checkpoints.is_due():
-            self._checkpoints.save_last()
-        if pausing:
-            raise Paused
+        self._save_if_due()  # Only now are the weights from the step before known to be good.
         self._optimizer.step(lr)
         self._progress.step = step
         if "work_loss" in record:
@@ -222,8 +242,17 @@ class Run:
         if halts:
             record["ponder_weight"] = weights["ponder"]
         record |= self._progress.health.review(record, config.model, halts)
-        record["samples_per_second"] = len(batch) / (time.perf_counter() - start)
-        if step == 1:
+        return self._report(record, len(batch) / (time.perf_counter() - start))
+
+    def _save_if_due(self) -> None:
+        if (pausing := self._pause.is_set()) or self._checkpoints.is_due():
+            self._checkpoints.save_last()
+        if pausing:
+            raise Paused
+
+    def _report(self, record: Record, samples_per_second: float) -> Record:
+        record["samples_per_second"] = samples_per_second
+        if self._step == 1:
             record["run"] = self._run_info
         self._log(record)
         return record
@@ -249,8 +278,7 @@ class Run:
         record: Record = {"type": "eval", "step": self._step, "epoch": epoch}
         record |= self._objective.evaluate(self._test) | {"split": self._test_name}
         record["baseline"] = self._baselines["test"]
-        if learned := _equation_parameters(self._model, self._config):
-            record["field_parameters"] = learned
+        record |= self._findings()
         if self._validation is not None:
             record["validation"] = validation = self._objective.evaluate(self._validation)
             validation.pop("by_difficulty", None)
@@ -261,24 +289,28 @@ class Run:
             if self._checkpoints.stops_early and self._step < self._total:
                 record["stopped_early"] = True
         self._result = result_of([record]) or self._result or record
-        if self._step == self._total or "stopped_early" in record:
+        if self._step == self._total or "stopped_early" in record or self._has_converged:
             saved = self._result | {"baseline": record["baseline"]}  # A stored one may lack it.
-            if warning := shortfall(saved, self._signature):
-                record["warnings"] = {"baseline": warning}
+            if warnings := self._last_warnings(saved):
+                record["warnings"] = warnings
         self._log(record)
         self._checkpoints.save_last()
         return record
+
+    def _findings(self) -> Record:
+        """The parameters of a field that is a small equation, since they are the fit's result."""
+        if not isinstance(self._model, Trajectory) or self._config.model.field == "mlp":
+            return {}
+        named = dict(self._model.field.get_submodule("net").named_parameters())
+        few = sum(p.numel() for p in named.values()) <= _MOST_SHOWN_PARAMETERS
+        found = {name: p.tolist() for name, p in named.items() if few and p.isfinite().all()}
+        return {"field_parameters": found} if found else {}
+
+    def _last_warnings(self, saved: Record) -> dict[str, str]:
+        """Those about the weights that are saved, whose evaluation this is."""
+        return {"baseline": text} if (text := shortfall(saved, self._signature)) else {}
 
 
 def _has_histogram(step: int, total: int) -> bool:
     """Whether this step records a histogram: about 200 even steps do, and more early ones."""
     return step % min(math.ceil(total / _MOST_HISTOGRAMS), 2 ** max(0, step.bit_length() - 6)) == 0
-
-
-def _equation_parameters(model: Network | Trajectory, config: Config) -> dict[str, object]:
-    """The parameters of a field that is a small equation, since they are the result of the fit."""
-    if not isinstance(model, Trajectory) or config.model.field == "mlp":
-        return {}
-    named = dict(model.field.get_submodule("net").named_parameters())
-    few = sum(p.numel() for p in named.values()) <= _MOST_SHOWN_PARAMETERS
-    return {name: p.tolist() for name, p in named.items() if few and p.isfinite().all()}

@@ -1,17 +1,18 @@
 """The loss of a batch with its penalties, its gradient, and the metrics to report."""
 
 import math
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from haltode.errors import LostGradientWarning, TrainingError
+from haltode.errors import TrainingError
 from haltode.models.network import Network, Result, keep
 from haltode.models.trajectory import Trajectory
+from haltode.sensitivity.failures import collecting_lost_gradients
+from haltode.training.building import Model
 from haltode.training.config.schema import Config
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Split
@@ -31,7 +32,7 @@ _ALL_FAILED = "The solve failed for every row of the {}. To see why, turn off tr
 
 class Objective:
     def __init__(
-        self, model: Network | Trajectory, config: Config, signature: Signature, group: ProcessGroup
+        self, model: Model, config: Config, signature: Signature, group: ProcessGroup
     ) -> None:
         self._group = group
         self._model, self._config, self._signature = model, config, signature
@@ -70,7 +71,8 @@ class Objective:
                 costs = [applied[name] / len(batch) * x.sum() for name, x in penalties]
                 if task is not None:
                     costs.append(task if count == scored else count / scored * task)
-                with _collecting_backward_failures(settings.skip_failed) as rows:
+                skips = settings.skip_failed
+                with collecting_lost_gradients() if skips else nullcontext(set[int]()) as rows:
                     if len(result.time):
                         sum(costs[1:], costs[0]).backward()
                 accumulator.rows.update(solved=len(result.time), lost=len(rows))
@@ -93,6 +95,16 @@ class Objective:
         if with_histogram:
             record["halt_histogram"] = histogram(kept["halt_time"].tolist())
         return record | {"engine": engine}
+
+    @torch.no_grad()
+    def measure(self, split: Split) -> Record:
+        """A step's record for the whole split, without a gradient."""
+        accumulator = Accumulator()
+        for part in split.parts(self.evaluation_batch(split)):
+            result = self._solve(part, 0, self._penalties)
+            self._measure(result, part, accumulator)
+        record = self._summarise({"task_loss": math.nan} | accumulator.read()[0], self._weights)
+        return _finite_or_none(record) | {"engine": result.stats.engine}
 
     def evaluation_batch(self, split: Split) -> int:
         size = _LEAST_EVAL_BATCH
@@ -121,7 +133,7 @@ class Objective:
         if "mae" in means:
             record["mae"] = means["mae"] * self._unit
             record["rmse"] = math.sqrt(means["squared_error"]) * self._unit
-        if isinstance(model, Trajectory) or self._config.train.skip_failed:
+        if not isinstance(model, Network) or self._config.train.skip_failed:
             record["failed_rows"] = failed
         if isinstance(model, Network):  # A long forecast may overflow while its fit is going well.
             if failed == len(split):
@@ -162,6 +174,7 @@ class Objective:
     def _solve(self, batch: Split, seed: int, penalties: set[str]) -> Result:
         if isinstance(self._model, Network):
             return self._model(batch.inputs, seed, penalties)
+        assert isinstance(self._model, Trajectory)
         if batch.links is not None:
             return self._model.shoot(batch.inputs, batch.links)
         return self._model(batch.inputs, batch.known)
@@ -277,24 +290,3 @@ def _finite_or_none(record: Record) -> Record:
     return {
         k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in record.items()
     }
-
-
-@contextmanager
-def _collecting_backward_failures(wanted: bool) -> Iterator[set[int]]:
-    """Collects the rows whose backward solve fails, in place of a warning for each."""
-    rows: set[int] = set()
-    if not wanted:
-        yield rows
-        return
-    show = warnings.showwarning
-
-    def collect(message: Warning | str, *rest: object, **named: object) -> None:
-        if isinstance(message, LostGradientWarning):
-            rows.update(message.rows)
-        else:
-            show(message, *rest, **named)  # type: ignore[arg-type]
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", LostGradientWarning)
-        warnings.showwarning = collect
-        yield rows

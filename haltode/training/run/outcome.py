@@ -15,6 +15,7 @@ from haltode.training.config.schema import Config
 from haltode.training.records import Record, state_record
 from haltode.training.run.checkpoints import read_last
 from haltode.training.run.context import RunContext
+from haltode.training.run.equations import EquationsRun, LeastSquaresRun
 from haltode.training.run.group import LostProcess
 from haltode.training.run.loop import Paused, Run
 from haltode.training.run.ranks import run_on_all_ranks
@@ -35,7 +36,7 @@ def run_to_the_end(
                 config = resume_point.config_for(config)
             past = [] if resume_point is None else resume_point.records
             journal = stack.enter_context(closing(Journal(out, past)))
-            make_run = partial(Run, config, journal, resume_point, context)
+            make_run = partial(_kind_of_run(config), config, journal, resume_point, context)
             with run_on_all_ranks(config, context, earlier and out, make_run) as run:
                 yield from past
                 yield from run.records()
@@ -51,6 +52,12 @@ def run_to_the_end(
             with suppress(OSError):  # A full disk may be the very thing to report.
                 journal.add(outcome)
     yield outcome
+
+
+def _kind_of_run(config: Config) -> type[Run]:
+    if config.model.kind != "equations":
+        return Run
+    return LeastSquaresRun if config.optimizer.name == "least_squares" else EquationsRun
 
 
 def _explain(error: Exception) -> str:

@@ -14,7 +14,7 @@ from haltode.errors import TrainingError
 from haltode.models.network import Network
 from haltode.models.trajectory import Trajectory
 from haltode.solvers.fused.gpu import nvrtc
-from haltode.training.building import build
+from haltode.training.building import Model, build
 from haltode.training.config.limits import Limits
 from haltode.training.config.schema import Config
 from haltode.training.data.images import pixel_statistics
@@ -100,7 +100,7 @@ def check_objectives(objectives: Iterable[str], signature: Signature) -> None:
         )
 
 
-def start_model(config: Config, data: Dataset) -> Network | Trajectory:
+def start_model(config: Config, data: Dataset) -> Model:
     if config.train.monitor == "accuracy" and data.signature.target_scale is not None:
         raise TrainingError(f"A {data.signature.task} has no accuracy. Set train.monitor to loss.")
     model = build(config, data.signature)
@@ -109,7 +109,7 @@ def start_model(config: Config, data: Dataset) -> Network | Trajectory:
             assert data.starts is not None
             guess = data.starts.flatten(1)[:, : model.starts.shape[1]]
             model.starts[:, : guess.shape[1]] = guess
-        elif data.signature.images and config.data.normalize:
+        elif isinstance(model, Network) and data.signature.images and config.data.normalize:
             for buffer, values in zip(
                 (model.mean, model.std), pixel_statistics(data.train.inputs), strict=True
             ):
