@@ -37,7 +37,12 @@ def config_from(source: str, overrides: Sequence[str]) -> Config:
 
     with lasting_imports():  # Only a data file makes a command load torch to get its config.
         from haltode.training.data.first_config import first_config
-        from haltode.training.data.named_files import UploadedFiles
+        from haltode.training.data.first_equations import first_equations
+        from haltode.training.data.named_files import UploadedFiles, read_tables
 
-    proposed = first_config(data, UploadedFiles())[0].model_dump(exclude_unset=True)
+    if "model.kind=equations" in (fold(text).replace(" ", "") for text in others):
+        config = first_equations(read_tables(data, UploadedFiles())[0], data)
+    else:
+        config = first_config(data, UploadedFiles())[0]
+    proposed = config.model_dump(exclude_unset=True)
     return Config.check(absolute_paths(overridden(proposed, others)))

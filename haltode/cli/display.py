@@ -5,11 +5,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import combinations
 from typing import Any
 
 from haltode.training.records import Record, counted, encode
 
 _LOG_LINES, _BAR_WIDTH = 20, 20
+_OF_SERIES = ("trajectory", "equations")
+_HIGH_CORRELATION = 0.9
 _WITHDRAWN = {
     "t_max": "the samples halt in time",
     "blow_up": "the states are of a usual size again",
@@ -103,14 +106,24 @@ def _introduce(run: dict[str, Any], engine: str, aside: bool) -> None:
     counts = f"{data['train_samples']:,} training{joint} {held_out} sample" + "s" * (last != 1)
     if is_series:
         counts = f"{counted(data['train_samples'], 'training segment')}{joint} {held_out} series"
+    elif run.get("kind") == "equations":
+        others = f"{joint} {held_out}" * bool(last)
+        counts = f"{data['train_samples']:,} training{others} series"
     say(f"Data: {data['name']}, {counts} ({data['source']})", aside)
     say(f"Engine: {engine} on {run['device']}, {counted(run['parameters'], 'parameter')}", aside)
 
 
 def _describe_step(record: Record, total: int, halts: bool) -> str:
-    parts = [f"{record['step']:>{len(str(total))}}/{total}", f"loss {record['loss']:.4f}"]
+    parts = [
+        f"{record['step']:>{len(str(total))}}/{total}",
+        f"loss {_number(record['loss'], '.4f')}",
+    ]
     terms = ["task", *["ponder"] * halts, "work", "kinetic", "continuity"]
-    parts += [f"{name} {record[key]:.4f}" for name in terms if (key := f"{name}_loss") in record]
+    parts += [
+        f"{name} {_number(record[key], '.4f')}"
+        for name in terms
+        if (key := f"{name}_loss") in record
+    ]
     if halts:
         parts.append(f"T* {record['halt_time_mean']:.2f}")
     if evaluations := record.get("evaluations_mean"):
@@ -155,19 +168,45 @@ def _conclude(evaluation: Record, kind: str) -> None:
     if "best" in evaluation:
         say(f"The model is that of epoch {evaluation['epoch']}, the best in validation.")
     for name, value in evaluation.get("field_parameters", {}).items():
-        say(f"Fitted {name!r}: {format(value, '.6g') if isinstance(value, float) else value}")
+        shown = format(value, ".6g") if isinstance(value, float) else value
+        say(f"Fitted {name!r}: {shown}{_uncertainty(evaluation, name)}")
+    _describe_equations(evaluation)
     for name, value in evaluation.get("metrics", {}).items():
         say(f"Metric {name}: {_number(value, '.4g')}")
     for key, what in (("halt_time", "halting time"), ("evaluations", "field evaluations")):
         if (correlation := evaluation.get(f"{key}_correlation")) is not None:
             say(f"Rank correlation of the difficulty with the {what}: {correlation:+.2f}")
     name, score = _score(evaluation)
-    split, things = evaluation.get("split", "test"), "series" if kind == "trajectory" else "sample"
+    split, things = evaluation.get("split", "test"), "series" if kind in _OF_SERIES else "sample"
     if base := evaluation.get("baseline"):
         say(f"Baseline {name}: {_score(base)[1]}, for {base['name']}")
     count = counted(evaluation["samples"], things)
     failed = f", of which {n:,} failed" if (n := evaluation.get("failed_rows")) else ""
     say(f"{split.capitalize()} {name}: {score} on {count}{failed}")
+
+
+def _uncertainty(evaluation: Record, name: str) -> str:
+    if "standard_errors" not in evaluation:
+        return ""
+    text = ", with no standard error"
+    if (error := evaluation["standard_errors"][name]) is not None:
+        low, high = evaluation["intervals"][name]
+        text = f" ± {error:.3g} (95% from {low:.4g} to {high:.4g})"
+    if (spread := evaluation.get("spreads", {}).get(name)) is not None:
+        text += f" in the typical series, with a spread of {spread:.3g}"
+    return text
+
+
+def _describe_equations(evaluation: Record) -> None:
+    correlations = evaluation.get("correlations", {})
+    for one, other in combinations(correlations, 2):
+        if abs(correlation := correlations[one][other] or 0) > _HIGH_CORRELATION:
+            say(f"Correlation of {one!r} and {other!r}: {correlation:+.3f}")
+    for values in evaluation.get("other_fits", ()):
+        listed = ", ".join(f"{name} = {value:.4g}" for name, value in values.items())
+        say(f"The data fit as well with {listed}. A bound can rule that out.")
+    if evaluation.get("stiff"):
+        say("The equations are stiff, and were solved by radau5.")
 
 
 def follow_sweep(status: Callable[[], dict[str, Any]], as_json: bool) -> None:

@@ -62,7 +62,8 @@ def curves(figure: FigureBase, runs: Sequence[History]) -> None:
 
 
 def _has_curve(run: History, key: str) -> bool:
-    if key == "halt_time_mean" and run.config.get("model", {}).get("kind") == "trajectory":
+    kind = run.config.get("model", {}).get("kind")
+    if key == "halt_time_mean" and kind in ("trajectory", "equations"):
         return False  # It is only the length of the data.
     nothing = (None, 0) if key in _ZERO_WITHOUT_A_BLOCK else (None,)
     return any(record.get(key) not in nothing for record in run.records)

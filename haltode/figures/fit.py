@@ -1,6 +1,7 @@
 """Predictions beside the truth: a confusion matrix, predicted against true, and forecasts."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import FigureBase
 
@@ -54,6 +55,15 @@ def against_true(figure: FigureBase, snapshot: Record, result: Record) -> None:
     figure.suptitle(_title("Predicted against true", snapshot, result))
 
 
+def on_time_axis(axes: Axes, times: list[float], are_dates: bool) -> np.ndarray:
+    """The times to plot on these axes. Dates are given as seconds."""
+    if not are_dates:
+        return np.array(times)
+    axes.xaxis.set_major_locator(locator := AutoDateLocator())
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    return (1e3 * np.array(times)).astype("datetime64[ms]")
+
+
 def forecasts(figure: FigureBase, snapshot: Record, result: Record) -> None:
     """A row for each series, from the best to the worst, and a column for each target."""
     series, targets = snapshot["series"], snapshot["targets"]
@@ -67,11 +77,8 @@ def forecasts(figure: FigureBase, snapshot: Record, result: Record) -> None:
     for row, one in zip(grid, series, strict=True):
         for column, axes in enumerate(row):
             for key in (key for key in styles if one.get(key)):
-                times, values = np.array(one[key]["times"]), one[key]["values"][column]
-                if snapshot["dates"]:
-                    times = (1e3 * times).astype("datetime64[ms]")
-                    axes.xaxis.set_major_locator(locator := AutoDateLocator())
-                    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+                times = on_time_axis(axes, one[key]["times"], snapshot["dates"])
+                values = one[key]["values"][column]
                 (lines[key],) = axes.plot(times, np.array(values, dtype=float), **styles[key])
             if not one["forecast"]:
                 axes.text(0.02, 0.85, "The forecast failed.", color="C3", transform=axes.transAxes)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure, FigureBase
 
-from haltode.figures import curves, fit, halting
+from haltode.figures import curves, equations, fit, halting
 from haltode.figures.text import printable, shortened
 from haltode.training.artifacts.history import History
 from haltode.training.files import write_atomically
@@ -59,6 +59,8 @@ def of_runs(runs: Sequence[History]) -> list[Panel]:
 
 def _of_fit(snapshot: Record, result: Record) -> list[Panel]:
     count = len(snapshot.get("targets", ()))
+    if "equations" in snapshot:
+        return _of_equations(snapshot, result)
     if "series" in snapshot:
         draw = partial(fit.forecasts, snapshot=snapshot, result=result)
         return [Panel("forecasts", draw, 3 + 4 * count, 1.5 + 1.6 * len(snapshot["series"]))]
@@ -73,6 +75,25 @@ def _of_fit(snapshot: Record, result: Record) -> list[Panel]:
         width, height = 2 + 3.6 * min(count, 3), 4.4 if count <= 3 else 8
         return [Panel("predicted-against-true", draw, width, height)]
     return []
+
+
+def _of_equations(snapshot: Record, result: Record) -> list[Panel]:
+    panels, own = [], snapshot["equations"]
+    if count := len(result.get("field_parameters", ())):
+        draw = partial(equations.estimates, result=result)
+        panels.append(Panel("estimates", draw, 10, max(2.5, 0.6 + 0.75 * count)))
+    fits = partial(equations.fits, snapshot=snapshot, result=result)
+    for name, draw, count in (
+        ("fits", fits, len(own["series"]) * len(own["targets"])),
+        ("hidden-states", partial(equations.hidden_states, fit=own), len(own["hidden"])),
+        ("learned-functions", partial(equations.learned, fit=own), len(own["nets"])),
+    ):
+        if count:
+            rows, columns = equations.grid_of(count)
+            size = 3.4 if count <= 6 else 2.2
+            panels.append(Panel(name, draw, max(7, 1.3 * size * columns), 1 + 0.85 * size * rows))
+    draw = partial(equations.residuals, fit=own)
+    return [*panels, Panel("residuals", draw, 10, 0.6 + 2.8 * len(own["targets"]))]
 
 
 def of_sweep(table: list[Record]) -> list[Panel]:

@@ -86,14 +86,17 @@ def _note_assumptions(
             more = f" So it is for {counted(len(chosen) - 1, 'other')}." * (len(chosen) > 1)
             remarks.table.note(f"{which} {fact}.{more}")
 
-    trained = [case for case in cases if case.index >= 0]
+    trained = [case for case in cases if case.number >= 0]
     if equations.t0 is None:
         later = [x for x in trained if x.series.times[0] > start_of(x, equations)]
         note(later, "is solved from its first time in training, and not from its first row here")
     if own := ", ".join(model.named.names[place] for place in model.named.own_places):
-        new = [case for case in cases if case.index < 0]
-        note(trained, f"was in training, and has the {own} that it had there")
-        note([x for x in new if x.series.is_measured], f"has {own} fitted to its measurements")
+        new = [case for case in cases if case.number < 0]
+        note(trained, f"was in training, and keeps its own {own}")
+        note(
+            [x for x in new if x.series.is_measured],
+            f"is new, and has its own {own} fitted to its measurements",
+        )
         note([x for x in new if not x.series.is_measured], f"is new, and has the typical {own}")
     if count := len(equations.doses):
         undosed = [case for case in cases if not case.series.inputs[:, -count:].any()]

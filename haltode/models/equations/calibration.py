@@ -23,7 +23,7 @@ def calibrate_solver(model: Equations, paths: Paths) -> None:
     initial = model.initial_states(paths, model.named.values(coordinates))
     seeds = torch.cat([initial.flatten(), model.layout.doses(paths)[1].flatten()]).abs()
     seeds = seeds[(seeds > 0) & seeds.isfinite()]
-    model.sizes.fill_(seed := seeds.min() if len(seeds) else 1.0)
+    model.sizes.fill_(seed := float(seeds.min()) if len(seeds) else 1.0)
     is_auto = model.options["method"] == "auto"
     method = EXPLICIT if is_auto else model.options["method"]
     sol = model.solve(paths, coordinates, method=method, throw=False)

@@ -43,7 +43,7 @@ class Estimates:
 
         self._values = arranged(named.values(coordinates), named.values(typical))
         self._sides = self._bounds_reached(linear, arranged(coordinates, typical))
-        held = np.pad(self._sides != 0, ((0, 0), (0, linear.offsets)))
+        held = np.pad(self._sides != 0, ((0, 0), (0, linear.slopes.shape[1] - len(self._places))))
         factors, count = linear.factors(regression.deviations, held), len(self._places)
         own = factors.of_series[:, :count]
         covariance = own @ own.transpose(0, 2, 1)
@@ -56,10 +56,8 @@ class Estimates:
         errors = deviations * arranged(named.slopes(coordinates), named.slopes(typical))
         self._errors = np.where(self._is_open | (self._freedom < 0.5), np.nan, errors)
         self._is_open &= self._sides == 0
-        squares = np.square(linear.weighted(regression.deviations)[0]).sum()
-        # A net always has some more of the noise to learn.
-        self.is_at_minimum = factors.remaining <= max(1.0, squares / 2 * bool(linear.offsets))
-        self._has_nets = bool(linear.offsets)
+        self.is_at_minimum = factors.remaining <= 1  # A step would stay within the errors.
+        self._has_nets = bool(regression.model.terms)
 
     def _bounds_reached(self, linear: Linearisation, coordinates: Array) -> NDArray[np.intp]:
         """−1 or 1 where an unknown is at its lower or upper bound, and would go on beyond it."""
@@ -172,7 +170,7 @@ class Estimates:
         return f"say next to nothing of {last}{where}"
 
     def _in_series(self, chosen: Mask) -> str:
-        names = [repr(self._series[i]) for i in np.flatnonzero(chosen)]
+        names = [repr(self._series[i]) for i in np.flatnonzero(chosen).tolist()]
         more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
         return f" in the series {', '.join(names[:_MOST_NAMED])}{more}"
 

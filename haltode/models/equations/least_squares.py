@@ -16,16 +16,14 @@ from haltode.errors import SolveError, TrainingError
 from haltode.models.equations.calibration import calibrate_solver
 from haltode.models.equations.lockstep import Array, Linear, minimise
 from haltode.models.equations.parameters import Coordinates, NamedParameters
-from haltode.models.equations.regression import Regression
+from haltode.models.equations.regression import ITERATIONS, Regression
 from haltode.models.equations.residuals import as_array, fit_each, linearise, residuals_of
-
-ITERATIONS = 5  # of SciPy's in one step
 
 _MOST_STEPS_OF_A_RACE, _MOST_SERIES_IN_A_RACE = 10, 64
 _LEAST_GAIN = 1e-3  # A start that gains a smaller share of its cost in a step has ended its race.
+_LIKELIEST = 2  # of the starts, from which a series fits its own parameters
 _WIDEST_FACTOR = 100  # between a start and the user's
 _TIE, _SAME_POINT = 1e-4, 0.05  # in cost, as a share; and in coordinates
-_SETTLED = 1e-4  # the change in a standard deviation, as a share
 
 
 class LeastSquares:
@@ -68,8 +66,10 @@ class LeastSquares:
             self._race()
             if not self._is_racing.any() and self._model.named.own_places:
                 self._free_each_series()
+        elif (has_converged := self._regression.refine()) is None:
+            self._explain_failure()
         else:
-            self._refine()
+            self._has_converged.fill_(has_converged)
         calibrate_solver(self._model, self._paths)
 
     def _race(self) -> None:
@@ -126,53 +126,29 @@ class LeastSquares:
         return [dict(zip(named.names, each, strict=True)) for each in values]
 
     def _free_each_series(self) -> None:
-        """Each series tries its own starts, for parameters that no population holds together."""
-        regression, named = self._regression, self._model.named
-        paths, measured, shared = regression.paths, regression.measured, named.of_series()
-        if len(places := named.places("independent")) == len(named.own_places):
-            candidates = shared.repeat(len(self._starts), 1, 1)
-            candidates[..., places] = self._starts[:, None, places]
-            sums = [residuals_of(self._model, paths, measured, x).square() for x in candidates]
-            costs = torch.stack([x.sum((1, 2)) for x in sums]).nan_to_num(torch.inf)
-            likeliest = candidates.take_along_dim(costs.argsort(dim=0)[:2, :, None], 0)
-            starts = torch.cat([shared[None], candidates[:1], likeliest])
-            repeated = (x.repeat(len(starts), 1, 1) for x in (paths, measured))
-            found, reached = fit_each(
-                self._model, *repeated, starts.flatten(0, 1), with_prior=False
-            )
-            costs = torch.from_numpy(reached).view(len(starts), -1).to(found)
-            first_of_the_best = (costs <= self._with_ties(costs.amin(0))).byte().argmax(0)
-            chosen = found.view_as(starts).take_along_dim(first_of_the_best[None, :, None], 0)
-            named.own.copy_(chosen[0][:, named.own_places])
-            named.settle()
-        self._reweigh()
+        named = self._model.named
+        if not named.places("population"):
+            named.own.copy_(self._best_of_each_series()[:, named.own_places])
+        spreads = named.spreads.clone()
+        self._regression.reweigh()
+        named.spreads.copy_(spreads)  # The series of a population have not yet moved apart.
+        named.settle()
 
-    def _refine(self) -> None:
-        regression, named = self._regression, self._model.named
-        deviations = regression.deviations
-
-        def evaluate(which: list[int], points: Array) -> list[Linear]:
-            regression.move_to(points[0])
-            return [regression.linearisation().as_one_system(deviations)]
-
-        bounds = regression.point(named.low), regression.point(named.high)
-        (outcome,) = minimise(evaluate, regression.point()[None], *bounds, ITERATIONS)
-        regression.move_to(outcome.point)
-        if outcome.cost == np.inf:
-            self._explain_failure()
-        has_settled = self._reweigh()
-        self._has_converged.fill_(outcome.has_converged and has_settled)
-
-    def _reweigh(self) -> bool:
-        """Estimate the standard deviations again. Returns whether that changed next to nothing."""
-        regression, targets = self._regression, len(self._model.deviations)
-        before, linear = regression.deviations, regression.linearisation()
-        if not np.isfinite(linear.residuals).all():
-            self._explain_failure()
-        regression.deviations = linear.deviations(before, targets)
-        after = regression.deviations
-        sizes = np.append(after[:targets], after[targets:].clip(0.5))  # A spread may tend to 0.
-        return len(after) == 1 or bool((abs(after - before) < _SETTLED * sizes).all())
+    def _best_of_each_series(self) -> Coordinates:
+        """Each is fitted from the race's result, the user's start, and its own likeliest starts."""
+        model, paths, measured = self._model, self._regression.paths, self._regression.measured
+        shared, own = model.named.of_series(), model.named.own_places
+        candidates = shared.repeat(len(self._starts), 1, 1)
+        candidates[..., own] = self._starts[:, None, own]
+        sums = [residuals_of(model, paths, measured, x).square().sum((1, 2)) for x in candidates]
+        order = torch.stack(sums).nan_to_num(torch.inf).argsort(dim=0, stable=True)
+        likeliest = candidates.take_along_dim(order[:_LIKELIEST, :, None], 0)
+        starts = torch.cat([shared[None], candidates[:1], likeliest])
+        paths, measured = (x.repeat(len(starts), 1, 1) for x in (paths, measured))
+        found, reached = fit_each(model, paths, measured, starts.flatten(0, 1), with_prior=False)
+        costs = found.new_tensor(reached).view(len(starts), -1)
+        first_of_the_best = (costs <= self._with_ties(costs.amin(0))).byte().argmax(0)
+        return found.view_as(starts).take_along_dim(first_of_the_best[None, :, None], 0)[0]
 
     def _explain_failure(self) -> NoReturn:
         model, paths = self._model, self._regression.paths
@@ -195,8 +171,7 @@ def _spread_starts(named: NamedParameters, count: int, seed: int) -> Coordinates
     shares = sobol.draw(count, dtype=torch.float64).to(first)
     reach = torch.linspace(0, math.log(_WIDEST_FACTOR), count).to(first)[:, None]
     values = named.values(first)
-    ends = values * reach.exp(), values * (-reach).exp()
-    ends = tuple((x / named.units).asinh() for x in ends)
+    ends = [(values * (sign * reach).exp() / named.units).asinh() for sign in (1, -1)]
     low = torch.minimum(*ends).where(values != 0, -2 * reach).clamp(named.low, named.high)
     high = torch.maximum(*ends).where(values != 0, 2 * reach).clamp(named.low, named.high)
     return low + shares * (high - low)

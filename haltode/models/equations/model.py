@@ -45,16 +45,11 @@ class LearnedTerm(nn.Module):
         self.register_buffer("std", torch.ones(arguments, dtype=torch.float64))
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
 
-    @property
-    def offsets(self) -> int:
-        """How many weights its last layer has."""
-        return sum(map(torch.numel, self.last.parameters()))
-
     def forward(self, arguments: Tensor, offsets: Offsets | None = None) -> Tensor:
         features = self.layers((arguments - self.mean) / self.std)
         output = self.last(features)[:, 0]
         if offsets is not None:
-            output = output + (features * offsets[:, 1:]).sum(1) + offsets[:, 0]
+            output = output + (features * offsets[:, :-1]).sum(1) + offsets[:, -1]
         return self.scale * output
 
 
@@ -101,6 +96,11 @@ class Equations(nn.Module):
         self.register_buffer("deviations", torch.ones_like(scales))
         self.register_buffer("sizes", scales.new_ones(len(specification.states)))
         self.register_buffer("is_stiff", torch.tensor(False))
+
+    @property
+    def last_layers(self) -> list[Tensor]:
+        """The weights of the nets that `Offsets` are added to, in order."""
+        return [x for term in self.terms.values() for x in (term.last.weight, term.last.bias)]
 
     def forward(
         self,
@@ -176,7 +176,7 @@ class Equations(nn.Module):
     def net_function(self, offsets: Offsets | None = None) -> NetFunction:
         own: dict[str, Tensor] = {}
         if offsets is not None:
-            parts = offsets.split([term.offsets for term in self.terms.values()], 1)
+            parts = offsets.split([term.last.in_features + 1 for term in self.terms.values()], 1)
             own = dict(zip(self.terms, parts, strict=True))
         return lambda name, arguments: self.terms[name](arguments, own.get(name))
 

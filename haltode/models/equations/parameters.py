@@ -61,7 +61,7 @@ class NamedParameters(nn.Module):
 
     def of_series(self, series: Int64[Tensor, " batch"] | None = None) -> Coordinates:
         """Those of some training series, or of all. The index −1 is the typical series."""
-        own = self.own
+        own: Tensor = self.own
         if series is not None:
             own = torch.cat([own, self.typical[None, self.own_places]])[series]
         coordinates = self.typical.repeat(len(own), 1)

@@ -53,7 +53,7 @@ def linearise(
     cannot be had has NaN for its residuals too.
     """
     count = coordinates.shape[1]
-    width = count + with_nets * sum(term.offsets for term in model.terms.values())
+    width = count + with_nets * sum(map(torch.numel, model.last_layers))
     directions = torch.eye(width).to(coordinates)[[*places, *range(count, width)]]
     points = torch.nn.functional.pad(coordinates, (0, width - count))
     size = max(1, _MOST_NUMBERS // (len(directions) * paths.shape[1] * len(model.sizes)))

@@ -67,9 +67,8 @@ class Service:
             paths.append((_INIT_FROM, self._why_no_start(source)))
         if problems := [(key, text) for key, text in paths if text] + self.limits.problems(config):
             raise ConfigError(problems)
-        is_new_file = config.data.name == "file" and not again
-        if is_new_file and (problems := self.inspector.wrong_columns(config.data)):
-            raise ConfigError(problems)
+        if config.data.name == "file" and not again:
+            self.inspector.check_columns(config)
 
     def accept(self, config: Config) -> None:
         """Admit a config that is about to be queued, and keep the model that it starts from."""

@@ -13,11 +13,15 @@ from haltode.service.store.holds import upload_names
 from haltode.service.store.uploads import uploads_folder
 from haltode.service.workers.responder import Responder, TooBusy, TooMuchWork
 from haltode.training.config.limits import Limits
+from haltode.training.config.schema import Config
 from haltode.training.config.sections import READING_KEYS, DataConfig
+from haltode.training.data.equation_columns import Outline, fit_to
 from haltode.training.data.named_files import UploadedFiles
 
 _MOST_CHECKED_BYTES = 128 << 20  # Reading more would keep a submission waiting for too long.
-_CHECKED_KEYS = {"name", "path", "test_path", "targets", *READING_KEYS}
+_CHECKED_KEYS = {"name", "path", "test_path", "targets", "time_format", *READING_KEYS}
+
+Question = Literal["preview", "first_config", "first_equations"]
 
 
 class Inspector:
@@ -30,38 +34,47 @@ class Inspector:
         self._viewer = Responder("inspecting", limits, work, advice)
         self._checker = Responder("inspecting", limits, work, advice)
         # The editor checks a config at every change, and a sweep checks each of its own.
-        self._remembered = lru_cache(maxsize=64)(self._wrong_columns)
+        self._remembered = lru_cache(maxsize=64)(self._check)
 
     def close(self) -> None:
         self._viewer.close()
         self._checker.close()
 
-    async def ask(self, question: Literal["preview", "first_config"], data: DataConfig) -> Any:
+    async def ask(self, question: Question, data: DataConfig, **more: object) -> Any:
         """Return the answer, or raise `ConfigError` if the file cannot be read or used."""
         request = await to_thread.run_sync(self._request, question, data)
         try:
-            reply = await self._viewer.ask_in_turn(request)
+            reply = await self._viewer.ask_in_turn(request | more)
         except TooMuchWork as error:
             raise ConfigError([("data.path", str(error))]) from None
         if "problems" in reply:
             raise ConfigError([(field, text) for field, text in reply["problems"]])
         return reply["answer"]
 
-    def wrong_columns(self, data: DataConfig) -> list[tuple[str, str]]:
-        """Each key that names a column which its file lacks, with a message.
+    def check_columns(self, config: Config) -> None:
+        """Raises `ConfigError` for each key or equation that names a column which its file lacks.
 
         A file that is large, or that cannot be read here and now, is left for the job to judge.
         """
+        if problems := self._about_the_files("wrong_columns", config.data):
+            raise ConfigError([(field, text) for field, text in problems])
+        has_equations = config.model.kind == "equations"
+        if has_equations and (outline := self._about_the_files("outline", config.data)):
+            fit_to(Outline(*outline), config.data, config.model)
+
+    def _about_the_files(self, question: str, data: DataConfig) -> Any:
         keys = data.model_dump_json(include=_CHECKED_KEYS | {key for key, _ in data.columns})
         with suppress(OSError, TooBusy, TooMuchWork):
             files = [os.stat(UploadedFiles(self._folder).locate(x)) for x in data.paths.values()]
             if sum(file.st_size for file in files) <= _MOST_CHECKED_BYTES:
-                return self._remembered(keys, *((x.st_size, x.st_mtime_ns) for x in files))
-        return []
+                return self._remembered(
+                    question, keys, *((x.st_size, x.st_mtime_ns) for x in files)
+                )
+        return None
 
-    def _wrong_columns(self, keys: str, *_versions_of_files: object) -> list[tuple[str, str]]:
-        request = self._request("wrong_columns", DataConfig.model_validate_json(keys))
-        return [(field, text) for field, text in self._checker.ask(request).get("answer", ())]
+    def _check(self, question: str, keys: str, *_versions_of_files: object) -> Any:
+        request = self._request(question, DataConfig.model_validate_json(keys))
+        return self._checker.ask(request).get("answer")
 
     def _request(self, question: str, data: DataConfig) -> dict[str, Any]:
         return {

@@ -61,7 +61,9 @@ class SweepRow(BaseModel):
     jobs: dict[State, int]
     job_ids: list[str] = Field(description="In the order of the seeds.")
     metrics: dict[str, Spread]
-    stopped_early: int = Field(description="How many of its jobs succeeded before their last step.")
+    stopped_early: int = Field(
+        description="How many of its jobs succeeded early, and not by converging."
+    )
     best: bool | None = Field(
         None, description="Of a search's trial: whether no other beats it on the validation split."
     )
@@ -88,7 +90,7 @@ class Predictions(BaseModel):
     notices: list[str] = Field(description="What was left out, filled in or not predicted.")
     first_forecast: int | None = Field(
         default=None,
-        description="Of a trajectory, the index at which the rows without a measurement begin.",
+        description="Of time series, the index at which the rows without a measurement begin.",
     )
 
 

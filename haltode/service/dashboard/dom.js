@@ -38,6 +38,7 @@ export const heading = (title, ...beside) =>
   h("div.row.heading", {}, h("h2", {}, title), h("span.grow"), beside);
 export const badge = (state) => h(`span.state.${state}`, {}, state);
 export const isActive = (thing) => thing.state === "queued" || thing.state === "running";
+export const fitsSeries = (run) => run?.kind === "trajectory" || run?.kind === "equations";
 export const count = (value) => value.toLocaleString("en");
 // Such as "1 seed", "1,200 seeds" or "2 series".
 export const counted = (value, noun) =>

@@ -2,6 +2,7 @@
 
 import { asText, baselineStyle, chart, color, shortened, themed, titled } from "./charts.js";
 import { count, counted, fill, h, heading, number } from "./dom.js";
+import { drawEquations } from "./equations.js";
 import { score } from "./results.js";
 import { onSnapshot } from "./track.js";
 
@@ -23,15 +24,17 @@ export function fit(id, track, status, signal) {
     return charts.get(title);
   }
 
+  const view = { first: 0 };
   const hasBegun = () => track.step.loss.x.length > 0;
   onSnapshot(`jobs/${id}/fit`, status, hasBegun, signal, async (snapshot) => {
+    element.hidden = false;
+    if (snapshot.equations) return drawEquations(panel, caption, snapshot, view);
     const { samples, failed, step, confusion, targets = [], series } = snapshot;
     const things = counted(samples, `${track.evaluatedOn} ${series ? "series" : "sample"}`);
     const failures = failed > 0 && `; ${count(failed)} failed, and are left out of the errors`;
     const baseline = track.baselines.eval;
     const toBeat = baseline && `. The baseline, ${baseline.name}, has ${score(baseline)}`;
     fill(caption, `${things} at step ${count(step)}`, failures, toBeat);
-    element.hidden = false;
     if (confusion) await drawConfusion(panel("Confusion matrix"), confusion);
     for (const [place, target] of targets.entries()) {
       const title = `${series ? "Forecasts of" : "Predicted against true"} ${target.name}`;

@@ -17,12 +17,16 @@ import {
   plain,
   refill,
 } from "./dom.js";
+import { estimates } from "./estimates.js";
 import { fit } from "./fit.js";
 import { halting } from "./halting.js";
 import { control, deletion } from "./lists.js";
 import { predicting } from "./predict.js";
-import { score } from "./results.js";
+import { DOUBTS, score } from "./results.js";
 import { Track } from "./track.js";
+
+const VERDICTS = [...DOUBTS, "baseline"]; // the warnings that are about the result
+const SAMPLES = { trajectory: "segment", equations: "series" };
 
 export async function jobPage(root, signal, id) {
   const [path, track, pace] = [`jobs/${id}`, new Track(), []];
@@ -58,17 +62,14 @@ export async function jobPage(root, signal, id) {
       h("span.grow"),
       h("div.row", {}, buttons()),
     ]);
-    const { baseline, ...warnings } = Object.fromEntries(track.warnings);
-    refill(
-      shortfall,
-      baseline?.text ?? "",
-      () => baseline && h("p.note.prominent", {}, baseline.text),
-    );
+    const verdicts = VERDICTS.flatMap((name) => track.warnings.get(name)?.text ?? []);
+    const warnings = [...track.warnings].filter(([name]) => !VERDICTS.includes(name));
+    refill(shortfall, verdicts, () => verdicts.map((text) => h("p.note.prominent", {}, text)));
     const said = [
       job.waiting_for && `Waiting for ${job.waiting_for}.`,
       job.run?.data.notice,
       ...caveats(job, track),
-      ...Object.values(warnings).map(({ step, text }) => `At step ${count(step)}: ${text}`),
+      ...warnings.map(([, { step, text }]) => `At step ${count(step)}: ${text}`),
     ];
     refill(notes, [job.error, said], () => [
       h("p.note.bad", {}, job.error),
@@ -76,7 +77,7 @@ export async function jobPage(root, signal, id) {
     ]);
     const listed = factsOf(job, secondsLeft(job, pace));
     refill(facts, listed, () => listed.map(fact));
-    refill(evaluation, [job.result, job.state], () => evaluationOf(job));
+    refill(evaluation, [job.result, job.state], () => [evaluationOf(job), estimates(job.result)]);
     refill(config, 0, () =>
       flatten(job.config)
         .map(([key, value]) => `${key}: ${plain(value)}\n`)
@@ -107,7 +108,8 @@ export async function jobPage(root, signal, id) {
 
 // Estimates the time left from the steps of the last half minute, which `pace` remembers.
 function secondsLeft(job, pace) {
-  if (job.state !== "running" || !job.run) return void (pace.length = 0);
+  const endsByItself = job.config.optimizer?.name === "least_squares";
+  if (job.state !== "running" || !job.run || endsByItself) return void (pace.length = 0);
   pace.push([performance.now() / 1000, job.step]);
   if (pace.length > 30) pace.shift();
   const [[then, earlier], [now, step]] = [pace[0], pace.at(-1)];
@@ -146,10 +148,12 @@ function evaluationOf({ result, run, state }) {
       number(result.halt_time_mean),
     ],
     result.evaluations_mean > 0 && ["Field evaluations", number(result.evaluations_mean)],
-    ...Object.entries(result.field_parameters ?? {}).map(([name, value]) => [
-      `Fitted ${name}`,
-      typeof value === "number" ? number(value) : plain(value),
-    ]),
+    ...Object.entries((!result.standard_errors && result.field_parameters) || {}).map(
+      ([name, value]) => [
+        `Fitted ${name}`,
+        typeof value === "number" ? number(value) : plain(value),
+      ],
+    ),
     ...Object.entries(result.metrics ?? {}).map(([name, value]) => [name, number(value)]),
   ];
   return h(
@@ -175,13 +179,15 @@ function factsOf({ id, run, ...job }, left) {
   return [
     run && [
       job.state === "succeeded" ? "Steps" : "Latest step",
-      `${count(job.step)} / ${count(run.total_steps)}`,
+      job.result?.converged
+        ? `${count(job.step)}, converged`
+        : `${count(job.step)} / ${count(run.total_steps)}`,
     ],
     left !== undefined && ["Time left", duration(left)],
     took && [job.attempt > 1 ? "Took, with its pauses" : "Took", duration(took)],
     run && [
       "Trained on",
-      `${run.data.name}, ${counted(run.data.train_samples, run.kind === "trajectory" ? "segment" : "row")}`,
+      `${run.data.name}, ${counted(run.data.train_samples, SAMPLES[run.kind] ?? "row")}`,
       upload && `#/data/${upload}`,
     ],
     run && ["Parameters", `${count(run.parameters)} on ${run.device}`],

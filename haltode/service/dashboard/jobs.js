@@ -21,8 +21,11 @@ export function jobList(filter, signal) {
     ],
     [
       "td",
-      [job.step, job.waiting_for],
-      () => (job.run ? progress(job.step, job.run.total_steps) : waiting(job)),
+      [job.step, job.waiting_for, job.result?.converged],
+      () =>
+        job.run
+          ? progress(job.step, job.result?.converged ? job.step : job.run.total_steps)
+          : waiting(job),
     ],
     ["td.result", [job.result, job.step, job.state], () => briefResult(job)],
     ["td.wide.faint", 0, () => moment(job.created_at)],

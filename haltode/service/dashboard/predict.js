@@ -15,6 +15,12 @@ import {
 const SHOWN_ROWS = 100;
 const MOST_COLUMNS = 200; // that a run names
 const ROWS_BEFORE_A_FORECAST = 5;
+const ADVICE = {
+  trajectory:
+    "Give a row for each time that you want. Fill in the targets where they were measured, and leave the others empty.",
+  equations:
+    "Give a row for each time that you want, and for each dose since the start. The hidden states come back too.",
+};
 const cell = (x) => (typeof x === "number" && x % 1 ? Number(x.toPrecision(6)) : String(x ?? ""));
 
 export function predicting(id, signal) {
@@ -91,10 +97,10 @@ export function predicting(id, signal) {
     const needed = names
       ? `It needs the columns ${names}${more}.`
       : "Give the columns of training.";
-    hint.textContent =
-      run?.kind === "trajectory"
-        ? `${needed} Give a row for each time that you want. Fill in the targets where they were measured, and leave the others empty.`
-        : `${needed} Other columns are ignored.`;
+    const advice = Object.hasOwn(ADVICE, run?.kind)
+      ? ADVICE[run.kind]
+      : "Other columns are ignored.";
+    hint.textContent = `${needed} ${advice}`;
   }
 
   return { element, update };

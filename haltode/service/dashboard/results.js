@@ -2,6 +2,9 @@
 
 import { count, h, number, percent } from "./dom.js";
 
+// The warnings about fitted equations.
+export const DOUBTS = ["not_converged", "at_bound", "unidentifiable"];
+
 // Of an evaluation, or of its baseline.
 export function score(result) {
   if (result?.accuracy != null) return percent(result.accuracy);
@@ -21,6 +24,9 @@ export function briefResult({ result, step, state }) {
   return [
     score(result),
     result.step !== step && h("span.faint", {}, ` at step ${count(result.step)}`),
+    state === "succeeded" &&
+      DOUBTS.some((name) => result.warnings?.[name]) &&
+      h("div.warning", {}, "its estimates have a warning"),
     state === "succeeded" &&
       trailsBaseline(result) &&
       h("div.warning", {}, "does not beat its baseline"),

@@ -2,7 +2,7 @@
 
 import { every, follow, get } from "./api.js";
 import { dark } from "./charts.js";
-import { isActive } from "./dom.js";
+import { fitsSeries, isActive } from "./dom.js";
 
 export const FIGURES = {
   loss: "Total loss",
@@ -29,15 +29,14 @@ export class Track {
   warnings = new Map(); // those that stand, by name. Each has its `step` and its `text`.
   evaluatedOn = "test";
   stoppedEarly = null; // or the reason
-  isPlainFit = false; // It is a trajectory that no event has stopped.
+  isPlainFit = false; // It has time series, and no event has stopped one.
   #following = false;
 
   add(record) {
     this.seq = record.seq;
     if (record.type !== "step" && record.type !== "eval") return;
     this.#append(record.type, record.step, record);
-    this.isPlainFit =
-      (this.isPlainFit || record.run?.kind === "trajectory") && !record.halted_fraction;
+    this.isPlainFit = (this.isPlainFit || fitsSeries(record.run)) && !record.halted_fraction;
     if (record.split === "train") this.evaluatedOn = "training set";
     if (record.stopped_early) {
       this.stoppedEarly = record.pruned

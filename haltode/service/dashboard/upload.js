@@ -9,19 +9,34 @@ import { uploadName } from "./uploads.js";
 import { choices, choose, chosen, remembered } from "./view.js";
 
 const MOST_COLUMNS = 200;
-const KINDS = { "": "A table: each row is a sample", series: "Time series: each row is a moment" };
+const KINDS = {
+  "": "A table: each row is a sample",
+  series: "Time series: each row is a moment",
+  equations: "Time series, with equations that I write",
+};
+const OF_SERIES = { time: "Time", series: "Series", targets: "Target", inputs: "Input" };
 // What a column can be for. One that no key names has the first role.
 const ROLES = {
   "": { "": "Feature", targets: "Target", ignore: "Leave out" },
-  series: { "": "Leave out", time: "Time", series: "Series", targets: "Target", inputs: "Input" },
+  series: { "": "Leave out", ...OF_SERIES },
+  equations: { "": "Constant, or unused", ...OF_SERIES, doses: "Dose" },
 };
-const KEYS = ["targets", "ignore", "time", "series", "inputs"];
-const ONLY_ONE = ["time", "series"];
+const KEYS = ["targets", "ignore", "time", "series", "inputs", "doses"];
+const ONLY_ONE = ["time", "series", "doses"];
 const HINTS = {
   "": "Choose the target, which is what to predict. It is predicted from the features.",
   series:
     "Choose the time, and as targets the quantities to forecast. If the file has several " +
     "series, choose the column that tells them apart. Inputs drive the targets from outside.",
+  equations:
+    "Choose the time, and as targets what was measured. If the file has several series, such as " +
+    "patients, choose the column that tells them apart. Equations may name the other columns: " +
+    "an input varies with time, and a constant does not.",
+};
+const UNITS = ["seconds", "minutes", "hours", "days", "weeks", "months", "years"];
+const RATES = {
+  "": "Unit of time",
+  ...Object.fromEntries(UNITS.map((unit) => [unit, `Time in ${unit}`])),
 };
 const DATES = {
   "": "Dates: as the file shows",
@@ -39,16 +54,19 @@ export async function uploadPage(root, signal, id) {
   const kind = remembered("kind", select("Kind of data", KINDS), show);
   const decimal = remembered("decimal", decimalChoice(), read);
   const dates = remembered("time_format", select("Dates", DATES), read);
+  const unit = remembered("time_unit", select("Unit of time", RATES), showConfig);
   const skip = Object.assign(rowsToSkip(), { value: chosen("skip_rows").join(", ") });
   skip.onchange = read;
-  const controls = { decimal, time_format: dates, skip_rows: skip };
+  const controls = { decimal, time_format: dates, time_unit: unit, skip_rows: skip };
   const withWaysOut = (text, tag) => offerWaysOut(h(tag, {}, aboutAFile(text)), controls);
   let [preview, asking] = [null, new AbortController()];
 
-  // The address keeps the roles of both kinds of data, and a config takes those of one.
+  // The address keeps the roles of all kinds of data, and a config takes those of one.
   function dataKeys() {
     const keys = choices();
     for (const key of KEYS) if (!(key in ROLES[kind.value])) keys.delete(key);
+    if (kind.value === "equations") keys.set("equations", true);
+    else keys.delete("time_unit");
     return keys;
   }
 
@@ -74,6 +92,7 @@ export async function uploadPage(root, signal, id) {
   }
 
   function show() {
+    unit.hidden = kind.value !== "equations";
     if (!preview) return;
     const shown = preview.columns.slice(0, MOST_COLUMNS - 1);
     if (preview.columns.length >= MOST_COLUMNS) shown.push(preview.columns.at(-1)); // Often the target.
@@ -126,18 +145,23 @@ export async function uploadPage(root, signal, id) {
   async function showConfig() {
     asking.abort();
     fill(configNote);
-    if (!chosen("targets").length || (kind.value && !chosen("time").length)) return fill(config);
+    if (!preview || !chosen("targets").length || (kind.value && !chosen("time").length))
+      return fill(config);
     const waiting = fill(config, h("p.faint", {}, "Loading the data, as a job would…")).firstChild;
     await attempt(configNote, async () => {
       const [{ text, notices }, key] = [await ask("config"), newKey()];
       const train = async () => (location.hash = `#/jobs/${(await create("jobs", text, key)).id}`);
+      const href = `#/data/${id}/edit?${dataKeys()}`;
+      const steps =
+        kind.value === "equations"
+          ? [h("a.button.primary", { href }, "Write the equations")]
+          : [
+              h("a.button", { href }, "Edit it first"),
+              action("Train", configNote, train, "button.primary"),
+            ];
       fill(
         config,
-        heading(
-          "A config to start from",
-          h("a.button", { href: `#/data/${id}/edit?${dataKeys()}` }, "Edit it first"),
-          action("Train", configNote, train, "button.primary"),
-        ),
+        heading("A config to start from", steps),
         h("pre.card", {}, text),
         notices.map((text) => !preview.notices.includes(text) && withWaysOut(text, "p.note")),
       );
@@ -150,7 +174,7 @@ export async function uploadPage(root, signal, id) {
   fill(
     root,
     h("div.row", {}, h("h1", {}, uploadName(upload)), summary),
-    h("div.row.filters", {}, kind, decimal, dates, skip),
+    h("div.row.filters", {}, kind, decimal, dates, unit, skip),
     readingNote,
     columns,
     configNote,

@@ -128,7 +128,8 @@ class Sweeps:
             ids[job["point"]].append(job["id"])
             states[job["point"]][job["state"]] += 1
             if job["state"] == "succeeded":
-                stopped_early[job["point"]] += job["step"] < job["run"]["total_steps"]
+                is_early = job["step"] < job["run"]["total_steps"]
+                stopped_early[job["point"]] += is_early and not job["result"].get("converged")
                 results[job["point"]].append(job["result"])
         rows = [
             {

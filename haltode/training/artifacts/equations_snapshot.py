@@ -23,7 +23,10 @@ _CURVE_TIMES, _POINTS, _GRID, _VISITED = 120, 500, 40, 400
 
 
 class EquationsSnapshot(Snapshot):
-    """Writes `fit.json`, in the data's units. Each `values` has a list for each target or state."""
+    """Writes `fit.json`, in the data's units. Each `values` has a list for each target or state.
+
+    That of the residuals goes on with each target's fitted values.
+    """
 
     def __init__(
         self,
@@ -53,6 +56,8 @@ class EquationsSnapshot(Snapshot):
         measured = fitted.where(fitted.isfinite(), held_out)
         residuals = model.error_scale(measured, measured) - model.error_scale(observed, measured)
         residuals *= model.target_scales.where(~model.is_proportional, 1.0)
+        predicted = (observed * model.target_scales).where(measured.isfinite(), torch.nan)
+        residuals = torch.cat([residuals[..., :_TARGETS], predicted[..., :_TARGETS]], 2)
         hidden = [model.specification.states.index(name) for name in self._hidden[:_STATES]]
         series = []
         for i, name in enumerate(self._names):
@@ -64,7 +69,7 @@ class EquationsSnapshot(Snapshot):
             if solved[i]:
                 one["fit"] = self._points(curves[i], curve_observed[i] * model.target_scales)
                 one["hidden"] = self._points(curves[i], curve_states[i][:, hidden], _STATES)
-                one["residuals"] = self._points(paths[i], residuals[i])
+                one["residuals"] = self._points(paths[i], residuals[i], 2 * _TARGETS)
             series.append(one)
         times, elapsed = (
             signature.notation.times if signature.notation else None,
@@ -138,7 +143,9 @@ class EquationsSnapshot(Snapshot):
             arguments = visited[name][0]
             if not len(arguments := arguments[arguments.isfinite().all(1)]):
                 continue
-            axes = [torch.linspace(*x.aminmax(), _GRID).to(x) for x in arguments.T[:2]]
+            axes = [
+                x.min().lerp(x.max(), torch.linspace(0, 1, _GRID).to(x)) for x in arguments.T[:2]
+            ]
             grid = arguments.median(0).values.repeat(_GRID ** len(axes), 1)
             grid[:, : len(axes)] = torch.cartesian_prod(*axes[::-1]).view(-1, len(axes)).flip(1)
             some = arguments[:: math.ceil(len(arguments) / _VISITED)]

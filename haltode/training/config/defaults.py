@@ -63,7 +63,7 @@ def _of_equations(
     descends = (
         optimizer.name if "name" in optimizer.model_fields_set else usual
     ) != "least_squares"
-    usual_epochs = 2000 if descends else 100
+    usual_epochs = 1000 if descends else 100
     epochs = train.epochs if "epochs" in train.model_fields_set else usual_epochs
     keys: SectionKeys = {
         "data": {} if model.has_net else {"test_fraction": 0.0},
@@ -76,6 +76,7 @@ def _of_equations(
         schedule = ScheduleConfig(name="cosine")
         keys["solver"] |= {"rtol": 1e-5, "atol": 1e-7}
         keys["optimizer"] |= {"lr": 0.01, "betas": [0.9, 0.99], "schedule": schedule}
+        keys["optimizer"]["clip_norm"] = 1.0  # A path that strays has a huge gradient.
         every = math.ceil(epochs / (10 * EVALUATIONS if train.patience else EVALUATIONS))
         keys["train"] |= {"batch_size": 320, "eval_every": every}
     return keys

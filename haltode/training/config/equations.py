@@ -45,7 +45,7 @@ def specify(model: ModelConfig, targets: Sequence[str]) -> Specification:
         errors = {**_by_target("errors", model.errors, targets, problems)}
     _raise(problems)
 
-    declared, columns = {TIME, PI, *_declared(model)}, {}
+    declared, columns = {TIME, PI, *_declared(model)}, dict[str, str]()
     for key, named in trees.items():
         for name, tree in named.items():
             for column in (other for other in tree.names if other not in declared):

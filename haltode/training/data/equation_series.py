@@ -42,7 +42,7 @@ class Case(NamedTuple):
     """A series to solve. The model is `given` its first rows, and is scored on the others."""
 
     series: Series
-    index: int = -1  # among the training series
+    number: int = -1  # its index among the training series
     given: int = 0
 
 
@@ -78,14 +78,14 @@ def from_tables(
     trained = [Case(series, index) for index, series in enumerate(train)]
     # The end of a series goes on from all that came before it, doses included.
     latest = {case.series.name: case._replace(given=len(case.series)) for case in trained}
-    whole = {case.index: case for case in latest.values()}
+    whole = {case.number: case for case in latest.values()}
     held_out = []
     for part in (validation, test):
         held_out.append(cases := [_case(x, latest.get(x.name), model) for x in part])
         for case in cases:
-            if case.index >= 0:
+            if case.number >= 0:
                 latest[case.series.name] = case
-            place = case.index if case.index >= 0 else len(whole)
+            place = case.number if case.number >= 0 else len(whole)
             whole[place] = case._replace(given=whole.get(place, case).given)
     return EquationsDataset(
         name=config.name,
@@ -209,7 +209,7 @@ def _describe(
 def _case(series: Series, past: Case | None, model: ModelConfig) -> Case:
     """A new series is given its first measurements only if it has parameters of its own."""
     if past is not None and continues(series, past.series):
-        return Case(past.series.then(series), past.index, len(past.series))
+        return Case(past.series.then(series), past.number, len(past.series))
     rows = np.flatnonzero(np.isfinite(series.states).any(1))
     has_own = any(parameter.each_series for parameter in model.parameters.values())
     return Case(
@@ -232,8 +232,8 @@ def cases_to_predict(
 
 
 def start_of(case: Case, equations: EquationData) -> float:
-    if case.index >= 0:
-        return equations.starts[case.index]
+    if case.number >= 0:
+        return equations.starts[case.number]
     return float(case.series.times[0]) if equations.t0 is None else equations.t0
 
 
@@ -245,7 +245,7 @@ def pack(cases: Sequence[Case], signature: Signature) -> SeriesSplit:
     for case in cases:
         times, (columns, doses) = case.series.times, np.hsplit(case.series.inputs, [first_dose])
         start = np.full_like(times, start_of(case, equations))
-        index = np.full_like(times, case.index)
+        index = np.full_like(times, case.number)
         paths.append(np.column_stack([times - start, start, index, columns, doses.cumsum(0)]))
     states = torch.tensor(scale.apply(np.vstack([case.series.states for case in cases])))
     masks = [np.arange(len(case.series)) < case.given for case in cases]

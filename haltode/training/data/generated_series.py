@@ -1,6 +1,6 @@
 """The time series that come with haltode. None is made by its solver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,7 @@ from haltode.training.data.signature import Numbers
 from haltode.training.data.table import Table
 
 
-def _table(columns: dict[str, ArrayLike], source: str) -> Table:
+def _table(columns: Mapping[str, ArrayLike], source: str) -> Table:
     return from_columns({name: np.ravel(x) for name, x in columns.items()}, source)
 
 

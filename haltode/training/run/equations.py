@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +31,7 @@ from haltode.training.run.optimizers import Optimizer
 # One long solve that drifts out of phase with the data has a useless gradient. So gradient descent
 # begins with a small share of each series, and has the whole after this share of its steps.
 _FIRST_SHARE, _STEPS_TO_THE_WHOLE = 0.1, 0.4
-_REWEIGHINGS = 3
+_REWEIGHINGS, _MOST_REFINEMENTS = 3, 10
 
 
 class EquationsObjective(Objective):
@@ -84,7 +83,9 @@ class EquationsRun(Run):
         return self._regression
 
     def _parameter_count(self) -> int:
-        return len(self._regression.point()) + sum(map(torch.numel, self._model.nets.parameters()))
+        return sum(map(torch.numel, self._model.parameters())) - len(
+            self._model.named.places("independent")
+        )
 
     def _snapshots_for(self, data: Dataset, out: Path) -> list[Snapshot]:
         assert isinstance(data, EquationsDataset)
@@ -97,7 +98,18 @@ class EquationsRun(Run):
         share = 1.0 if self._config.train.init_from else _FIRST_SHARE + (1 - _FIRST_SHARE) * grown
         record = super()._take_step(batch.beginnings(share) if share < 1 else batch, epoch)
         self._model.named.settle()
+        if self._step == self._total:
+            self._finish()
         return record
+
+    @expecting_many_solves()
+    def _finish(self) -> None:
+        """Gradient descent crawls along a narrow valley, and standard errors hold at its bottom."""
+        if self._model.terms and set(self._config.loss.weights) <= {"auto", "mse"}:
+            self._regression.reweigh(_REWEIGHINGS)
+            for _ in range(_MOST_REFINEMENTS):
+                if self._regression.refine() is not False:
+                    return
 
     def _findings(self) -> Record:
         calibrate_solver(self._model, self._regression.paths)
@@ -119,12 +131,8 @@ class EquationsRun(Run):
 
     def _estimates(self, regression: Regression) -> Estimates | None:
         """There are none if a training series cannot be solved."""
-        linear = regression.linearisation(with_nets=True)
-        if not np.isfinite(linear.residuals).all():
+        if (linear := regression.reweigh(_REWEIGHINGS)) is None:
             return None
-        for _ in range(_REWEIGHINGS):
-            targets = len(self._signature.targets)
-            regression.deviations = linear.deviations(regression.deviations, targets)
         assert self._signature.equations is not None
         return Estimates(regression, linear, self._signature.equations.series)
 
@@ -180,7 +188,8 @@ class LeastSquaresRun(EquationsRun):
 
     def _findings(self) -> Record:
         others = self._search.other_fits()
-        return super()._findings() | ({"other_fits": others} if others else {})
+        found = super()._findings() | {"converged": self._has_converged}
+        return found | ({"other_fits": others} if others else {})
 
     def _why_not_converged(self, estimates: Estimates | None, warnings: Record) -> str | None:
         if not self._has_converged:

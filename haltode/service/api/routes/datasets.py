@@ -7,9 +7,10 @@ from fastapi.concurrency import run_in_threadpool
 
 from haltode.service.api.bodies import receive_file
 from haltode.service.api.dependencies import Before, Id, PageSize, ServiceDep
+from haltode.service.api.inspector import Question
 from haltode.service.api.views import ConfigText, DatasetView, SkipRows, file_body
 from haltode.service.store.uploads import Upload
-from haltode.training.config.sections import DataConfig, TimeFormat
+from haltode.training.config.sections import DataConfig, TimeFormat, TimeUnit
 from haltode.training.config.values import Word
 from haltode.training.data.preview import Preview
 from haltode.training.data.signature import Mark
@@ -87,7 +88,12 @@ async def first_config(
     inputs: Columns = (),
     decimal: Mark | None = None,
     time_format: TimeFormat = "auto",
+    time_unit: TimeUnit | None = None,
     skip_rows: SkipRows = (),
+    equations: Annotated[
+        bool, Query(description="Give equations to rewrite, with a guide.")
+    ] = False,
+    doses: Annotated[Word | None, Query(description="For those, a column of doses.")] = None,
 ) -> ConfigText:
     """A short config for an upload, whose data has been seen to load. It has these `data` keys."""
     data = DataConfig(
@@ -100,9 +106,11 @@ async def first_config(
         inputs=[*inputs],
         decimal=decimal,
         time_format=time_format,
+        time_unit=time_unit,
         skip_rows=[*skip_rows],
     )
-    return ConfigText(**await service.inspector.ask("first_config", data))
+    question: Question = "first_equations" if equations else "first_config"
+    return ConfigText(**await service.inspector.ask(question, data, doses=doses))
 
 
 @router.delete("/{dataset_id}", status_code=204)
