@@ -21,7 +21,7 @@ def calibrate_solver(model: Equations, paths: Paths) -> None:
     """
     coordinates = model.named.of_series(model.layout.series(paths))
     initial = model.initial_states(paths, model.named.values(coordinates))
-    seeds = torch.cat([initial.flatten(), model.layout.doses(paths)[1].flatten()]).abs()
+    seeds = torch.cat([initial.flatten(), model.layout.impulses(paths)[1].flatten()]).abs()
     seeds = seeds[(seeds > 0) & seeds.isfinite()]
     model.sizes.fill_(seed := float(seeds.min()) if len(seeds) else 1.0)
     is_auto = model.options["method"] == "auto"

@@ -27,10 +27,12 @@ class Estimates:
     Its arrays have a row for each series, with that series' own unknowns and then the shared ones.
     """
 
-    def __init__(
-        self, regression: Regression, linear: Linearisation, series: Sequence[str]
-    ) -> None:
-        self._regression, self._series, named = regression, series, regression.model.named
+    def __init__(self, regression: Regression, linear: Linearisation) -> None:
+        self._regression, self._series, named = (
+            regression,
+            regression.series,
+            regression.model.named,
+        )
         self._places, self._own = [*regression.own, *regression.shared], len(regression.own)
         self._names = [named.names[place] for place in self._places]
         coordinates = named.of_series().detach()
@@ -43,6 +45,9 @@ class Estimates:
 
         self._values = arranged(named.values(coordinates), named.values(typical))
         self._sides = self._bounds_reached(linear, arranged(coordinates, typical))
+        bounds = np.array([[named.listed[i].low, named.listed[i].high] for i in self._places])
+        for side, bound in zip((-1, 1), bounds.reshape(-1, 2).T, strict=True):
+            self._values = np.where(self._sides == side, bound, self._values)
         held = np.pad(self._sides != 0, ((0, 0), (0, linear.slopes.shape[1] - len(self._places))))
         factors, count = linear.factors(regression.deviations, held), len(self._places)
         own = factors.of_series[:, :count]
@@ -51,6 +56,7 @@ class Estimates:
         deviations = np.sqrt(variances)
         self._correlations = covariance / deviations[:, :, None] / deviations[:, None]
         inflation = variances * np.square(factors.column_norms[:, :count])
+        self._inflation = inflation
         self._is_open = (inflation > _MOST_INFLATION) | (variances > _LARGEST_VARIANCE)
         self._freedom = float(factors.freedom[: len(regression.model.deviations)].sum())
         errors = deviations * arranged(named.slopes(coordinates), named.slopes(typical))
@@ -74,7 +80,7 @@ class Estimates:
         is_high = (above < _NEAR_A_BOUND) & (above < 2 * newton_step)
         return is_high.astype(np.intp) - is_low
 
-    def record(self) -> dict[str, Any]:
+    def record(self, targets: Sequence[str]) -> dict[str, Any]:
         """The fields of an evaluation."""
         from scipy.special import stdtrit
 
@@ -83,6 +89,7 @@ class Estimates:
         values = as_array(named.values(named.typical))
         errors = np.full(len(values), np.nan)
         freedom = np.full(len(values), max(series - 1, 1.0))
+        values[regression.shared] = self._values[0, self._own :]
         errors[regression.shared] = self._errors[0, self._own :]
         freedom[named.places("shared")] = max(self._freedom, 0.5)
         slopes, spreads = as_array(named.slopes(named.typical)), as_array(named.spreads)
@@ -106,6 +113,9 @@ class Estimates:
                 name: _by_name(shared, row) for name, row in zip(shared, correlations, strict=True)
             },
         }
+        deviations = model.deviations * model.target_scales.where(~model.is_proportional, 1.0)
+        deviations *= 1.0 if self._freedom >= 0.5 else math.nan
+        record["error_deviations"] = _by_name(targets, as_array(deviations))
         if self._own:
             own, listed = self._names[: self._own], slice(_MOST_LISTED_SERIES)
             record["spreads"] = _by_name(own, spreads * slopes[regression.own])
@@ -149,10 +159,10 @@ class Estimates:
         is_lost = self._is_open | (self._errors > 10 * np.maximum(abs(self._values), starts))
         is_lost &= self._is_open | (np.array(starts) > 0)
         if self._has_nets:
-            is_lost |= self._errors > np.maximum(abs(self._values), starts)
+            is_lost |= (self._inflation > 100) & (self._errors > abs(self._values) / 4)
         groups: dict[tuple[int, ...], Mask] = {}
         for series, column in np.argwhere(is_lost | (is_tied.sum(2) > 1)):
-            members = tuple(np.flatnonzero(is_tied[series, column]).tolist())
+            members = tuple(np.union1d(np.flatnonzero(is_tied[series, column]), column).tolist())
             groups.setdefault(members, np.zeros(len(self._series), np.bool_))[series] = True
         facts = [self._describe(members, where) for members, where in groups.items()]
         advice = "Give one a number in its place, or measure something that it changes."

@@ -33,23 +33,27 @@ class Formulas:
         self._results = list(results)
         self._steps = specification.steps_to(self._results, at_start)
 
-    def __len__(self) -> int:
-        return len(self._results)
-
     def __call__(
-        self, given: Mapping[str, Tensor], net: NetFunction
+        self,
+        given: Mapping[str, Tensor],
+        net: NetFunction,
+        held: Mapping[Node, Tensor] | None = None,
     ) -> Float[Tensor, "rows results"]:
-        values: dict[str, Value] = {PI: math.pi, **given}
+        """`held` has values that stand in for those of some inequalities."""
+        values: dict[str | Node, Value] = {PI: math.pi}
+        values |= [*given.items(), *(held or {}).items()]
         for name, node in self._steps.items():
             values[name] = _compute(node, values, net)
         return _side_by_side([_compute(node, values, net) for node in self._results], given[TIME])
 
 
-def _compute(node: Node, values: Mapping[str, Any], net: NetFunction) -> Value:
+def _compute(node: Node, values: Mapping[str | Node, Any], net: NetFunction) -> Value:
     if node.operation == "number":
         return node.number
     if node.operation == "name":
         return values[node.name]
+    if node.operation in INEQUALITIES and node in values:
+        return values[node]
     operands = [_compute(operand, values, net) for operand in node.operands]
     if node.operation == "net":
         return net(node.name, _side_by_side(operands, values[TIME]))
@@ -83,11 +87,16 @@ def _apply(operation: str, operands: Sequence[Value], like: Tensor) -> Tensor:
 
 
 def _power(base: Tensor, exponent: Value) -> Tensor:
-    """A state often starts at exactly 0, where a root's infinite slope would make a gradient NaN.
+    """A fractional power is 0 from a base of 0 downwards, and so is its slope.
 
-    It is there for only an instant, so any finite slope gives the right one.
+    A state that starts at 0 would otherwise make the gradient NaN, and one that ends there the
+    solve, by overshooting within its tolerance.
     """
-    if not isinstance(exponent, Tensor) and not 0 < exponent < 1:
+    if isinstance(exponent, Tensor):
+        is_fraction = exponent != exponent.round()
+        vanishes = ((base == 0) | (base < 0) & is_fraction) & (exponent > 0)
+    elif exponent > 0 and exponent % 1:
+        vanishes = base <= 0
+    else:
         return base**exponent
-    vanishes = (base == 0) & (exponent > 0) if isinstance(exponent, Tensor) else base == 0
     return torch.where(vanishes, 0.0, torch.where(vanishes, 1.0, base) ** exponent)

@@ -6,13 +6,12 @@ its own parameters, and the sizes of the errors are estimated in turn with them.
 
 import math
 from collections.abc import Iterator
-from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from haltode.errors import SolveError, TrainingError
+from haltode.errors import TrainingError
 from haltode.models.equations.calibration import calibrate_solver
 from haltode.models.equations.lockstep import Array, Linear, minimise
 from haltode.models.equations.parameters import Coordinates, NamedParameters
@@ -22,6 +21,7 @@ from haltode.models.equations.residuals import as_array, fit_each, linearise, re
 _MOST_STEPS_OF_A_RACE, _MOST_SERIES_IN_A_RACE = 10, 64
 _LEAST_GAIN = 1e-3  # A start that gains a smaller share of its cost in a step has ended its race.
 _LIKELIEST = 2  # of the starts, from which a series fits its own parameters
+_MOST_OTHER_FITS = 3
 _WIDEST_FACTOR = 100  # between a start and the user's
 _TIE, _SAME_POINT = 1e-4, 0.05  # in cost, as a share; and in coordinates
 
@@ -49,15 +49,17 @@ class LeastSquares:
         return bool(self._has_converged)
 
     @torch.no_grad()
-    def begin(self) -> None:
-        """Move to the first start that can be solved, which is the user's if that can."""
+    def begin(self) -> str | None:
+        """Move to the first start that can be solved. A notice says if it is not the user's."""
+        notice = None
         for start in self._starts:
             self._model.named.start_at(start)
             calibrate_solver(self._model, self._paths)
-            if self._first_costs(start[None]).isfinite().all():
-                return
-        self._model.named.start_at(self._starts[0])
-        self._explain_failure()
+            at, paths, measured = self._for_each_series(start[None])
+            if residuals_of(self._model, paths, measured, at).isfinite().all():
+                return notice and f"The fit begins from other starts than yours, at which {notice}"
+            notice = notice or self._regression.why_unsolved()
+        raise TrainingError(f"The equations cannot be solved from any start. At yours, {notice}")
 
     @torch.no_grad()
     def step(self) -> None:
@@ -67,7 +69,7 @@ class LeastSquares:
             if not self._is_racing.any() and self._model.named.own_places:
                 self._free_each_series()
         elif (has_converged := self._regression.refine()) is None:
-            self._explain_failure()
+            raise self._failure()
         else:
             self._has_converged.fill_(has_converged)
         calibrate_solver(self._model, self._paths)
@@ -85,7 +87,7 @@ class LeastSquares:
         if self._steps >= _MOST_STEPS_OF_A_RACE:
             self._is_racing.fill_(False)
         if not self._costs.isfinite().any():
-            self._explain_failure()
+            raise self._failure()
         named.start_at(self._best_points()[0])
 
     def _shared_by_all(self, which: list[int], points: Array) -> Iterator[Linear]:
@@ -98,10 +100,6 @@ class LeastSquares:
     def _for_each_series(self, points: Coordinates) -> tuple[Tensor, Tensor, Tensor]:
         paths, measured = (x.repeat(len(points), 1, 1) for x in (self._paths, self._measured))
         return points.repeat_interleave(len(self._paths), 0), paths, measured
-
-    def _first_costs(self, points: Coordinates) -> Tensor:
-        at, paths, measured = self._for_each_series(points)
-        return residuals_of(self._model, paths, measured, at).square().view(len(points), -1).sum(1)
 
     def _best_points(self) -> list[Coordinates]:
         """The different points that tie for the least cost, nearest to the user's start first."""
@@ -122,7 +120,9 @@ class LeastSquares:
         named = self._model.named
         if named.own_places or self._is_racing.any():
             return []
-        values = (named.values(point).tolist() for point in self._best_points()[1:])
+        values = (
+            named.values(point).tolist() for point in self._best_points()[1 : 1 + _MOST_OTHER_FITS]
+        )
         return [dict(zip(named.names, each, strict=True)) for each in values]
 
     def _free_each_series(self) -> None:
@@ -150,18 +150,8 @@ class LeastSquares:
         first_of_the_best = (costs <= self._with_ties(costs.amin(0))).byte().argmax(0)
         return found.view_as(starts).take_along_dim(first_of_the_best[None, :, None], 0)[0]
 
-    def _explain_failure(self) -> NoReturn:
-        model, paths = self._model, self._regression.paths
-        cause = "What is observed, or its derivative in a parameter, is not finite."
-        try:
-            model.solve(paths, model.named.of_series(), throw=True)
-        except SolveError as error:
-            cause = f"With a row for each series: {error.summary}"
-        raise TrainingError(
-            f"The equations cannot be solved from any of the starts. {cause} Check their signs, "
-            "look for a division by zero or the logarithm or root of a negative number, and give "
-            "the parameters likelier starts."
-        )
+    def _failure(self) -> TrainingError:
+        return TrainingError(f"With the parameters so far, {self._regression.why_unsolved()}")
 
 
 def _spread_starts(named: NamedParameters, count: int, seed: int) -> Coordinates:

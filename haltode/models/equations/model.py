@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from haltode.core.solution import Solution, Status
 from haltode.errors import SolveError
@@ -17,6 +18,7 @@ from haltode.models.equations.formulas import Formulas, NetFunction
 from haltode.models.equations.parameters import Coordinates, NamedParameters
 from haltode.models.equations.paths import ELAPSED, PathLayout, Paths
 from haltode.models.equations.specification import TIME, Specification
+from haltode.models.equations.switches import Switches
 from haltode.models.nets import mlp
 from haltode.models.network import Result, SolverOptions, keep, solved_rows
 
@@ -26,6 +28,16 @@ Offsets = Float[Tensor, "batch offsets"]  # added to the weights of the nets' la
 
 EXPLICIT, IMPLICIT = "tsit5", "radau5"
 _LINEAR_BELOW = 1e-6  # of the measurement
+_CAUSES = {
+    Status.NONFINITE: "a value is not finite at t = {}. Look for a division by zero, or the "
+    "logarithm of a number that is not positive.",
+    Status.STEP_TOO_SMALL: "the solution blows up at t = {}. Check the signs of its terms.",
+    Status.MAX_STEPS: "the steps run out at t = {}. If the solution is meant to change so fast, "
+    "raise solver.max_steps.",
+    Status.MAX_EVENTS: "a comparison goes on flipping at t = {}, as when the flow on both sides "
+    "leads to it. Make it smooth, as x / (K + x) is for x > 0; or raise solver.max_steps.",
+    Status.GRAZING: "a comparison only touches its threshold at t = {}. Make it smooth.",
+}
 
 
 class LearnedTerm(nn.Module):
@@ -87,7 +99,8 @@ class Equations(nn.Module):
         self.derivatives = Formulas(specification, specification.derivatives.values())
         self.observed = [Formulas(specification, [node]) for node in specification.observed]
         self._initial = Formulas(specification, specification.initial_values.values(), True)
-        self._switches = Formulas(specification, specification.switches(layout.inputs))
+        self._switches = Switches(specification, layout.inputs)
+        self._entries = [*specification.states, *layout.held]
         self._dosed = [specification.states.index(name) for name in layout.dosed]
         scales = torch.tensor(target_scales, dtype=torch.float64)
         self.register_buffer("target_scales", scales, persistent=False)
@@ -101,6 +114,16 @@ class Equations(nn.Module):
     def last_layers(self) -> list[Tensor]:
         """The weights of the nets that `Offsets` are added to, in order."""
         return [x for term in self.terms.values() for x in (term.last.weight, term.last.bias)]
+
+    def why_unsolved(self, paths: Paths, coordinates: Coordinates) -> tuple[int, str] | None:
+        """The first of these series whose solve fails, and the cause."""
+        sol = self.solve(paths, coordinates, throw=False)
+        if not len(failed := (sol.status > Status.EVENT).nonzero()[:, 0]):
+            return None
+        row = int(failed[0])
+        time = float(sol.t[row] + self.layout.time_at_start(paths)[row])
+        cause = _CAUSES.get(Status(int(sol.status[row])), _CAUSES[Status.NONFINITE])
+        return row, cause.format(f"{time:.6g}")
 
     def forward(
         self,
@@ -129,27 +152,36 @@ class Equations(nn.Module):
         args: dict[str, Any] = {"values": values, "t0": layout.time_at_start(paths)}
         if layout.constants:
             args["constants"] = layout.columns(paths)[:, 0, len(layout.inputs) :]
-        if layout.inputs:
+        if layout.inputs and not layout.held:
             args["inputs"] = layout.signal(paths)
         if offsets is not None:
             args["offsets"] = offsets
+        held = layout.columns(paths)[:, 0, : len(layout.held)]
+        y0 = torch.cat([self.initial_states(paths, values), held], 1)
         events: list[Event | Impulse] = []
-        if len(self._switches):  # Only an event gives the gradient in the time of a switch.
-            events.append(Event(partial(self._compute, self._switches), reset=_unchanged))
-        if self._dosed:
-            dose_times, amounts = layout.doses(paths)
-            events.append(Impulse(dose_times, self._as_states(amounts)))
-        options = {**self.options, "max_events": self.options["max_steps"], **changes}
-        options["atol"] = options["atol"] * self.sizes
+        if layout.dosed or layout.held:
+            at, doses, inputs = layout.impulses(paths)
+            events.append(
+                Impulse(at, torch.cat([self._as_states(doses), inputs], 2), self._impulse)
+            )
+        if switches := self._switches:
+            start, net = self._given(0 * times[:, 0], y0, args)
+            later, _ = self._given(times[:, -1], y0 + pad(self.sizes, (0, len(layout.held))), args)
+            args["widths"] = switches.widths(start, later, net)
+            y0 = torch.cat([y0, switches.at_start(start, net)], 1)
+            events.append(Event(self._margins, direction=-1, reset=self._flip))
+        sizes = pad(self.sizes, (0, y0.shape[1] - len(self.sizes)), value=1)
+        options = {**self.options, **changes, "params": list(self.nets.parameters())}
         options |= {"t1": times[:, -1], "t_eval": times, "event": events, "args": args}
-        options["params"] = list(self.nets.parameters())
-        sol = self._by_a_method_that_suits(self.initial_states(paths, values), options)
-        if self._dosed:
-            sol = replace(sol, ys=sol.ys - self._as_states(layout.doses_to_come(paths)))
-        return sol
+        options |= {"atol": options["atol"] * sizes, "max_events": options["max_steps"] // 10}
+        sol = self._by_a_method_that_suits(y0, options)
+        states = sol.ys[..., : len(self.sizes)]
+        if layout.dosed:
+            states = states - self._as_states(layout.doses_to_come(paths))
+        return replace(sol, ys=states)
 
     def _by_a_method_that_suits(self, y0: Tensor, options: Mapping[str, Any]) -> Solution:
-        by = partial(solve, self.field, y0, **options)
+        by = partial(solve, self._field, y0, **options)
         if options["method"] != "auto":
             return by()
         if not self.is_stiff:  # It may be with other parameters than those that were tried.
@@ -160,18 +192,40 @@ class Equations(nn.Module):
                 pass
         return by(method=IMPLICIT)
 
-    def field(self, t: Tensor, y: Tensor, args: Mapping[str, Any]) -> Tensor:
-        """`t` is the time since t0, which keeps the clock's digits for the steps."""
-        return self._compute(self.derivatives, t, y, args)
+    # The solver's `t` is the time since t0, which keeps the clock's digits for the steps. Its `y`
+    # has the states, the held inputs, and the switches. So an input changes by an impulse, which
+    # sets the switches too: an event that jumped across zero would have no derivative.
 
-    def _compute(self, formulas: Formulas, t: Tensor, y: Tensor, args: Mapping[str, Any]) -> Tensor:
-        given = {TIME: t + args["t0"]} | _by_name(self.specification.states, y)
-        given |= _by_name(self.named.names, args["values"])
+    def _field(self, t: Tensor, y: Tensor, args: Mapping[str, Any]) -> Tensor:
+        modes = self._switches.by_node(y[:, len(self._entries) :])
+        slopes = self.derivatives(*self._given(t, y, args), modes)
+        return pad(slopes, (0, y.shape[1] - slopes.shape[1]))
+
+    def _margins(self, t: Tensor, y: Tensor, args: Mapping[str, Any]) -> Tensor:
+        modes = y[:, len(self._entries) :]
+        return self._switches.margins(*self._given(t, y, args), modes, args["widths"])
+
+    def _flip(self, t: Tensor, y: Tensor, args: Mapping[str, Any]) -> Tensor:
+        others, modes = y[:, : len(self._entries)], y[:, len(self._entries) :]
+        modes = self._switches.flipped(*self._given(t, y, args), modes, args["widths"])
+        return torch.cat([others, modes], 1)
+
+    def _impulse(self, t: Tensor, y: Tensor, value: Tensor, args: Mapping[str, Any]) -> Tensor:
+        count = len(self.sizes)
+        parts = y[:, :count] + value[:, :count], value[:, count:], y[:, len(self._entries) :]
+        y = torch.cat(parts, 1)
+        return self._flip(t, y, args) if self._switches else y
+
+    def _given(
+        self, t: Tensor, y: Tensor, args: Mapping[str, Any]
+    ) -> tuple[dict[str, Tensor], NetFunction]:
+        given = {TIME: t + args["t0"]} | _by_name(self.named.names, args["values"])
+        given |= _by_name(self._entries, y[:, : len(self._entries)])
         if "constants" in args:
             given |= _by_name(self.layout.constants, args["constants"])
         if "inputs" in args:
             given |= _by_name(self.layout.inputs, args["inputs"](t))
-        return formulas(given, self.net_function(args.get("offsets")))
+        return given, self.net_function(args.get("offsets"))
 
     def net_function(self, offsets: Offsets | None = None) -> NetFunction:
         own: dict[str, Tensor] = {}
@@ -229,10 +283,6 @@ class Equations(nn.Module):
         states = doses.new_zeros(*doses.shape[:2], len(self.sizes))
         states[..., self._dosed] = doses
         return states
-
-
-def _unchanged(t: Tensor, y: Tensor, args: object) -> Tensor:
-    return y
 
 
 def _by_name(names: Sequence[str], side_by_side: Tensor) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int64
+from jaxtyping import Float, Int64
 from torch import Tensor
 
 from haltode.core.interpolant import Interpolant
@@ -34,6 +34,11 @@ class PathLayout:
     def first_dose(self) -> int:
         return FIRST_INPUT + len(self.inputs) + len(self.constants)
 
+    @property
+    def held(self) -> Sequence[str]:
+        """The inputs that change only at rows."""
+        return self.inputs if self.interpolation == "hold" else []
+
     def series(self, paths: Paths) -> Int64[Tensor, " batch"]:
         return paths[:, 0, SERIES].long()
 
@@ -44,21 +49,26 @@ class PathLayout:
         return paths[..., FIRST_INPUT : self.first_dose]
 
     def signal(self, paths: Paths) -> Interpolant:
-        """The inputs against the time since t0. Of the rows at one time, the last counts."""
+        """The inputs, as lines in the time since t0. Of the rows at one time, the last counts."""
         times = paths[..., ELAPSED]
         is_last = F.pad(times.diff() > 0, (0, 1), value=True)
         places = torch.arange(times.shape[1], device=times.device)
         rows = F.pad(places.where(is_last, places[-1]).sort().values, (0, 1), value=len(places) - 1)
         values = self.columns(paths)[..., : len(self.inputs)].take_along_dim(rows[..., None], 1)
-        return Interpolant(times.gather(1, rows), values, self.interpolation)
+        return Interpolant(times.gather(1, rows), values)
 
-    def doses(self, paths: Paths) -> tuple[Tensor, Float[Tensor, "batch most dosed"]]:
-        """Their times since t0, padded with inf, and their amounts."""
-        amounts = F.pad(paths[..., self.first_dose :], (0, 0, 1, 0)).diff(dim=1)
-        is_given: Bool[Tensor, "batch rows"] = (amounts != 0).any(2)
-        times, rows = paths[..., ELAPSED].where(is_given, torch.inf).sort(stable=True)
-        most = max(int(is_given.sum(1).max()), 1)
-        return times[:, :most], amounts.take_along_dim(rows[:, :most, None], 1)
+    def impulses(self, paths: Paths) -> tuple[Tensor, Tensor, Tensor]:
+        """Of rows with a dose or a new held input: times padded with inf, doses, held inputs."""
+        doses = F.pad(paths[..., self.first_dose :], (0, 0, 1, 0)).diff(dim=1)
+        held = self.columns(paths)[..., : len(self.held)]
+        changes = torch.cat([doses, held.diff(dim=1, prepend=held[:, :1])], 2).ne(0).any(2)
+        times, rows = paths[..., ELAPSED].where(changes, torch.inf).sort(stable=True)
+        rows = rows[:, : max(int(changes.sum(1).max()), 1), None]
+        return (
+            times[:, : rows.shape[1]],
+            doses.take_along_dim(rows, 1),
+            held.take_along_dim(rows, 1),
+        )
 
     def doses_to_come(self, paths: Paths) -> Float[Tensor, "batch rows dosed"]:
         """Those of later rows with the same time, which a state saved at that time has too."""

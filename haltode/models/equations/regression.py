@@ -111,11 +111,24 @@ class Regression:
     The typical value of a population is a shared one, on which only its distances depend.
     """
 
-    def __init__(self, model: Equations, paths: Paths, measured: Observed) -> None:
+    def __init__(
+        self, model: Equations, paths: Paths, measured: Observed, series: Sequence[str]
+    ) -> None:
         self.model, self.paths, self.measured, named = model, paths, measured, model.named
+        self.series = series  # their names
         self.own, self.shared = named.own_places, named.places("shared", "population")
         self.population = named.places("population")
         self._spreads = [self.own.index(place) for place in self.population]
+
+    @torch.no_grad()
+    def why_unsolved(self) -> str:
+        if (found := self.model.why_unsolved(self.paths, self.model.named.of_series())) is None:
+            return (
+                "what is observed, or its derivative in a parameter, is not finite. Look for a "
+                "division by zero, or the logarithm of a number that is not positive."
+            )
+        name = self.series[found[0]]
+        return f"in the series {name!r}, " * bool(name) + found[1]
 
     def point(self) -> Array:
         named = self.model.named

@@ -6,7 +6,7 @@ from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import Literal, NamedTuple
 
-from haltode.models.equations.expressions import INEQUALITIES, NetCall, Node
+from haltode.models.equations.expressions import NetCall, Node
 
 TIME, PI = "t", "pi"
 
@@ -54,16 +54,6 @@ class Specification:
         results = list(results)
         steps = self.steps_to(results, at_start).values()
         return [node for root in (*steps, *results) for node in root.walk()]
-
-    def switches(self, inputs: Iterable[str]) -> list[Node]:
-        """For each inequality that may change the field along a path, the gap between its sides."""
-        moving = {TIME, *self.states, *inputs}
-        for name, node in self.steps_to(self.derivatives.values()).items():
-            if moving.intersection(node.names):
-                moving.add(name)
-        tests = (x for x in self.nodes_of(self.derivatives.values()) if x.operation in INEQUALITIES)
-        gaps = (Node("sub", x.operands) for x in tests if moving.intersection(x.names))
-        return list(dict.fromkeys(gaps))
 
     @cached_property
     def measured_states(self) -> dict[str, int]:

@@ -73,6 +73,9 @@ def from_tables(
     key = "data.validation_fraction"
     train, validation = hold_out_series(train, config.validation_fraction, key, random)
 
+    for part in (train, validation, test):  # Back in the table's order.
+        part.sort(key=lambda series: series.rows.min())
+
     signature = _describe(config, train, equations, seconds)
     signature = signature.model_copy(update={"notation": table.notation(times.form)})
     trained = [Case(series, index) for index, series in enumerate(train)]

@@ -21,7 +21,7 @@ from haltode.training.artifacts.equations_snapshot import EquationsSnapshot
 from haltode.training.artifacts.snapshot import Snapshot
 from haltode.training.data.equation_series import EquationsDataset
 from haltode.training.data.splits import Dataset, SeriesSplit, Split
-from haltode.training.records import Record
+from haltode.training.records import Record, counted
 from haltode.training.run.accumulator import Accumulator
 from haltode.training.run.checkpoints import HasState
 from haltode.training.run.loop import Run
@@ -77,9 +77,10 @@ class EquationsRun(Run):
 
     def _set_regression(self, data: Dataset) -> Regression:
         train = data.train.to(self._device)
-        assert isinstance(train, SeriesSplit)
+        assert isinstance(train, SeriesSplit) and data.signature.equations is not None
+        names = data.signature.equations.series
         every = train.padded(torch.arange(len(train), device=self._device))
-        self._regression = Regression(self._model, every.inputs, every.targets)
+        self._regression = Regression(self._model, every.inputs, every.targets, names)
         return self._regression
 
     def _parameter_count(self) -> int:
@@ -121,25 +122,19 @@ class EquationsRun(Run):
             named = self._model.named
             values = named.values(named.typical).tolist()
             return found | {"field_parameters": dict(zip(named.names, values, strict=True))}
-        return found | estimates.record() | {"error_deviations": self._error_deviations()}
-
-    def _error_deviations(self) -> dict[str, float]:
-        """In the target's own units, or of its logarithm."""
-        model = self._model
-        deviations = model.deviations * model.target_scales.where(~model.is_proportional, 1.0)
-        return dict(zip(self._signature.targets, deviations.tolist(), strict=True))
+        return found | estimates.record(self._signature.targets)
 
     def _estimates(self, regression: Regression) -> Estimates | None:
         """There are none if a training series cannot be solved."""
-        if (linear := regression.reweigh(_REWEIGHINGS)) is None:
-            return None
-        assert self._signature.equations is not None
-        return Estimates(regression, linear, self._signature.equations.series)
+        linear = regression.reweigh(_REWEIGHINGS)
+        return None if linear is None else Estimates(regression, linear)
 
     def _last_warnings(self, saved: Record) -> dict[str, str]:
         model, trained = copy.deepcopy(self._model), self._regression
         model.load_state_dict(self._checkpoints.weights_to_save())
-        estimates = self._estimates(Regression(model, trained.paths, trained.measured))
+        estimates = self._estimates(
+            Regression(model, trained.paths, trained.measured, trained.series)
+        )
         warnings = {} if estimates is None else estimates.warnings()
         if advice := self._why_not_converged(estimates, warnings):
             warnings = {"not_converged": f"The fit did not converge: {advice}"} | warnings
@@ -162,9 +157,8 @@ class LeastSquaresRun(EquationsRun):
     def _prepare(self, data: Dataset, is_new: bool) -> tuple[Dataset, HasState]:
         starts, seed = self._config.optimizer.starts, self._config.train.seed
         self._search = LeastSquares(self._set_regression(data), starts, seed)
-        if is_new:
-            self._search.begin()
-        return data, self._search
+        notice = self._search.begin() if is_new else None
+        return data.noting(notice) if notice else data, self._search
 
     def _advice(self, error: Exception) -> list[str]:
         return []
@@ -187,15 +181,16 @@ class LeastSquaresRun(EquationsRun):
         return self._report(record, len(batch) / (time.perf_counter() - start))
 
     def _findings(self) -> Record:
-        others = self._search.other_fits()
-        found = super()._findings() | {"converged": self._has_converged}
+        found: Record = super()._findings() | {"converged": self._has_converged}
+        # Where the data leave a parameter open, every start ends somewhere else.
+        is_settled = None not in found.get("standard_errors", {}).values()
+        others = self._search.other_fits() if is_settled else []
         return found | ({"other_fits": others} if others else {})
 
     def _why_not_converged(self, estimates: Estimates | None, warnings: Record) -> str | None:
         if not self._has_converged:
-            return (
-                f"it used all {self._total:,} steps. Raise train.epochs, or give likelier starts."
-            )
+            steps = counted(self._total, "step")
+            return f"it has had its {steps}. Raise train.epochs, or give likelier starts."
         if estimates is None or not (estimates.is_at_minimum or "unidentifiable" in warnings):
             return (
                 "it stopped short of a minimum, where the equations cannot be solved or are not "
