@@ -62,10 +62,11 @@ def config_page() -> list[str]:
     lines = [
         "# Config reference",
         "",
-        "Every key of a config. [Experiments](experiments.md), [Data](data.md) and",
-        "[Trajectory fitting](trajectories.md) explain how they work together.",
+        "Every key of a config. [Experiments](experiments.md), [Data](data.md),",
+        "[Trajectory fitting](trajectories.md) and [Equations](equations.md) explain them.",
         "A key with no default is unset.",
-        "A trajectory has [some of its own](trajectories.md#defaults).",
+        "[A trajectory](trajectories.md#defaults) and [equations](equations.md#how-it-is-fitted)",
+        "have some defaults of their own.",
         "",
         f"`name`: {sections.pop('name')['description']}",
         "",
@@ -74,6 +75,9 @@ def config_page() -> list[str]:
     for name, section in sections.items():
         lines += [f"## `{name}`", "", section["description"], ""]
         lines += table(section["properties"], "Key")
+    parameter = sections["model"]["properties"]["parameters"]["additionalProperties"]["anyOf"][1]
+    lines += ["## A parameter", "", "It is its start alone, or a mapping of these.", ""]
+    lines += table(parameter["properties"], "Key")
     lines += ["## A schedule", "", "It is a name alone, or a mapping of these.", ""]
     return lines + table(schedule["properties"], "Key")
 

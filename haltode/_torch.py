@@ -99,6 +99,11 @@ def dual_level() -> int:
     return forward_ad._current_level
 
 
+def make_dual(tensor: Tensor, tangent: Tensor) -> Tensor:
+    """`forward_ad.make_dual` would first script the rules of some layers, which takes 0.3 s."""
+    return torch._make_dual(tensor, tangent, dual_level())
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0 and is_forward_mode_enabled()
 

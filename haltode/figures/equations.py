@@ -78,10 +78,10 @@ def fits(figure: FigureBase, snapshot: Record, result: Record) -> None:
     fit, lines = snapshot["equations"], {}
     pairs = [(one, target) for one in fit["series"] for target in range(len(fit["targets"]))]
     for axes, (one, target) in zip(_small_plots(figure, len(pairs)), pairs, strict=True):
-        for key in (key for key in _STYLES if one.get(key, {}).get("times")):
+        for key in (key for key in _STYLES if one[key]["times"]):
             points = _times(axes, one[key], fit), _numbers(one[key]["values"][target])
             (lines[key.replace("_", " ")],) = axes.plot(*points, **_STYLES[key])
-        if "fit" not in one:
+        if one["failed"]:
             axes.text(0.02, 0.85, "The solve failed.", color="C3", transform=axes.transAxes)
         names = filter(None, [one["name"], fit["targets"][target]])
         axes.set_title(": ".join(map(shortened, names)), size=9)
@@ -93,16 +93,16 @@ def fits(figure: FigureBase, snapshot: Record, result: Record) -> None:
 
 
 def hidden_states(figure: FigureBase, fit: Record) -> None:
-    solved, lines = [one for one in fit["series"] if "hidden" in one], []
+    series, lines = fit["series"], []
     for place, axes in enumerate(_small_plots(figure, len(fit["hidden"]))):
         curves = (
             (_times(axes, one["hidden"], fit), _numbers(one["hidden"]["values"][place]))
-            for one in solved
+            for one in series
         )
         lines = [axes.plot(*curve, lw=1)[0] for curve in curves]
         axes.set(title=shortened(fit["hidden"][place]), xlabel=shortened(fit["time"]))
-    if 1 < len(solved) <= _MOST_IN_A_LEGEND:
-        figure.legend(lines, [shortened(one["name"]) for one in solved], loc="outside right upper")
+    if 1 < len(series) <= _MOST_IN_A_LEGEND:
+        figure.legend(lines, [shortened(one["name"]) for one in series], loc="outside right upper")
     figure.suptitle("Hidden states")
 
 
@@ -110,7 +110,7 @@ def residuals(figure: FigureBase, fit: Record) -> None:
     """A pattern in time shows a missing term, and a fan the other kind of errors."""
     grid, count = figure.subplots(len(fit["targets"]), 2, squeeze=False), len(fit["targets"])
     for target, (in_time, in_size) in enumerate(grid):
-        for points in (one["residuals"] for one in fit["series"] if "residuals" in one):
+        for points in (one["residuals"] for one in fit["series"]):
             found, predicted = map(_numbers, points["values"][target::count])
             in_time.plot(_times(in_time, points, fit), found, ".", ms=4)
             in_size.plot(predicted, found, ".", ms=4)

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from haltode.errors import ModelError
+from haltode.models.equations.learned import net_function
 from haltode.models.equations.model import Equations
 from haltode.models.network import Network
 from haltode.models.trajectory import InDataUnits, Trajectory
@@ -107,7 +108,7 @@ class RawEquations(nn.Module):
             raise ModelError(f"The field takes a state with the entries {', '.join(states)}.")
         values |= zip(states, y.double().unbind(1), strict=True)
         try:
-            return model.derivatives(values, model.net_function()).to(y.dtype)
+            return model.dynamics.derivatives(values, net_function(model.terms)).to(y.dtype)
         except KeyError as error:
             raise ModelError(f"The field needs {error}. Pass it in a dict, as `args`.") from None
 

@@ -85,7 +85,10 @@ def test_every_shipped_config_runs_and_its_model_loads(tmp_path, name, device):
         changes += ["train.batch_size=4", "data.train_samples=40", "data.test_samples=4"]
     steps, evaluations = run(tmp_path, name, *changes)
     assert [step["step"] for step in steps] == [1, 2, 3]
-    assert all(step["gradient_norm"] > 0 for step in steps)
+    if configure(name).optimizer.name == "least_squares":
+        assert steps[-1]["loss"] < steps[0]["loss"]
+    else:
+        assert all(step["gradient_norm"] > 0 for step in steps)
     assert math.isfinite(evaluations[-1]["loss"])
     assert haltode.load(tmp_path).config["name"] == name
 

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from haltode.core.solution import Status
-from haltode.models.equations.model import EXPLICIT, IMPLICIT, Equations, Observed, States
+from haltode.models.equations.dynamics import States
+from haltode.models.equations.learned import LearnedTerm
+from haltode.models.equations.model import EXPLICIT, IMPLICIT, Equations, Observed
 from haltode.models.equations.paths import ELAPSED, Paths
 
 _FEW_STEPS = 300  # With no more, an implicit method has little to save.
@@ -58,7 +60,7 @@ def calibrate_nets(model: Equations, paths: Paths, measured: Observed) -> None:
                 _standardise(model.terms[name], arguments)
             return torch.full_like(arguments[:, 0], name == raised)
 
-        return torch.cat([x(given, net) for x in (model.derivatives, *model.observed)], 1)
+        return torch.cat([x(given, net) for x in (model.dynamics.derivatives, *model.observed)], 1)
 
     known, count = results(None), states.shape[2]
     # A derivative is as large as its known terms, or as it takes to cover the state's range.
@@ -86,12 +88,12 @@ def _guess_states(model: Equations, paths: Paths, measured: Observed) -> States:
     return states
 
 
-def _standardise(term: torch.nn.Module, arguments: Tensor) -> None:
+def _standardise(term: LearnedTerm, arguments: Tensor) -> None:
     arguments = arguments.where(arguments.isfinite(), torch.nan)
     mean = arguments.nanmean(0).nan_to_num()
     std, fallback = _size(arguments - mean), mean.abs().where(mean != 0, 1.0)
-    term.get_buffer("mean").copy_(mean)
-    term.get_buffer("std").copy_(std.where(std > 1e-6 * fallback, fallback))
+    term.mean.copy_(mean)
+    term.std.copy_(std.where(std > 1e-6 * fallback, fallback))
 
 
 def _size(values: Tensor) -> Tensor:

@@ -165,7 +165,7 @@ class _Reader:
                 if len(tests) == 1:
                     return tests[0]
                 # The middle is used twice, so nesting there would double the work at each level.
-                if not any(x.operation in INEQUALITIES for x in sides[1].walk()):
+                if not any(isinstance(x, ast.Compare) for x in ast.walk(tree.comparators[0])):
                     return Node("mul", tests)
             case ast.Call(func=ast.Name(id=name), keywords=[]):
                 return self._call(name[1:], each(*tree.args), tree)

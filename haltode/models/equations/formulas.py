@@ -47,6 +47,10 @@ class Formulas:
         return _side_by_side([_compute(node, values, net) for node in self._results], given[TIME])
 
 
+def by_name(names: Sequence[str], side_by_side: Tensor) -> dict[str, Tensor]:
+    return dict(zip(names, side_by_side.unbind(1), strict=True))
+
+
 def _compute(node: Node, values: Mapping[str | Node, Any], net: NetFunction) -> Value:
     if node.operation == "number":
         return node.number

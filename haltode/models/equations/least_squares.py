@@ -135,7 +135,7 @@ class LeastSquares:
         named.settle()
 
     def _best_of_each_series(self) -> Coordinates:
-        """Each is fitted from the race's result, the user's start, and its own likeliest starts."""
+        """Each is fitted from the race's result, and from its own likeliest starts."""
         model, paths, measured = self._model, self._regression.paths, self._regression.measured
         shared, own = model.named.of_series(), model.named.own_places
         candidates = shared.repeat(len(self._starts), 1, 1)
@@ -143,7 +143,7 @@ class LeastSquares:
         sums = [residuals_of(model, paths, measured, x).square().sum((1, 2)) for x in candidates]
         order = torch.stack(sums).nan_to_num(torch.inf).argsort(dim=0, stable=True)
         likeliest = candidates.take_along_dim(order[:_LIKELIEST, :, None], 0)
-        starts = torch.cat([shared[None], candidates[:1], likeliest])
+        starts = torch.cat([shared[None], likeliest])
         paths, measured = (x.repeat(len(starts), 1, 1) for x in (paths, measured))
         found, reached = fit_each(model, paths, measured, starts.flatten(0, 1), with_prior=False)
         costs = found.new_tensor(reached).view(len(starts), -1)

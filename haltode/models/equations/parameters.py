@@ -81,7 +81,7 @@ class NamedParameters(nn.Module):
         self.own.clamp_(self.low[self.own_places], self.high[self.own_places])
         for place in self.places("independent"):
             own = self.own[:, column := self.own_places.index(place)]
-            self.typical[place] = median = own.quantile(0.5)
+            self.typical[place] = median = own.sinh().quantile(0.5).asinh()
             if len(own) > 1:
                 self.spreads[column] = _MAD_TO_DEVIATION * (own - median).abs().quantile(0.5)
         self.spreads.clamp_(min=_LEAST_SPREAD)

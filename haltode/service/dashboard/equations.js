@@ -61,9 +61,11 @@ function drawFits({ draw, plot, card }, fit, shown, target) {
   const traces = shown.flatMap((one, place) => {
     const axis = place ? place + 1 : "";
     layout[`xaxis${axis}`] = timeAxis(fit, place >= shown.length - columns ? fit.time : "");
-    layout[`yaxis${axis}`] = titled([label(one), !one.fit && "failed"].filter(Boolean).join(": "));
+    layout[`yaxis${axis}`] = titled(
+      [label(one), one.failed && "failed"].filter(Boolean).join(": "),
+    );
     return Object.keys(styles)
-      .filter((name) => one[name]?.times.length)
+      .filter((name) => one[name].times.length)
       .map((name) => ({
         ...styles[name],
         x: timesOf(one[name], fit),
@@ -81,15 +83,13 @@ function drawFits({ draw, plot, card }, fit, shown, target) {
 }
 
 function drawHidden({ draw, plot }, fit, shown, state) {
-  const traces = shown
-    .filter((one) => one.hidden)
-    .map((one) => ({
-      x: timesOf(one.hidden, fit),
-      y: one.hidden.values[state],
-      name: label(one),
-      mode: "lines",
-      line: { color: color(fit.series.indexOf(one)), width: 1.5 },
-    }));
+  const traces = shown.map((one) => ({
+    x: timesOf(one.hidden, fit),
+    y: one.hidden.values[state],
+    name: label(one),
+    mode: "lines",
+    line: { color: color(fit.series.indexOf(one)), width: 1.5 },
+  }));
   plot.style.height = "300px";
   return draw(traces, { xaxis: timeAxis(fit), yaxis: {}, showlegend: shown.length > 1 });
 }
@@ -98,7 +98,6 @@ function drawHidden({ draw, plot }, fit, shown, state) {
 // shows the other kind of errors.
 function drawResiduals({ draw, plot, caption }, fit, target) {
   const traces = fit.series.flatMap((one, place) => {
-    if (!one.residuals) return [];
     const { values } = one.residuals;
     const marker = { color: color(place), size: 5, opacity: 0.8 };
     const dots = { y: values[target], name: label(one), mode: "markers", marker };

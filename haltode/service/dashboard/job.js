@@ -34,6 +34,7 @@ export async function jobPage(root, signal, id) {
   const [shortfall, evaluation] = [h("div"), h("div")];
   const [config, predictions] = [h("pre"), predicting(id, signal)];
   let job;
+  const [losses, fitted] = [curves([{ track }], signal), fit(id, track, () => job, signal)];
 
   function buttons() {
     const save = (label, route, name) =>
@@ -55,6 +56,9 @@ export async function jobPage(root, signal, id) {
     job = await get(path, signal);
     track.keepUpWith(job, signal);
     predictions.update(job);
+    // Of equations, the fit is the result, and the losses are only how it was reached.
+    if (job.config.model.kind === "equations" && losses.nextSibling === fitted)
+      losses.before(fitted);
     document.title = `${job.name} · haltode`;
     refill(title, [job.state, job.step > 0], () => [
       h("h1", {}, job.name),
@@ -86,8 +90,8 @@ export async function jobPage(root, signal, id) {
   }
 
   const pictures = [
-    curves([{ track }], signal),
-    fit(id, track, () => job, signal),
+    losses,
+    fitted,
     predictions.element,
     halting(id, track, () => job, signal),
     difficulty(() => job, signal),

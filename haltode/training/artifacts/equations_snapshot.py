@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from haltode.core.solution import Status
-from haltode.models.equations.model import Equations, Observed, States
+from haltode.models.equations.dynamics import States
+from haltode.models.equations.model import Equations, Observed
 from haltode.models.equations.parameters import Coordinates
 from haltode.models.equations.paths import ELAPSED, FIRST_INPUT, T0, Paths
 from haltode.models.equations.residuals import coordinates_for
@@ -59,45 +60,44 @@ class EquationsSnapshot(Snapshot):
         predicted = (observed * model.target_scales).where(measured.isfinite(), torch.nan)
         residuals = torch.cat([residuals[..., :_TARGETS], predicted[..., :_TARGETS]], 2)
         hidden = [model.specification.states.index(name) for name in self._hidden[:_STATES]]
-        series = []
-        for i, name in enumerate(self._names):
-            one = {
+        series = [
+            {
                 "name": name,
+                "failed": not solved[i],
                 "measured": self._points(paths[i], fitted[i] * model.target_scales),
                 "held_out": self._points(paths[i], held_out[i] * model.target_scales),
+                "fit": self._points(curves[i], curve_observed[i] * model.target_scales),
+                "hidden": self._points(curves[i], curve_states[i][:, hidden], _STATES),
+                "residuals": self._points(paths[i], residuals[i], 2 * _TARGETS),
             }
-            if solved[i]:
-                one["fit"] = self._points(curves[i], curve_observed[i] * model.target_scales)
-                one["hidden"] = self._points(curves[i], curve_states[i][:, hidden], _STATES)
-                one["residuals"] = self._points(paths[i], residuals[i], 2 * _TARGETS)
-            series.append(one)
-        times, elapsed = (
-            signature.notation.times if signature.notation else None,
-            paths[..., ELAPSED],
-        )
+            for i, name in enumerate(self._names)
+        ]
+        elapsed = paths[..., ELAPSED]
         positive = elapsed[elapsed > 0]
         is_logarithmic = len(positive) > 0 and positive.median() < positive.max() / 100
-        assert signature.clock is not None
+        assert signature.clock is not None and signature.notation is not None
         return {
             "samples": self._count,
             "failed": int((~solved).sum()),
             "equations": {
                 "time": signature.clock.time,
-                "dates": times not in (None, "number", "clock"),
+                "dates": signature.notation.times not in ("number", "clock"),
                 "log_time": bool(is_logarithmic and not paths[..., T0].any()),
                 "targets": signature.targets[:_TARGETS],
                 "proportional": model.specification.is_proportional[:_TARGETS],
                 "hidden": self._hidden[:_STATES],
                 "series": series,
-                "nets": self._nets(
-                    paths, coordinates, states, solved[:, None] & fitted.isfinite().any(2)
-                ),
+                "nets": self._nets(paths, coordinates, states, fitted.isfinite().any(2)),
             },
         }
 
     def _solve(self, paths: Paths, coordinates: Coordinates) -> tuple[States, Observed, Tensor]:
-        sol = self._model.solve(paths, coordinates, throw=False)
-        return sol.ys, self._model.observe(paths, coordinates, sol.ys), sol.status <= Status.EVENT
+        """A series that fails, perhaps only in its forecast, is kept up to where it did."""
+        model, sol = self._model, self._model.solve(paths, coordinates, throw=False)
+        solved = sol.status <= Status.EVENT
+        is_reached = (solved[:, None] | (paths[..., ELAPSED] < sol.t[:, None]))[..., None]
+        observed = model.observe(paths, model.named.values(coordinates), sol.ys)
+        return sol.ys.where(is_reached, torch.nan), observed.where(is_reached, torch.nan), solved
 
     def _for_a_curve(self, path: Tensor) -> Tensor:
         """The path with more rows: evenly in time, evenly between its own, and before each one."""
@@ -136,7 +136,7 @@ class EquationsSnapshot(Snapshot):
             return model.terms[name](arguments)
 
         given = model.at_rows(paths, model.named.values(coordinates), states, chosen)
-        for formulas in (model.derivatives, *model.observed):
+        for formulas in (model.dynamics.derivatives, *model.observed):
             formulas(given, noting)
         found = []
         for name, call in model.specification.nets.items():

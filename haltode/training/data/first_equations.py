@@ -11,6 +11,7 @@ from haltode.models.equations.specification import TIME
 from haltode.training.config.schema import Config
 from haltode.training.config.sections import DataConfig
 from haltode.training.data.named_files import target_names
+from haltode.training.data.preview import preview
 from haltode.training.data.series import SeriesReader
 from haltode.training.data.table import Table
 from haltode.training.data.times import seconds_in_a_unit, training_times
@@ -38,12 +39,12 @@ def first_equations(table: Table, data: DataConfig, doses: str | None = None) ->
     model |= {key: {} for key in ("parameters", "states", "derivatives", "observe")}
     for place, target in enumerate(targets):
         state = as_name(target)[:_LONGEST_NAME]
-        state = "x" if state == TIME else state
+        state = "amount" if doses and place == 0 else "x" if state == TIME else state
         rate = "k" if len(targets) == 1 and state != "k" else f"k_{state}"
         model["parameters"][rate] = _rounded(1 / span)
         model["derivatives"][state] = f"-{rate} * {state}"
         model["observe"][target] = state
-        if doses is not None and place == 0:
+        if doses and place == 0:
             model["doses"], model["states"][state] = {state: table.find(doses, "The doses")}, 0
             model["parameters"]["volume"] = {"start": 1, "min": 0}
             model["observe"][target] = f"{state} / volume"
@@ -59,7 +60,9 @@ def with_guide(config: Config, table: Table) -> str:
     data = config.data
     taken = [data.time, data.series, *data.targets, *config.model.doses.values()]
     others = set(table.columns).difference(*(table.matching(name or "") for name in taken))
-    names = [as_name(name)[:_LONGEST_NAME] for name in table.columns if name in others]
+    columns = preview(table, data).columns
+    numeric = (name for name, x in zip(table.columns, columns, strict=True) if x.type == "number")
+    names = [as_name(name)[:_LONGEST_NAME] for name in numeric if name in others]
     listed = ", ".join([TIME, *names[:_MOST_LISTED]]) + ", …" * (len(names) > _MOST_LISTED)
     lines = textwrap.wrap(f"Beside your own names, expressions may use: {listed}", 90)
     return _GUIDE + "".join(f"# {line}\n" for line in lines) + config.as_yaml()

@@ -7,11 +7,13 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from playwright.sync_api import expect
+from support.equations import ORAL, bateman, in_scipy, subjects
 from support.pages import TOKEN, card, downloaded, guarded, press, traces, visit
 from support.proxies import nginx
 from support.runs import cooling, flowers, write_csv
 
 import haltode
+from haltode.training.config.documents import dump
 
 pytestmark = pytest.mark.slow
 
@@ -155,3 +157,56 @@ def test_a_time_series_goes_from_its_file_to_forecasts(browser, server, tmp_path
         new = write_csv(tmp_path / "new.csv", {"time": times, "celsius": [*celsius[:3], "", ""]})
         forecast = [float(row["predicted_celsius"]) for row in predict(page, new)]
         assert forecast == pytest.approx(celsius, abs=2)
+
+
+@pytest.mark.parametrize("server", ["sqlite"], indirect=True)
+def test_equations_are_written_on_screen_and_fitted(browser, server, tmp_path):
+    data = subjects(14)
+    columns = data | {"Subject": [MARKUP[:6] + str(number) for number in data["Subject"]]}
+    values, errors, _ = in_scipy(
+        lambda x: bateman(data["t"], data["Dose"], *x) - data["conc"], [0.1, 1, 0.05]
+    )
+    with visit(browser, server, "data", server.front) as page:
+        page.get_by_label("Drop a CSV").set_input_files(write_csv(tmp_path / "drug.csv", columns))
+        page.get_by_label("Kind of data").select_option("equations")
+        assign(page, t="Time", Subject="Series", conc="Target")
+        page.get_by_role("link", name="Write the equations").click()
+        editor = page.get_by_label("Config", exact=True)
+        expect(editor).to_have_value(re.compile("may use: t, Dose"))
+        start = editor.input_value().partition("model:")[0]
+        text = start + dump({"model": {"kind": "equations"} | ORAL})
+        editor.fill(text.replace("gut: Dose", "gut: Dosis"))
+        expect(page.locator(".line.wrong")).to_contain_text(re.compile("gut: .*mean 'Dose'"))
+        editor.fill(text)
+        train(page, server, "Submit")
+
+        cells = page.locator(".estimates tbody tr").nth(1).locator("td").all_inner_texts()
+        assert cells[0] == "ka"
+        assert list(map(float, cells[1:3])) == pytest.approx([values[1], errors[1]], rel=2e-3)
+        low, high = map(float, cells[3].split(" to "))
+        assert (high - low) / errors[1] == pytest.approx(2 * 1.98, rel=0.02)
+        expect(page.locator(".estimates")).to_contain_text(re.compile("fit as well.*Correlation"))
+        curve, measured, *others = traces(page, "Fit of conc")
+        assert (measured["y"], len(others)) == (pytest.approx(data["conc"][:9], rel=1e-5), 22)
+        assert curve["y"] == pytest.approx(bateman(np.array(curve["x"]), 3, *values), rel=1e-3)
+        expect(card(page, "Fit of conc")).to_contain_text(f"{MARKUP[:6]}12")
+        gut = traces(page, "Hidden state gut")[0]
+        assert gut["y"] == pytest.approx(3 * np.exp(-values[1] * np.array(gut["x"])), abs=1e-3)
+        residuals = traces(page, "Residuals of conc")[0]["y"]
+        expected = (data["conc"] - bateman(data["t"], 3, *values))[:9]
+        assert residuals == pytest.approx(expected, abs=1e-3)
+        press(page, "Later series")
+        traces(page, "Fit of conc", "data.length === 4")
+
+        (row,) = predict(page, write_csv(tmp_path / "new.csv", {"Dose": [4], "t": [2]}))
+        assert float(row["conc"]) == pytest.approx(bateman(2, 4, *values), rel=1e-3)
+        assert float(row["gut"]) == pytest.approx(4 * np.exp(-2 * values[1]), rel=1e-3)
+
+        page.get_by_role("link", name="Edit a copy").click()
+        expect(editor).to_have_value(re.compile("- ke \\* blood"))
+        with_net = editor.input_value().replace("- ke * blood", "- blood * (ke + net(blood))")
+        editor.fill(with_net + "train: {epochs: 20, eval_every: 20}\n")
+        train(page, server, "Submit")
+        expect(page.locator(".note.prominent").last).to_contain_text("The data cannot tell ke")
+        learned, _ = traces(page, "Learned net(blood) in derivatives.blood")
+        assert len(set(learned["y"])) == 40

@@ -34,6 +34,11 @@ CASES = {
         *("oscillator", "train.epochs=3", "train.batch_size=10", "solver.rtol=0.01"),
         *("optimizer.name=sgd", "optimizer.momentum=0.9"),
     ),
+    "least squares": ("dosing", "data.train_samples=4", "optimizer.starts=2", "solver.rtol=1e-6"),
+    "equations with a net": (
+        *("missing_term", "train.epochs=3", "train.eval_every=2", "model.field_hidden=[2]"),
+        "solver.rtol=1e-3",
+    ),
 }
 
 
