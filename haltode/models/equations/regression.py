@@ -28,7 +28,8 @@ _SETTLED = 1e-3  # the change in a standard deviation, as a share
 # Damping keeps a singular problem's factors finite. It is far above the Jacobian's own error, so
 # that a direction which the data leave open does not leak into the others.
 _DAMPING, _LEAST_DAMPING = 1e-5, 1e-9
-_LEAST_DEVIATION = 1e-6  # Data without noise would otherwise weigh the solver's error.
+# Data without noise would weigh the solver's error, so a deviation is at least so many tolerances.
+_TOLERANCES, _HIGHEST_FLOOR = 100, 1e-3
 
 
 class Factors(NamedTuple):
@@ -102,7 +103,7 @@ class Linearisation:
             return earlier
         borrowed = (1 - freedom).clip(0) * (np.arange(len(freedom)) < targets)
         variances = (squares + borrowed * squares[:targets].sum() / total) / (freedom + borrowed)
-        return np.sqrt(variances).clip(_LEAST_DEVIATION)
+        return np.sqrt(variances)
 
 
 class Regression:
@@ -172,8 +173,9 @@ class Regression:
         if not np.isfinite((linear := self.linearisation()).residuals).all():
             return None
         model, count, found = self.model, len(self.model.deviations), self.deviations
+        floor = min(_TOLERANCES * model.options["rtol"], _HIGHEST_FLOOR)
         for _ in range(times):
-            found = linear.deviations(found, count)
+            found = linear.deviations(found, count).clip(floor)
         model.deviations.copy_(model.deviations.new_tensor(found[:count]))
         model.named.spreads[self._spreads] = model.deviations.new_tensor(found[count:])
         model.named.settle()

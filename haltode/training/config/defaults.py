@@ -67,7 +67,7 @@ def _of_equations(
     epochs = train.epochs if "epochs" in train.model_fields_set else usual_epochs
     keys: SectionKeys = {
         "data": {} if model.has_net else {"test_fraction": 0.0},
-        "model": {"field_hidden": [32]},
+        "model": {"field_hidden": [32], "activation": "tanh"},  # A bounded net cannot blow up.
         "solver": {"method": "auto", "rtol": 1e-8, "atol": 1e-10},
         "optimizer": {"name": usual},
         "train": {"epochs": usual_epochs, "eval_every": epochs, "device": "cpu"},

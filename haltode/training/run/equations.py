@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from haltode.errors import SolveError, TrainingError
 from haltode.models.equations.calibration import calibrate_nets, calibrate_solver
 from haltode.models.equations.estimates import Estimates
 from haltode.models.equations.least_squares import LeastSquares
@@ -31,6 +32,7 @@ from haltode.training.run.optimizers import Optimizer
 # One long solve that drifts out of phase with the data has a useless gradient. So gradient descent
 # begins with a small share of each series, and has the whole after this share of its steps.
 _FIRST_SHARE, _STEPS_TO_THE_WHOLE = 0.1, 0.4
+_RETREAT, _LEAST_SHARE = 0.75, 0.01
 _REWEIGHINGS, _MOST_REFINEMENTS = 3, 10
 
 
@@ -97,11 +99,21 @@ class EquationsRun(Run):
         assert isinstance(batch, SeriesSplit)
         grown = self._progress.step / (_STEPS_TO_THE_WHOLE * self._total)
         share = 1.0 if self._config.train.init_from else _FIRST_SHARE + (1 - _FIRST_SHARE) * grown
-        record = super()._take_step(batch.beginnings(share) if share < 1 else batch, epoch)
+        record = self._on_as_much_as_can_be_solved(batch, epoch, min(share, 1.0))
         self._model.named.settle()
         if self._step == self._total:
             self._finish()
         return record
+
+    def _on_as_much_as_can_be_solved(self, batch: SeriesSplit, epoch: int, share: float) -> Record:
+        """A path may blow up beyond the part of its series that has been fitted so far."""
+        while True:
+            try:
+                return super()._take_step(batch.beginnings(share), epoch)
+            except (SolveError, TrainingError):
+                if (share := _RETREAT * share) < _LEAST_SHARE:
+                    raise
+                self._model.zero_grad()
 
     @expecting_many_solves()
     def _finish(self) -> None:

@@ -52,6 +52,13 @@ def test_a_net_suits_any_units_and_is_drawn(tmp_path, capsys):
     assert capsys.readouterr().out.split() == [str(tmp_path / f"{name}.svg") for name in names]
 
 
+def test_training_begins_where_the_known_terms_alone_blow_up(tmp_path):
+    columns = {"t": TIMES, "y": 1 / (1 + np.exp(-TIMES))}
+    model = {"states": {"y": 0.5}, "derivatives": {"y": "2 * y**2 + y * net(y)"}}
+    result = fit(tmp_path, columns, model, train={"epochs": 200, "eval_every": 200})
+    assert result["rmse"] < 1e-3
+
+
 def test_a_parameter_whose_work_a_net_can_do_is_in_doubt(tmp_path):
     model = {"parameters": {"k": 0.2}, "states": {"y": 5}}
     result = fit(
