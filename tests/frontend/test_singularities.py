@@ -64,6 +64,23 @@ def test_an_event_that_only_marks_a_switch_gives_it_a_gradient(solve, tensor, co
     same_gradients(sol.y, level + (2 - (level - y0) / 2) / 2, level, y0)
 
 
+@pytest.mark.parametrize("variable", ["t", "y"])
+def test_a_switch_has_its_gradient_where_a_constant_drowns_the_events_digits(
+    solve, tensor, variable
+):
+    level = tensor([2.1, 2.37, 2.9], True)
+
+    def kelvin_above(t, y, level):
+        return ({"t": t, "y": y}[variable] + 273.15) - (level + 273.15)
+
+    def field(t, y, level):
+        return 1 + 2 * (kelvin_above(t, y, level) > 0).to(y)
+
+    switch = Event(kelvin_above, reset=lambda t, y, level: y)
+    sol = solve(field, tensor([0.0] * 3), t1=5.0, event=switch, args=level)
+    same_gradients(sol.y, level + 3 * (5 - level), level)
+
+
 taped = pytest.mark.only(adjoint=["gauss", "checkpointed", "quadrature"])
 
 

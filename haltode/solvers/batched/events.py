@@ -19,7 +19,7 @@ _CELLS, _DEEPEST = 8, 12
 _FAST_ITERATIONS, _MOST_ITERATIONS = 12, 200
 # The test for grazing compares ġ at a root with ġ this far to either side of it, in steps.
 _FAR, _NEAR = 1 / 4, 1 / 64
-_ROUNDINGS_OFF_THE_SURFACE = 4
+_ROUNDINGS_OFF_THE_SURFACE, _WIDENING = 4, 8
 
 
 @dataclass(frozen=True)
@@ -314,13 +314,32 @@ def locate_roots(
         sizes = torch.cat([(t.abs() + high * length)[:, None], torch.stack([*terms]).sum(0)], 1)
         uphill = torch.cat([slopes.dg_dt[:, None], slopes.dg_dy], 1).nan_to_num_(0.0).sign_()
         offset = _ROUNDINGS_OFF_THE_SURFACE * limits.eps * sizes.to(y) + limits.tiny
-        sides.stop_offset[rows] = old_side[:, None] * uphill * offset
+        offset = old_side[:, None] * uphill * offset
+        on_zero = (g.gather(1, event[:, None])[:, 0] == 0) & (slopes.at_root > 0)
+        sides.stop_offset[rows] = _clear_of_zero(system, event, t, y, offset, on_zero)
         resolution = limits.eps * (slopes.dg_dy * y).abs().sum(1)
         sides.root_tolerance[rows] = (length * resolution / slopes.at_root).nan_to_num_(0.0)
     # The event became NaN before it reached zero, or it crossed the way that does not count.
     wrong_way = old_side == events.direction[event]
     status.masked_fill_(own.isnan() | wrong_way, Status.NONFINITE)
     return Roots(y, t, event.masked_fill(status == Status.NONFINITE, -1), status)
+
+
+def _clear_of_zero(
+    system: System, event: Rows, t: Times, y: States, offset: Tensor, on_zero: Tensor
+) -> Tensor:
+    """Widen the offsets until g is not zero on either side. One that never is stays as it was.
+
+    Where g adds a large constant, as y + 273 − c does, it is zero for many roundings of y.
+    """
+    eps, scale = torch.finfo(y.dtype).eps, 1
+    while _ROUNDINGS_OFF_THE_SURFACE * eps * scale < eps ** (1 / 3) and on_zero.any():
+        points = (off_surface(t, y, side * scale * offset) for side in (1, -1))
+        before, after = (system.event_value(event, *point) for point in points)
+        is_clear = on_zero & (before != 0) & (after != 0)
+        offset = torch.where(is_clear[:, None], scale * offset, offset)
+        on_zero, scale = on_zero & ~is_clear, scale * _WIDENING
+    return offset
 
 
 def locate_threshold(threshold: Threshold, steps: DenseSteps) -> Roots:

@@ -123,6 +123,7 @@ class Events : public Tile {
 
  private:
   static constexpr int kDeepest = 12;
+  static constexpr int kRoundingsOffTheSurface = 4, kWidening = 8;
 
   // A depth-first search of a step. Each level is two cells of the one before, around a near miss.
   struct Search {
@@ -430,6 +431,7 @@ class Events : public Tile {
       slopes_at(kNear, near);
       slopes_at(0, here);
     }
+    Lanes on_zero = 0;
     for (int lane : each(lanes)) {
       Root& root = roots_[lane];
       const double uncertainty = measure_rounding(lane, here[lane]), slope = here[lane];
@@ -440,7 +442,43 @@ class Events : public Tile {
       // However low a bounce is, it comes down.
       const bool bounced = side(kSignAtZero).pick(root.event, event_count(), lane) != 0;
       if (grazes && !bounced && root.status == kEvent) root.status = kGrazing;
+      const Real past = frame[kEventsAtEnd].pick(root.event, event_count(), lane);
+      if (past == 0 && slope > 0) on_zero |= only(lane);
     }
+    if (on_zero) clear_of_zero(on_zero);
+  }
+
+  // Widens the offsets until g is not zero on either side. One that never is stays as it was.
+  // Where g adds a large constant, as y + 273 - c does, it is zero for many roundings of y.
+  HALTODE_NOINLINE void clear_of_zero(const Lanes lanes) {
+    const Entries offset = frame[kSurfaceOffset], point = frame[kPoint], time = frame[kPointTime];
+    auto move_by = [&](Real factor, Lanes which) {
+      for (int lane : each(which)) {
+        point.set_each(lane, size(),
+                       [&](int i) { return point(i, lane) + factor * offset(i, lane); });
+        time.set(0, lane, time(0, lane) + factor * offset(size(), lane));
+      }
+    };
+    Lanes on_zero = lanes;
+    Real position = 0;  // of the point, in offsets from the root
+    for (Real scale = 1; on_zero; scale *= kWidening) {
+      const double share = kRoundingsOffTheSurface * kEpsilon * scale;
+      if (share * share * share >= kEpsilon) break;
+      Lanes clear = on_zero;
+      for (int sign = -1; sign <= 1; sign += 2) {
+        move_by(sign * scale - position, on_zero);
+        position = sign * scale;
+        frame.run(kEventsAtPoint, on_zero);
+        for (int lane : each(on_zero)) {
+          const Real g = frame[kResult].pick(roots_[lane].event, event_count(), lane);
+          if (g == 0) clear &= ~only(lane);
+        }
+      }
+      for (int lane : each(clear))
+        offset.set_each(lane, size() + 1, [&](int i) { return scale * offset(i, lane); });
+      on_zero &= ~clear;
+    }
+    run_at(kEventsInStep, lanes, [&](int lane) { return roots_[lane].high; });
   }
 
   // Sets a root's tolerance, and its offset to the side that the row came from. Returns the error
@@ -460,7 +498,7 @@ class Events : public Tile {
       for (int j = terms - 1; i < size() && j >= 0; --j) {
         size_here = size_here * root.high + (1 + j) * std::abs(frame[kDense](i * terms + j, lane));
       }
-      return sign * sign_of(dg(i, lane)) * (4 * kEpsilon * size_here + kTiny);
+      return sign * sign_of(dg(i, lane)) * (kRoundingsOffTheSurface * kEpsilon * size_here + kTiny);
     });
     const Real rtol = std::max<Real>(settings().rtol, kEpsilon);
     double uncertainty = kEpsilon * std::abs(dg(size(), lane) * t), resolution = 0;
