@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import get_args
 
+_COMPARED = 64  # characters of a name, since the time grows with their square
+
 
 def fold(name: object) -> str:
     """The one spelling of a key or of a choice."""
@@ -14,8 +16,9 @@ def fold(name: object) -> str:
 
 def nearest(given: object, valid: Sequence[str]) -> str | None:
     """The valid name that is most like `given`, whatever its letter case, if any is like it."""
-    names = {name.lower(): name for name in reversed(valid)}
-    found = isinstance(given, str) and difflib.get_close_matches(given.lower(), names, 1, 0.5)
+    names = {name.lower()[:_COMPARED]: name for name in reversed(valid)}
+    start = given.lower()[:_COMPARED] if isinstance(given, str) else ""
+    found = start and difflib.get_close_matches(start, names, 1, 0.5)
     return names[found[0]] if found else None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from haltode.errors import DataError
 from haltode.models.equations.model import Equations
 from haltode.training.artifacts import tables
-from haltode.training.config.equations import matching
+from haltode.training.config.equation_names import Spellings
 from haltode.training.data.table import Table
 from haltode.training.prediction import Prediction, TrainedModel
 from haltode.training.records import OutputColumn, with_nulls
@@ -78,7 +78,7 @@ def _is_a_target(model: TrainedModel, state: str) -> bool:
     """Whether a target of the state's name is that very state."""
     assert isinstance(model.module, Equations)
     target = model.module.specification.measured_states.get(state)
-    return target is not None and bool(matching(state, [model.targets[target]]))
+    return target is not None and bool(Spellings([state]).of(model.targets[target]))
 
 
 def _inputs(table: Table) -> list[OutputColumn]:

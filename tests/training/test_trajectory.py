@@ -7,13 +7,13 @@ import pytest
 import scipy.integrate
 import scipy.optimize
 import torch
-from support.runs import configure, dataset, run, weights, write_csv
+from support.runs import dataset, run, weights, write_csv
 from torch import nn
 from torch.testing import assert_close
 
 import haltode
 from haltode.errors import DataError
-from haltode.training.data import generated
+from haltode.training.data import generated_series
 
 FIT = {"kind": "trajectory"}
 
@@ -48,6 +48,20 @@ def test_multiple_shooting_finds_the_frequency_of_cos_3t(tmp_path, config):
     y = 2 * np.sin(3 * t)
     forecast = haltode.load(tmp_path).predict({"t": t, "y": np.where(t < 0.5, y, np.nan)})
     np.testing.assert_allclose(forecast.outputs[:, 0], y, atol=2e-3)
+
+
+def test_dates_are_counted_in_the_time_unit(tmp_path):
+    days = np.arange(12)
+    dates = [f"2026-01-{day + 1:02}" for day in days]
+    found = []
+    for name, t, keys in (("days", days, {}), ("dates", dates, {"time_unit": "days"})):
+        path = write_csv(tmp_path / f"{name}.csv", {"t": t, "y": np.cos(days / 2)})
+        data = {"path": str(path), "time": "t", **keys}
+        config = {"data": data, "model": FIT | {"field": "oscillator"}, "train": {"epochs": 3}}
+        (*_, last) = run(tmp_path / name, config).evaluations
+        predicted = haltode.load(tmp_path / name).predict(path).outputs
+        found.append([last["field_parameters"]["omega"], last["rmse"], *predicted[:, 0].tolist()])
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
 
 
 @haltode.register("field", "tank")
@@ -219,7 +233,7 @@ def test_a_target_cannot_drive_itself(tmp_path):
 
 
 def test_the_generated_pendulum_follows_its_equation():
-    _, (table,) = generated.pendulum(configure("pendulum").data, seed=0)
+    (table,) = generated_series.pendulum(seed=0)
     t, torque, *seen = (table.columns[n][:41] for n in ("t", "torque", "angle", "velocity"))
 
     def residuals(start):

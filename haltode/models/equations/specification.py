@@ -49,10 +49,10 @@ class Specification:
                 waiting += needs[name]
         return {name: known[name] for name in TopologicalSorter(needs).static_order()}
 
-    def nodes_of(self, results: Iterable[Node], at_start: bool = False) -> list[Node]:
+    def nodes_of(self, results: Iterable[Node]) -> list[Node]:
         """Every node that these are computed from."""
         results = list(results)
-        steps = self.steps_to(results, at_start).values()
+        steps = self.steps_to(results).values()
         return [node for root in (*steps, *results) for node in root.walk()]
 
     @cached_property

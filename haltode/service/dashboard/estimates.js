@@ -35,7 +35,7 @@ export function estimates(result) {
     h(
       "p.faint",
       {},
-      `The errors have a standard deviation of ${errors}; of the logarithm, where they are proportional.${method}`,
+      `The errors' standard deviation (of the logarithm, if they are proportional) is ${errors}.${method}`,
     ),
     result.other_fits?.map(otherFit),
     correlations(result.correlations),

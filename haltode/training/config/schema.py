@@ -8,7 +8,8 @@ from haltode.errors import ConfigError
 from haltode.registry import BUILT_IN
 from haltode.training.config.defaults import SectionKeys, implied_by
 from haltode.training.config.documents import dump
-from haltode.training.config.equations import find_columns, specify
+from haltode.training.config.equation_names import find_columns
+from haltode.training.config.equations import specify
 from haltode.training.config.named_series import NAMED_SERIES, with_columns
 from haltode.training.config.rules import conflicts_in
 from haltode.training.config.sections import (

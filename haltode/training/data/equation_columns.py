@@ -3,7 +3,8 @@
 from typing import NamedTuple, Self
 
 from haltode.errors import ConfigError
-from haltode.training.config.equations import Columns, find_columns, specify
+from haltode.training.config.equation_names import Columns, find_columns
+from haltode.training.config.equations import specify
 from haltode.training.config.sections import DataConfig, ModelConfig
 from haltode.training.data import dates
 from haltode.training.data.signature import TimeForm

@@ -14,7 +14,7 @@ from haltode.training.data.equation_columns import Outline, fit_to
 from haltode.training.data.naive import NaiveForecaster
 from haltode.training.data.named_files import target_names
 from haltode.training.data.series import Series, SeriesReader, filled
-from haltode.training.data.series_splits import continues, hold_out_series
+from haltode.training.data.series_splits import continues, divide, readers_to_test_on
 from haltode.training.data.signature import (
     Clock,
     EquationData,
@@ -26,7 +26,7 @@ from haltode.training.data.signature import (
 )
 from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit
 from haltode.training.data.table import Table, spelling
-from haltode.training.data.times import seconds_in_a_unit, times_like_training, training_times
+from haltode.training.data.times import seconds_in_a_unit, training_times
 from haltode.training.records import counted
 
 
@@ -62,17 +62,9 @@ def from_tables(
         _ask_about_doses(reader, equations)
         return _measured(read_series(reader, equations), reader.table)
 
-    train = read(SeriesReader(table, config, times, seconds))
-    if len(tables) > 1:
-        time = tables[1].find(config.time or "", "data.time")
-        later = times_like_training(tables[1], time, times.form, times.values.min())
-        test = read(SeriesReader(tables[1], config, later, seconds))
-    else:
-        train, test = hold_out_series(train, config.test_fraction, "data.test_fraction", random)
-    train, test = train[: config.train_samples], test[: config.test_samples]
-    key = "data.validation_fraction"
-    train, validation = hold_out_series(train, config.validation_fraction, key, random)
-
+    every = read(SeriesReader(table, config, times, seconds))
+    tested = [read(reader) for reader in readers_to_test_on(tables, config, times)]
+    train, validation, test = divide(every, tested, config, random)
     for part in (train, validation, test):  # Back in the table's order.
         part.sort(key=lambda series: series.rows.min())
 

@@ -1,6 +1,6 @@
 """Time series as a dataset: segments to train on, and held-out series to forecast."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,12 @@ from haltode.training.data.series import Series, SeriesReader, ask_if_several, f
 from haltode.training.data.signature import Clock, Extent, Feature, Scale, Signature
 from haltode.training.data.splits import Dataset, RowIndices, SeriesSplit, held_out, hold_out
 from haltode.training.data.table import Table
-from haltode.training.data.times import seconds_in_a_unit, times_like_training, training_times
+from haltode.training.data.times import (
+    Times,
+    seconds_in_a_unit,
+    times_like_training,
+    training_times,
+)
 from haltode.training.data.windows import Window, windows
 
 
@@ -30,18 +35,12 @@ def from_tables(
     assert config.time is not None
     times = training_times(tables[0], config)
     form, seconds = times.form, seconds_in_a_unit(config, times.form)
-    train = read_series(SeriesReader(tables[0], config, times, seconds))
+    every = read_series(SeriesReader(tables[0], config, times, seconds))
     if config.series is None:
-        ask_if_several(tables[0], config, train[0])
-    if len(tables) > 1:
-        time = tables[1].find(config.time, "data.time")
-        later = times_like_training(tables[1], time, form, times.values.min())
-        test = read_series(SeriesReader(tables[1], config, later, seconds))
-    else:
-        train, test = hold_out_series(train, config.test_fraction, "data.test_fraction", random)
-    train, test = train[: config.train_samples], test[: config.test_samples]
-    key = "data.validation_fraction"
-    train, validation = hold_out_series(train, config.validation_fraction, key, random)
+        ask_if_several(tables[0], config, every[0])
+    tested = [read_series(x) for x in readers_to_test_on(tables, config, times)]
+    train, validation, test = divide(every, tested, config, random)
+    del every, tested
 
     signature = _describe(config, train)
     for part in (train, validation, test):
@@ -67,7 +66,33 @@ def from_tables(
     )
 
 
-def hold_out_series(
+def readers_to_test_on(
+    tables: Sequence[Table], config: DataConfig, times: Times
+) -> Iterator[SeriesReader]:
+    """That of the test table, if there is one. `times` are those of the training table."""
+    for table in tables[1:]:
+        time = table.find(config.time or "", "data.time")
+        later = times_like_training(table, time, times.form, times.values.min())
+        yield SeriesReader(table, config, later, seconds_in_a_unit(config, times.form))
+
+
+def divide(
+    series: list[Series],
+    tested: list[list[Series]],
+    config: DataConfig,
+    random: np.random.Generator,
+) -> tuple[list[Series], list[Series], list[Series]]:
+    """The series to train, validate and test on. `tested` has the test table's, if there is one."""
+    if tested:
+        train, (test,) = series, tested
+    else:
+        train, test = _hold_out(series, config.test_fraction, "data.test_fraction", random)
+    train, test = train[: config.train_samples], test[: config.test_samples]
+    key = "data.validation_fraction"
+    return *_hold_out(train, config.validation_fraction, key, random), test
+
+
+def _hold_out(
     series: list[Series], fraction: float, key: str, random: np.random.Generator
 ) -> tuple[list[Series], list[Series]]:
     """Hold out whole series if there are several, and otherwise the end of the only one."""

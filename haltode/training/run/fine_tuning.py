@@ -116,9 +116,10 @@ def in_units_of(data: Dataset, old: Signature) -> Dataset:
     if old.scale and new.scale and old.features == new.features:
         kept["scale"], inputs = old.scale, (new.scale, old.scale)
         if old.clock and new.clock:  # The time is the first input of a trajectory.
-            times = {"origin": old.clock.origin, "unit": old.clock.unit}
+            ratio = old.clock.seconds / new.clock.seconds  # data.time_unit may have changed.
+            times = {"origin": ratio * old.clock.origin, "unit": ratio * old.clock.unit}
             kept["clock"] = new.clock.model_copy(update=times)
-            inputs = _with_time(new), _with_time(old)
+            inputs = _with_time(new), _with_time(new.model_copy(update=kept))
     if old.target_scale and new.target_scale and old.targets == new.targets:
         kept["target_scale"], targets = old.target_scale, (new.target_scale, old.target_scale)
 
