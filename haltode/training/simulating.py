@@ -8,7 +8,6 @@ from torch import Tensor
 
 from haltode.errors import DataError
 from haltode.models.equations.model import Equations
-from haltode.models.equations.residuals import coordinates_for
 from haltode.models.network import Result, keep
 from haltode.training.config.schema import Config
 from haltode.training.data.equation_series import (
@@ -22,6 +21,7 @@ from haltode.training.data.features import THE_MODEL
 from haltode.training.data.remarks import Remarks
 from haltode.training.data.series import SeriesReader
 from haltode.training.data.signature import EquationData, Signature
+from haltode.training.fitting.residuals import coordinates_for
 from haltode.training.records import counted
 
 

@@ -13,10 +13,10 @@ from haltode.models.equations.dynamics import States
 from haltode.models.equations.model import Equations, Observed
 from haltode.models.equations.parameters import Coordinates
 from haltode.models.equations.paths import ELAPSED, FIRST_INPUT, T0, Paths
-from haltode.models.equations.residuals import coordinates_for
 from haltode.training.artifacts.snapshot import Snapshot
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import SeriesSplit
+from haltode.training.fitting.residuals import coordinates_for
 from haltode.training.records import FIT_FILE, FIT_VERSION, Record, with_nulls
 
 _SERIES, _TARGETS, _STATES = 100, 6, 12

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from haltode.errors import SolveError, TrainingError
 from haltode.models.equations.calibration import calibrate_nets, calibrate_solver
-from haltode.models.equations.estimates import Estimates
-from haltode.models.equations.least_squares import LeastSquares
 from haltode.models.equations.model import Equations
-from haltode.models.equations.regression import Regression
-from haltode.models.equations.residuals import coordinates_for
 from haltode.models.network import Result, keep
 from haltode.solvers.fused.tracing.budget import expecting_many_solves
 from haltode.training.artifacts.equations_snapshot import EquationsSnapshot
 from haltode.training.artifacts.snapshot import Snapshot
 from haltode.training.data.equation_series import EquationsDataset
 from haltode.training.data.splits import Dataset, SeriesSplit, Split
+from haltode.training.fitting.estimates import Estimates
+from haltode.training.fitting.least_squares import LeastSquares
+from haltode.training.fitting.regression import Regression
+from haltode.training.fitting.residuals import coordinates_for
 from haltode.training.records import Record, counted
 from haltode.training.run.accumulator import Accumulator
 from haltode.training.run.checkpoints import HasState

@@ -18,7 +18,7 @@ from support.equations import (
 )
 from support.runs import run
 
-from haltode.models.equations import regression
+from haltode.training.fitting import regression
 
 BY_SUBJECT = {"series": "Subject", "targets": ["conc"]}
 

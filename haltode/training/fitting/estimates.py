@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haltode.models.equations.lockstep import Array
-from haltode.models.equations.regression import Linearisation, Regression
-from haltode.models.equations.residuals import as_array
+from haltode.training.fitting.lockstep import Array
+from haltode.training.fitting.regression import Linearisation, Regression
+from haltode.training.fitting.residuals import as_array
 
 Mask = NDArray[np.bool_]
 

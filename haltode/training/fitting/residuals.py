@@ -12,11 +12,11 @@ from haltode import _torch
 from haltode.core.solution import Status
 from haltode.models.equations.dynamics import Direction, States
 from haltode.models.equations.learned import Offsets
-from haltode.models.equations.lockstep import Array, Linear, minimise
 from haltode.models.equations.model import Equations, Observed
 from haltode.models.equations.parameters import Coordinates
 from haltode.models.equations.paths import Paths
 from haltode.sensitivity.failures import collecting_lost_gradients
+from haltode.training.fitting.lockstep import Array, Linear, minimise
 
 _MOST_NUMBERS = 1 << 22  # in the states of one solve
 _ITERATIONS_OF_A_SERIES = 30

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from haltode.errors import TrainingError
 from haltode.models.equations.calibration import calibrate_solver
-from haltode.models.equations.lockstep import Array, Linear, minimise
 from haltode.models.equations.parameters import Coordinates, NamedParameters
-from haltode.models.equations.regression import ITERATIONS, Regression
-from haltode.models.equations.residuals import as_array, fit_each, linearise, residuals_of
+from haltode.training.fitting.lockstep import Array, Linear, minimise
+from haltode.training.fitting.regression import ITERATIONS, Regression
+from haltode.training.fitting.residuals import as_array, fit_each, linearise, residuals_of
 
 _MOST_STEPS_OF_A_RACE, _MOST_SERIES_IN_A_RACE = 10, 64
 _LEAST_GAIN = 1e-3  # A start that gains a smaller share of its cost in a step has ended its race.

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltode.models.equations.lockstep import Array, Linear, minimise
 from haltode.models.equations.model import Equations, Observed
 from haltode.models.equations.paths import Paths
-from haltode.models.equations.residuals import as_array, linearise
+from haltode.training.fitting.lockstep import Array, Linear, minimise
+from haltode.training.fitting.residuals import as_array, linearise
 
 ITERATIONS = 5  # of SciPy's in one step
 

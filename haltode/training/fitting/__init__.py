@@ -1,0 +1,1 @@
+"""Least squares for written equations, and how far its estimates can be trusted."""
