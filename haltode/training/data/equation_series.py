@@ -75,8 +75,9 @@ def from_tables(
     latest = {case.series.name: case._replace(given=len(case.series)) for case in trained}
     whole = {case.number: case for case in latest.values()}
     held_out = []
-    for part in (validation, test):
-        held_out.append(cases := [_case(x, latest.get(x.name), model) for x in part])
+    for part, is_of_another_table in ((validation, False), (test, bool(tested))):
+        cases = [_case(x, latest.get(x.name), is_of_another_table, model) for x in part]
+        held_out.append(cases)
         for case in cases:
             if case.number >= 0:
                 latest[case.series.name] = case
@@ -201,15 +202,14 @@ def _describe(
     )
 
 
-def _case(series: Series, past: Case | None, model: ModelConfig) -> Case:
+def _case(series: Series, past: Case | None, is_of_another_table: bool, model: ModelConfig) -> Case:
     """A new series is given its first measurements only if it has parameters of its own."""
-    if past is not None and continues(series, past.series):
+    if past is not None and (not is_of_another_table or continues(series, past.series)):
         return Case(past.series.then(series), past.number, len(past.series))
     rows = np.flatnonzero(np.isfinite(series.states).any(1))
     has_own = any(parameter.each_series for parameter in model.parameters.values())
-    return Case(
-        series, -1, int(rows[: min(model.start_rows, len(rows) // 2) * has_own].max(initial=-1)) + 1
-    )
+    given = rows[: min(model.start_rows, len(rows) // 2) if has_own else 0]
+    return Case(series, -1, int(given.max(initial=-1)) + 1)
 
 
 def cases_to_predict(

@@ -28,11 +28,8 @@ class Estimates:
     """
 
     def __init__(self, regression: Regression, linear: Linearisation) -> None:
-        self._regression, self._series, named = (
-            regression,
-            regression.series,
-            regression.model.named,
-        )
+        self._regression, self._series = regression, regression.series
+        named = regression.model.named
         self._places, self._own = [*regression.own, *regression.shared], len(regression.own)
         self._names = [named.names[place] for place in self._places]
         coordinates = named.of_series().detach()
@@ -55,9 +52,8 @@ class Estimates:
         variances = covariance.diagonal(axis1=1, axis2=2)
         deviations = np.sqrt(variances)
         self._correlations = covariance / deviations[:, :, None] / deviations[:, None]
-        inflation = variances * np.square(factors.column_norms[:, :count])
-        self._inflation = inflation
-        self._is_open = (inflation > _MOST_INFLATION) | (variances > _LARGEST_VARIANCE)
+        self._inflation = variances * np.square(factors.column_norms[:, :count])
+        self._is_open = (self._inflation > _MOST_INFLATION) | (variances > _LARGEST_VARIANCE)
         self._freedom = float(factors.freedom[: len(regression.model.deviations)].sum())
         errors = deviations * arranged(named.slopes(coordinates), named.slopes(typical))
         self._errors = np.where(self._is_open | (self._freedom < 0.5), np.nan, errors)

@@ -86,9 +86,8 @@ class EquationsRun(Run):
         return self._regression
 
     def _parameter_count(self) -> int:
-        return sum(map(torch.numel, self._model.parameters())) - len(
-            self._model.named.places("independent")
-        )
+        unused_typical_values = len(self._model.named.places("independent"))
+        return sum(map(torch.numel, self._model.parameters())) - unused_typical_values
 
     def _snapshots_for(self, data: Dataset, out: Path) -> list[Snapshot]:
         assert isinstance(data, EquationsDataset)

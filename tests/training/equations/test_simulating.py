@@ -100,6 +100,12 @@ def test_the_end_of_a_series_is_forecast_with_its_earlier_doses(tmp_path):
     assert at_a_dose == pytest.approx([2 * np.exp(-1.5), 2 + 2 * np.exp(-1.5)], rel=1e-5)
 
 
+def test_the_end_of_a_series_goes_on_from_it_after_a_long_gap(tmp_path):
+    t = np.append(TIMES[:8], [11, 12])
+    result = fit(tmp_path, {"t": t, "y": 5 * np.exp(-0.3 * t)}, DECAY, {"test_fraction": 0.2})
+    assert result["rmse"] < 1e-6
+
+
 def test_a_data_file_gets_equations_to_start_from(tmp_path, capsys):
     path = write_csv(tmp_path / "decay.csv", decay())
     settings = ["--set=data.time=t", "--set=model.kind=equations", "--set=optimizer.starts=2"]
