@@ -1,5 +1,7 @@
 """Users' own stems, whole models and metrics."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 import haltode
 from haltode.errors import ConfigError
+from haltode.training.artifacts import model_file
 from haltode.training.data.datasets import load_dataset
 
 BRIEF = ("annuli_2d", "train.max_steps=2", "data.test_samples=1500")
@@ -15,6 +18,7 @@ BRIEF = ("annuli_2d", "train.max_steps=2", "data.test_samples=1500")
 haltode.register("stem", "widen", lambda shape, width: nn.Linear(shape[0], width))
 haltode.register("stem", "one_number", lambda: nn.Flatten(0))
 haltode.register("model", "plain", lambda shape, outputs: nn.Linear(shape[0], outputs))
+haltode.register("model", "own_equations", lambda shape, outputs: nn.Linear(shape[0], outputs))
 haltode.register("model", "too_wide", lambda shape: nn.Linear(shape[0], 7))
 haltode.register("metric", "slowest", lambda outputs, targets, halt_time: halt_time.max())
 haltode.register(
@@ -64,6 +68,19 @@ def test_a_model_without_a_block_trains_and_a_metric_sees_the_datas_units(tmp_pa
     assert not {"ponder_weight", "warnings"} & set(steps[0])
     errors = haltode.load(tmp_path).predict(columns).outputs[:, 0].numpy() - columns["length"]
     assert evaluation["metrics"]["median_error"] == pytest.approx(np.median(abs(errors)), rel=1e-5)
+
+
+def test_a_stored_model_opens_though_its_name_is_now_built_in(tmp_path):
+    run(tmp_path, *BRIEF, "model.kind=own_equations")
+    file = model_file.read(tmp_path / "model.safetensors")
+    config = json.loads(file.metadata["config"])
+    keys = list(config["model"])
+    config["model"] = {key: config["model"][key] for key in keys[: keys.index("parameters")]}
+    config["model"]["kind"] = "equations"
+    metadata = file.metadata | {"config": json.dumps(config)}
+    (old := tmp_path / "old.safetensors").write_bytes(model_file.encode(file.weights, metadata, {}))
+    before, now = (haltode.load(path).predict([[0.1, 0.2]]).outputs for path in (old, tmp_path))
+    assert torch.equal(before, now)
 
 
 @pytest.mark.parametrize(

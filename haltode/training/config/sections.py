@@ -231,6 +231,14 @@ class ModelConfig(ConfigSection):
     t0: Moment | None = None
     """The time or date of the initial values, if not each series' first."""
 
+    @classmethod
+    def _complete(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """In 0.1.0, which stored a config with all its keys, `equations` was a user's own model."""
+        is_of_0_1 = given.keys() >= {"stem", "halting", "t_max"} and "derivatives" not in given
+        if is_of_0_1 and given.get("kind") == "equations":
+            return given | {"kind": "own_equations"}
+        return given
+
     @property
     def fits_series(self) -> bool:
         return self.kind in ("trajectory", "equations")
