@@ -21,11 +21,12 @@ PluginKind = Literal["field", "halting", "stem", "model", "loss", "metric", "dat
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
+SERIES_KINDS = ("trajectory", "equations")  # the models that are fitted to time series
 BUILT_IN: dict[PluginKind, tuple[str, ...]] = {
     "field": ("mlp", "conv", "oscillator"),
     "halting": ("auto", "mlp", "conv"),
     "stem": ("auto", "conv", "linear", "none"),
-    "model": ("halting", "fixed_time", "residual", "pondernet", "mlp", "trajectory", "equations"),
+    "model": ("halting", "fixed_time", "residual", "pondernet", "mlp", *SERIES_KINDS),
     "metric": (),
     "loss": ("auto", "cross_entropy", "mse", "huber", "binary_cross_entropy", "kl_divergence"),
     "dataset": (

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
 
+from haltode.registry import SERIES_KINDS
 from haltode.training.records import Record, counted, encode
 
 _LOG_LINES, _BAR_WIDTH = 20, 20
-_OF_SERIES = ("trajectory", "equations")
 _HIGH_CORRELATION = 0.9
 _WITHDRAWN = {
     "t_max": "the samples halt in time",
@@ -177,7 +177,7 @@ def _conclude(evaluation: Record, kind: str) -> None:
         if (correlation := evaluation.get(f"{key}_correlation")) is not None:
             say(f"Rank correlation of the difficulty with the {what}: {correlation:+.2f}")
     name, score = _score(evaluation)
-    split, things = evaluation.get("split", "test"), "series" if kind in _OF_SERIES else "sample"
+    split, things = evaluation.get("split", "test"), "series" if kind in SERIES_KINDS else "sample"
     if base := evaluation.get("baseline"):
         say(f"Baseline {name}: {_score(base)[1]}, for {base['name']}")
     count = counted(evaluation["samples"], things)

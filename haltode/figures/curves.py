@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 
+from haltode.registry import SERIES_KINDS
 from haltode.training.artifacts.exports import flatten
 from haltode.training.artifacts.history import History
 from haltode.training.records import Record, result_of
@@ -63,7 +64,7 @@ def curves(figure: FigureBase, runs: Sequence[History]) -> None:
 
 def _has_curve(run: History, key: str) -> bool:
     kind = run.config.get("model", {}).get("kind")
-    if key == "halt_time_mean" and kind in ("trajectory", "equations"):
+    if key == "halt_time_mean" and kind in SERIES_KINDS:
         return False  # It is only the length of the data.
     nothing = (None, 0) if key in _ZERO_WITHOUT_A_BLOCK else (None,)
     return any(record.get(key) not in nothing for record in run.records)

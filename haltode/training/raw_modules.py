@@ -8,8 +8,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from haltode.errors import ModelError
+from haltode.models.equations.formulas import by_name
 from haltode.models.equations.learned import net_function
 from haltode.models.equations.model import Equations
+from haltode.models.equations.specification import TIME
 from haltode.models.network import Network
 from haltode.models.trajectory import InDataUnits, Trajectory
 from haltode.training.data.signature import Scale, Signature
@@ -102,11 +104,11 @@ class RawEquations(nn.Module):
         """
         model, states = self.equations, self.equations.specification.states
         typical = model.named.values(model.named.typical).expand(len(t), -1)
-        values = {"t": t.double()} | dict(zip(model.named.names, typical.unbind(1), strict=True))
+        values = {TIME: t.double()} | by_name(model.named.names, typical)
         values |= {name: (x(t) if callable(x) else x).double() for name, x in (given or {}).items()}
         if y.shape[1:] != (len(states),):
             raise ModelError(f"The field takes a state with the entries {', '.join(states)}.")
-        values |= zip(states, y.double().unbind(1), strict=True)
+        values |= by_name(states, y.double())
         try:
             return model.dynamics.derivatives(values, net_function(model.terms)).to(y.dtype)
         except KeyError as error:

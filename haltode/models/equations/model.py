@@ -79,6 +79,11 @@ class Equations(nn.Module):
         """The weights of the nets that `Offsets` are added to, in order."""
         return [x for term in self.terms.values() for x in (term.last.weight, term.last.bias)]
 
+    @property
+    def error_units(self) -> Tensor:
+        """What takes each target's errors from `error_scale` to the data's units or logarithms."""
+        return self.target_scales.where(~self.is_proportional, 1.0)
+
     def why_unsolved(self, paths: Paths, coordinates: Coordinates) -> tuple[int, str] | None:
         """The first of these series whose solve fails, and the cause."""
         sol = self.solve(paths, coordinates, throw=False)

@@ -56,7 +56,7 @@ class EquationsSnapshot(Snapshot):
         curve_states, curve_observed, _ = self._solve(curves, coordinates)
         measured = fitted.where(fitted.isfinite(), held_out)
         residuals = model.error_scale(measured, measured) - model.error_scale(observed, measured)
-        residuals *= model.target_scales.where(~model.is_proportional, 1.0)
+        residuals *= model.error_units
         predicted = (observed * model.target_scales).where(measured.isfinite(), torch.nan)
         residuals = torch.cat([residuals[..., :_TARGETS], predicted[..., :_TARGETS]], 2)
         hidden = [model.specification.states.index(name) for name in self._hidden[:_STATES]]

@@ -14,14 +14,10 @@ from haltode.training.artifacts.tables import csv_lines
 from haltode.training.records import Record
 
 _NOT_METRICS = ("seq", "step", "epoch")
-_NOT_COLUMNS: tuple[str, ...] = (
-    "run",
-    "halt_histogram",
-    "by_difficulty",
-    "intervals",
-    "other_fits",
+_NOT_COLUMNS = (
+    *("run", "halt_histogram", "by_difficulty"),
+    *("intervals", "other_fits", "correlations", "series_parameters", "series_standard_errors"),
 )
-_NOT_COLUMNS += ("correlations", "series_parameters", "series_standard_errors")
 _MLFLOW_BATCH, _MLFLOW_PARAMETERS, _MLFLOW_TEXT = 1000, 100, 6000
 
 

@@ -4,7 +4,7 @@ import datetime
 import math
 import reprlib
 import unicodedata
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -60,8 +60,8 @@ def _scope(given: object) -> object:
 
 def _errors(given: object) -> object:
     def kind(value: object) -> str:
-        if (name := fold(value)) not in ("additive", "proportional"):
-            valid = suggest(value, ["additive", "proportional"])
+        if (name := fold(value)) not in get_args(ErrorKind):
+            valid = suggest(value, get_args(ErrorKind))
             raise worded(f"Unknown value {reprlib.repr(value)}. {valid}")
         return name
 

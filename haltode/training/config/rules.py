@@ -241,7 +241,7 @@ def _of_equations(
             "A net has too many weights for least squares. Remove this, or choose adam.",
         ),
         (
-            is_least_squares and not set(loss.weights) <= {"auto", "mse"},
+            is_least_squares and not loss.is_squared_error,
             "loss.task",
             "Least squares lowers mse. Remove this, or set optimizer.name to adam.",
         ),

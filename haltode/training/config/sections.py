@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from haltode.choices import AdjointName, Calculus, EngineName, MethodName, Readout, Task
-from haltode.registry import BUILT_IN
+from haltode.registry import BUILT_IN, SERIES_KINDS
 from haltode.training.config.equation_values import (
     Doses,
     Errors,
@@ -241,7 +241,7 @@ class ModelConfig(ConfigSection):
 
     @property
     def fits_series(self) -> bool:
-        return self.kind in ("trajectory", "equations")
+        return self.kind in SERIES_KINDS
 
     @property
     def has_net(self) -> bool:
@@ -350,6 +350,11 @@ class LossConfig(ConfigSection):
     @property
     def weights(self) -> dict[str, float]:
         return {self.task: 1.0} if isinstance(self.task, str) else self.task
+
+    @property
+    def is_squared_error(self) -> bool:
+        """Whether, of a regression, it is what least squares lowers."""
+        return set(self.weights) <= {"auto", "mse"}
 
 
 class OptimizerConfig(ConfigSection):

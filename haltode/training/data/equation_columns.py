@@ -35,8 +35,10 @@ def fit_to(outline: Outline, data: DataConfig, model: ModelConfig) -> tuple[Colu
             f"in `data.time_unit: {'minutes' if outline.times == 'clock' else 'days'}`."
         )
         raise ConfigError([("data.time_unit", text)])
-    if model.t0 is None or (t0 := _read(model.t0, outline.times)) is not None:
-        return columns, None if model.t0 is None else t0
+    if model.t0 is None:
+        return columns, None
+    if (t0 := _read(model.t0, outline.times)) is not None:
+        return columns, t0
     wanted = _EXAMPLES.get(outline.times, "a date, such as 2026-01-31")
     raise ConfigError([("model.t0", f"Write it as the times in {data.time!r} are: {wanted}.")])
 

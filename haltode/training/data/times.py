@@ -61,8 +61,9 @@ def training_times(table: Table, config: DataConfig) -> Times:
     assert config.time is not None
     asked: TimeForm | None = None if config.time_format == "auto" else config.time_format
     times = read_times(table, table.find(config.time, "data.time"), asked)
-    is_open = asked and times.form == "date" and asked != "number"
-    return times._replace(form=asked) if asked and is_open else times
+    if asked and asked != "number" and times.form == "date":
+        return times._replace(form=asked)
+    return times
 
 
 def seconds_in_a_unit(config: DataConfig, form: TimeForm) -> float:

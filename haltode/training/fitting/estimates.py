@@ -109,7 +109,7 @@ class Estimates:
                 name: _by_name(shared, row) for name, row in zip(shared, correlations, strict=True)
             },
         }
-        deviations = model.deviations * model.target_scales.where(~model.is_proportional, 1.0)
+        deviations = model.deviations * model.error_units
         deviations *= 1.0 if self._freedom >= 0.5 else math.nan
         record["error_deviations"] = _by_name(targets, as_array(deviations))
         if self._own:

@@ -117,7 +117,7 @@ class EquationsRun(Run):
     @expecting_many_solves()
     def _finish(self) -> None:
         """Gradient descent crawls along a narrow valley, and standard errors hold at its bottom."""
-        if self._model.terms and set(self._config.loss.weights) <= {"auto", "mse"}:
+        if self._model.terms and self._config.loss.is_squared_error:
             self._regression.reweigh(_REWEIGHINGS)
             for _ in range(_MOST_REFINEMENTS):
                 if self._regression.refine() is not False:
