@@ -14,6 +14,7 @@ Calculus = Literal["ito", "stratonovich"]
 Readout = Literal["mean_field", "endpoint"]
 Task = Literal["classification", "regression", "multilabel", "distribution"]
 
+MOST_DEPTH = 10_000  # steps of a residual net or a PonderNet
 FIXED_STEP_METHODS = (*(name for name, x in TABLEAUS.items() if not x.adaptive), "milstein")
 # Those that converge to the solution in each calculus. The first is the default.
 SDE_METHODS = {"ito": ("euler", "milstein"), "stratonovich": ("heun", "midpoint", "rk4")}

@@ -33,7 +33,7 @@ BUILT_IN: dict[PluginKind, tuple[str, ...]] = {
         *("mnist", "mnist_5k", "fashion_mnist", "cifar10"),
         *("annuli", "spirals", "cosine", "pendulum", "file"),
         # A new name must be one that `NAME` refuses, or a user's own could clash.
-        *("2d_twist", "1978_influenza", "24_patients", "2_species"),
+        *("2d_twist", "1978_influenza", "24_patients", "2_species", "32_bit_sums"),
     ),
 }
 _GROUPS: dict[PluginKind, str] = {

@@ -118,7 +118,7 @@ def _describe_step(record: Record, total: int, halts: bool) -> str:
         f"{record['step']:>{len(str(total))}}/{total}",
         f"loss {_number(record['loss'], '.4f')}",
     ]
-    terms = ["task", *["ponder"] * halts, "work", "kinetic", "continuity"]
+    terms = ["task", *["ponder"] * halts, "haste", "delay", "work", "kinetic", "continuity"]
     parts += [
         f"{name} {_number(record[key], '.4f')}"
         for name in terms
@@ -147,6 +147,8 @@ def _describe_evaluation(record: Record, halts: bool) -> str:
     loss = f"{record.get('split', 'test')} loss {_number(record['loss'], '.4f')}"
     base = f" (baseline {_score(record['baseline'])[1]})" if "baseline" in record else ""
     parts = [loss, " ".join(_score(record)) + base]
+    if "exact_match" in record:
+        parts.append(f"exact match {record['exact_match']:.2%}")
     if halts:
         parts.append(f"mean halting time {record['halt_time_mean']:.3f}")
     if evaluations := record.get("evaluations_mean"):
@@ -176,6 +178,8 @@ def _conclude(evaluation: Record, kind: str) -> None:
     for key, what in (("halt_time", "halting time"), ("evaluations", "field evaluations")):
         if (correlation := evaluation.get(f"{key}_correlation")) is not None:
             say(f"Rank correlation of the difficulty with the {what}: {correlation:+.2f}")
+    if "exact_match" in evaluation:
+        say(f"Exact match, with every answer of a sample right: {evaluation['exact_match']:.2%}")
     name, score = _score(evaluation)
     split, things = evaluation.get("split", "test"), "series" if kind in SERIES_KINDS else "sample"
     if base := evaluation.get("baseline"):

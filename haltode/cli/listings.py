@@ -8,6 +8,7 @@ from haltode.training.records import encode
 
 _SHOWN = {
     "accuracy": "ACCURACY",
+    "exact_match": "EXACT MATCH",
     "rmse": "RMSE",
     "baseline_accuracy": "BASELINE",
     "baseline_rmse": "BASELINE",

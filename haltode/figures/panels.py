@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure, FigureBase
 
-from haltode.figures import curves, equations, fit, halting
+from haltode.figures import curves, equations, fit, halting, working
 from haltode.figures.text import printable, shortened
 from haltode.training.artifacts.history import History
 from haltode.training.files import write_atomically
@@ -51,6 +51,9 @@ def of_runs(runs: Sequence[History]) -> list[Panel]:
     ):
         if snapshot and snapshot[needs]:
             panels.append(Panel(name, partial(draw, snapshot=snapshot), width, height))
+    if samples := (snapshot or {}).get("working"):
+        height = sum(map(working.height_of, samples.values()))
+        panels.append(Panel("worked-out", partial(working.worked_out, samples=samples), 10, height))
     if "by_difficulty" in result:
         draw_levels = partial(halting.by_difficulty, evaluation=result)
         panels.append(Panel("against-difficulty", draw_levels, 10, 3.8))

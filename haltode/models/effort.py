@@ -4,15 +4,13 @@ import copy
 
 from torch import nn
 
-from haltode.choices import FIXED_STEP_METHODS
+from haltode.choices import FIXED_STEP_METHODS, MOST_DEPTH
 from haltode.errors import ConfigError
 from haltode.models.discrete import TiedResidual
 from haltode.models.equations.model import Equations
 from haltode.models.halting import HaltingODE
 from haltode.models.network import FixedTimeODE
 from haltode.models.trajectory import Trajectory
-
-_MOST_DEPTH = 10_000  # as for `model.depth`
 
 
 def with_effort(model: nn.Module, rtol: float | None, t_max: float | None) -> nn.Module:
@@ -49,7 +47,7 @@ def _set_limit(part: nn.Module, t_max: float) -> bool:
     if isinstance(part, HaltingODE | FixedTimeODE):
         part.t_max = t_max
     elif isinstance(part, TiedResidual):
-        part.depth = max(1, int(min(t_max / part.step_size + 1e-9, _MOST_DEPTH)))
+        part.depth = max(1, int(min(t_max / part.step_size + 1e-9, MOST_DEPTH)))
     else:
         return False
     return True

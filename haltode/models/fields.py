@@ -13,6 +13,11 @@ class _Field(nn.Module):
         super().__init__()
         self.net, self.time = net, time
 
+    @property
+    def __wrapped__(self) -> nn.Module:
+        """The fused engine knows a net by this, though it is made a field anew for each solve."""
+        return self.net
+
     def extra_repr(self) -> str:
         return f"time={self.time}"
 

@@ -27,15 +27,16 @@ def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
     return nn.Sequential(*_activated(layers, activation)[:-1])
 
 
-def conv_field(channels: Sequence[int], activation: str) -> nn.Sequential:
-    """Convolutions that keep an image's size: 1×1, then 3×3, and 1×1 last.
+def conv_field(channels: Sequence[int], activation: str, axes: int = 2) -> nn.Sequential:
+    """Convolutions that keep the size of an image, or of a sequence: 1×1, then 3×3, and 1×1 last.
 
     Of two or fewer the first is 3×3, or no pixel would see another.
     """
     inner = len(channels) - 3
     sizes = [1, *[3] * inner, 1] if inner > 0 else [3, 1]
     pairs = zip(pairwise(channels), sizes, strict=False)
-    layers = [nn.Conv2d(*pair, size, padding=size // 2) for pair, size in pairs]
+    conv = nn.Conv1d if axes == 1 else nn.Conv2d
+    layers = [conv(*pair, size, padding=size // 2) for pair, size in pairs]
     return nn.Sequential(*_activated(layers, activation)[:-1])
 
 

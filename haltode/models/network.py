@@ -22,7 +22,7 @@ SolverOptions = Mapping[str, Any]  # the arguments that `solve` and `HaltingODE`
 class Mixture(NamedTuple):
     """The outputs that a model might give, over which its task loss is an expectation."""
 
-    outputs: Float[Tensor, "solved choices outputs"]
+    outputs: Float[Tensor, "solved choices ..."]
     probabilities: Float[Tensor, "solved choices"]
 
 
@@ -38,6 +38,8 @@ class Result(NamedTuple):
     penalties: dict[str, Float[Tensor, " solved"]]
     mixture: Mixture | None = None
     growth: Float[Tensor, ""] | None = None  # the factor by which the block enlarged the state
+    # If the answer is to settle, the task's loss is over these, and `outputs` has no gradient.
+    late_outputs: Float[Tensor, "solved times ..."] | None = None
 
 
 def solved_rows(status: Tensor, throw: bool) -> Tensor | None:
@@ -49,6 +51,10 @@ def solved_rows(status: Tensor, throw: bool) -> Tensor | None:
 
 def keep(rows: Tensor | None, x: Tensor) -> Tensor:
     return x if rows is None else x[rows]
+
+
+def growth_of(start: Tensor, end: Tensor) -> Tensor:
+    return end.detach().abs().max() / start.detach().abs().max().clamp(min=1)
 
 
 class FixedTimeODE(nn.Module):
@@ -98,6 +104,7 @@ class Network(nn.Module):
     Args:
         augment: How many features or channels of zeros to add to the stem's output.
         channels: How many `mean` and `std` there are.
+        by_place: The inputs are (batch, *places, channels), and so are the head's outputs.
     """
 
     mean: Tensor
@@ -111,10 +118,11 @@ class Network(nn.Module):
         options: SolverOptions,
         augment: int = 0,
         channels: int = 1,
+        by_place: bool = False,
     ) -> None:
         super().__init__()
         self.stem, self.block, self.head = stem, block, head
-        self.options, self.augment = options, augment
+        self.options, self.augment, self.by_place = options, augment, by_place
         shape = (channels, 1, 1) if channels > 1 else ()
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
@@ -127,7 +135,15 @@ class Network(nn.Module):
     def encode(self, inputs: Tensor) -> Tensor:
         """The state from which the block starts."""
         x = self.stem((inputs - self.mean) / self.std)
+        x = x.movedim(-1, 1) if self.by_place else x
         return F.pad(x, [0, 0] * (x.ndim - 2) + [0, self.augment]) if self.augment else x
+
+    def read(self, x: Tensor) -> Tensor:
+        """The outputs for a state."""
+        return self.head(x.movedim(1, -1) if self.by_place else x.flatten(1))
+
+    def read_path(self, path: Float[Tensor, "batch times ..."]) -> Float[Tensor, "batch times ..."]:
+        return self.read(path.flatten(0, 1)).unflatten(0, path.shape[:2])
 
     def forward(
         self, inputs: Tensor, seed: int | None = None, penalties: Collection[str] = ()
@@ -137,7 +153,7 @@ class Network(nn.Module):
         found, mixture = {}, None
         if isinstance(block, PonderNet) and "ponder" in penalties:
             out, states, probabilities, found["ponder"] = block.unroll(x)
-            mixture = Mixture(self.head(states.flatten(2)), probabilities)
+            mixture = Mixture(self.read_path(states), probabilities)
         elif "work" in penalties:
             out = block(x, seed, t_eval=work_times(self._stop_times(x))[:, 1:-1])
         else:
@@ -146,7 +162,7 @@ class Network(nn.Module):
         time, growth = keep(rows, out.time), None
         if penalties and len(time) and not isinstance(block, NoBlock):
             start, end = keep(rows, x), keep(rows, out.state)
-            growth = end.detach().abs().max() / start.detach().abs().max().clamp(min=1)
+            growth = growth_of(start, end)
             if isinstance(block, HaltingODE | FixedTimeODE):
                 field = timed(block, block.field)
                 if "kinetic" in penalties:
@@ -156,7 +172,7 @@ class Network(nn.Module):
                     found["work"] = work(field, self._rate if self.halts else None, path, time)
         if isinstance(block, HaltingODE) and "ponder" in penalties:
             found["ponder"] = time
-        outputs, halted = self.head(keep(rows, out.readout).flatten(1)), keep(rows, out.halted)
+        outputs, halted = self.read(keep(rows, out.readout)), keep(rows, out.halted)
         return Result(outputs, rows, time, halted, out.status, out.stats, found, mixture, growth)
 
     @torch.no_grad()

@@ -17,6 +17,7 @@ from haltode.models.equations.paths import PathLayout
 from haltode.models.fields import as_field
 from haltode.models.halting import HaltingODE
 from haltode.models.network import FixedTimeODE, Network, NoBlock
+from haltode.models.recall import LeastSettled, Recall
 from haltode.models.registered import RegisteredNetwork
 from haltode.models.trajectory import InDataUnits, Trajectory
 from haltode.options import Adjoint
@@ -45,7 +46,7 @@ def build(config: Config, signature: Signature) -> Model:
         return RegisteredNetwork(model.kind, net, outputs, options, channels)
     stem, (width, *rest) = _stem(model, signature)
     augment = 0 if model.kind == "mlp" else model.augment
-    shape = (width + augment, *rest)
+    shape, by_place = (width + augment, *rest), bool(signature.place_axes)
     block = NoBlock() if model.kind == "mlp" else _block(config, shape, options)
     sizes = math.prod(shape), outputs
     head: nn.Module
@@ -53,7 +54,7 @@ def build(config: Config, signature: Signature) -> Model:
         head = nets.mlp([sizes[0], *model.hidden, sizes[1]], model.activation)
     else:
         head = nn.Linear(*sizes)
-    return Network(stem, block, head, options, augment, channels)
+    return Network(stem, block, head, options, augment, channels, by_place)
 
 
 def _solver_options(config: Config) -> dict[str, Any]:
@@ -70,13 +71,20 @@ def _solver_options(config: Config) -> dict[str, Any]:
 def _stem(model: ModelConfig, signature: Signature) -> tuple[nn.Module, Shape]:
     """The stem, and the shape of one sample's output from it."""
     shape, size, stem = tuple(signature.shape), math.prod(signature.shape), model.stem
+    if signature.place_axes:
+        if stem not in ("auto", "none") or model.field == "oscillator" or model.halting == "mlp":
+            raise TrainingError(
+                "The targets have an answer at each place, so the model must be local throughout. "
+                "Remove model.stem and model.halting, and set model.field to conv."
+            )
+        return nn.Identity(), (size, *[1] * signature.place_axes)  # The places may be any number.
     if stem not in registry.BUILT_IN["stem"]:
         return _registered_stem(model, shape)
     if not signature.images and (stem == "conv" or model.convolves):
         key = "stem" if stem == "conv" else "field" if model.field == "conv" else "halting"
         raise TrainingError(
             f"model.{key} is conv, which takes images, and each sample here is {size} numbers. "
-            "Remove it."
+            "Remove it. For sequences with a target at each place, set model.recall."
         )
     if stem == "auto":
         stem = "none" if model.kind == "mlp" else "conv" if signature.images else "linear"
@@ -118,7 +126,7 @@ def _block(
     config: Config, shape: Shape, options: dict[str, Any]
 ) -> HaltingODE | FixedTimeODE | TiedResidual:
     model = config.model
-    field = _field(model, shape)
+    field = Recall(_field(model, shape), model.augment) if model.recall else _field(model, shape)
     halting = _halting(model, shape) if model.has_halting_unit else None
     if model.kind in ("residual", "pondernet"):
         steps = model.model_dump(include={"depth", "t_max", "time_dependent"})
@@ -153,23 +161,28 @@ def _field(model: ModelConfig, shape: Shape, inputs: int = 0) -> nn.Module:
 def _halting(model: ModelConfig, shape: Shape) -> nn.Module:
     if model.halting not in registry.BUILT_IN["halting"]:
         return _registered("halting", model.halting, model.halting_options, shape)
-    conv = model.halting == "conv" or (model.halting == "auto" and len(shape) == 3)
+    conv = model.halting == "conv" or (model.halting == "auto" and len(shape) > 2 - model.recall)
     return _built_in(model, shape, conv, model.halting_hidden, rate=True)
 
 
 def _built_in(
     model: ModelConfig, shape: Shape, conv: bool, hidden: Sequence[int], rate: bool = False
 ) -> nn.Module:
-    """A net that maps the state to a tensor of the same shape, or with `rate` to a halting rate."""
+    """A net that maps the state to the entries that move, or with `rate` to a halting rate."""
     width, pixels = shape[0] + model.time_dependent, math.prod(shape[1:])
-    if conv and rate:
+    moving, axes = (model.augment if model.recall else shape[0], *shape[1:]), len(shape) - 1
+    if conv and rate and model.recall:
+        net = nets.conv_field([width, *hidden, 1], model.activation, axes).append(LeastSettled())
+    elif conv and rate:
         net = nets.conv_score([width, *hidden], model.activation)
     elif conv:
-        net = nets.conv_field([width, *hidden, shape[0]], model.activation)
+        net = nets.conv_field([width, *hidden, moving[0]], model.activation, axes)
     else:
-        net = nets.mlp([width * pixels, *hidden, 1 if rate else math.prod(shape)], model.activation)
-        if len(shape) > 1:
-            net = nn.Sequential(nn.Flatten(), *net, *([] if rate else [nn.Unflatten(1, shape)]))
+        net = nets.mlp(
+            [width * pixels, *hidden, 1 if rate else math.prod(moving)], model.activation
+        )
+        if axes:
+            net = nn.Sequential(nn.Flatten(), *net, *([] if rate else [nn.Unflatten(1, moving)]))
     if rate:
         net.append(nn.Softplus())
     return as_field(net, time=True) if model.time_dependent else net

@@ -48,14 +48,35 @@ def gives_logits(config: LossConfig, signature: Signature) -> bool:
     return not {"mse", "huber"}.issuperset(loss_weights(config, signature))
 
 
+def threshold_of(config: LossConfig, signature: Signature) -> float:
+    """The score above which a label of a multilabel task is predicted."""
+    return 0 if gives_logits(config, signature) else 0.5
+
+
 def classes_of(scores: Tensor) -> Tensor:
     """The predicted class of each row: by the sign of a single score, or else the largest."""
-    return (scores[:, 0] > 0).long() if scores.shape[1] == 1 else scores.argmax(1)
+    return (scores[..., 0] > 0).long() if scores.shape[-1] == 1 else scores.argmax(-1)
+
+
+def answers_of(scores: Tensor, signature: Signature, threshold: float) -> Tensor:
+    """The predicted classes, or whether each label of a multilabel task is predicted."""
+    return scores > threshold if signature.task == "multilabel" else classes_of(scores)
+
+
+def true_answers(targets: Tensor, signature: Signature) -> Tensor:
+    return targets > 0.5 if signature.task == "multilabel" else true_classes(targets)
 
 
 def true_classes(targets: Tensor) -> Tensor:
     """Each row's class: its label, or the likeliest of its distribution."""
-    return targets.argmax(1) if targets.ndim > 1 else targets
+    return targets.argmax(-1) if targets.is_floating_point() else targets
+
+
+def scores_of(right: Tensor) -> dict[str, Tensor]:
+    """Each row's `accuracy`, and if it has several answers, whether they are an `exact_match`."""
+    if right.ndim == 1:
+        return {"accuracy": right}
+    return {"accuracy": right.flatten(1).float().mean(1), "exact_match": right.flatten(1).all(1)}
 
 
 class LossValue(NamedTuple):
@@ -87,26 +108,29 @@ class TaskLoss:
     def __call__(
         self, outputs: Tensor, targets: Tensor, halt_time: Tensor, mixture: Mixture | None = None
     ) -> LossValue:
-        terms, stats = {}, LossStats()
+        """Axes between the rows and the last, of times or of places, count as more rows."""
+        terms, stats, of_samples = {}, LossStats(), targets
+        if outputs.ndim > 2:
+            halt_time = halt_time.repeat_interleave(outputs.shape[1:-1].numel())
+            outputs, targets = _as_rows(outputs, targets)
         for name in self.weights:
             if name in self._own:
                 terms[name], more = self._own[name](outputs, targets, halt_time)
                 prefix = f"{name}." if len(self._own) > 1 else ""
                 stats |= {prefix + key: value for key, value in more.items()}
             elif mixture is not None:
-                terms[name] = self._expected(name, mixture, targets)
+                terms[name] = self._expected(name, mixture, of_samples)
             else:
                 terms[name] = self._built_in(name, outputs, targets)
         first, *rest = (x if (w := self.weights[n]) == 1 else w * x for n, x in terms.items())
         return LossValue(sum(rest, first), terms if rest else {}, stats)
 
     def _expected(self, name: str, mixture: Mixture, targets: Tensor) -> Tensor:
-        rows, choices = mixture.probabilities.shape
-        repeated = targets.repeat_interleave(choices, 0)
-        entries = self._built_in(name, mixture.outputs.flatten(0, 1), repeated, "none")
-        entries = entries.view(rows, choices, -1)
-        each = entries.sum(2) if name == "kl_divergence" else entries.mean(2)
-        return (mixture.probabilities * each).sum(1).mean()
+        outputs, weights = mixture
+        entries = self._built_in(name, *_as_rows(outputs, repeated(targets, outputs)), "none")
+        entries = entries.sum(1) if name == "kl_divergence" else entries
+        each = entries.view(*weights.shape, -1).mean(2)
+        return (weights * each).sum(1).mean()
 
     def _built_in(
         self, name: str, outputs: Tensor, targets: Tensor, reduction: str = "mean"
@@ -132,6 +156,15 @@ class TaskLoss:
             case _:  # Only "batchmean" is the divergence: "mean" also divides by the classes.
                 reduction = "batchmean" if reduction == "mean" else reduction
                 return F.kl_div(outputs.log_softmax(1), targets, reduction=reduction)
+
+
+def repeated(targets: Tensor, outputs: Tensor) -> Tensor:
+    """The targets for outputs whose second axis has several tries at them."""
+    return targets[:, None].expand(*outputs.shape[:2], *targets.shape[1:])
+
+
+def _as_rows(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return outputs.flatten(0, -2), targets.flatten(0, outputs.ndim - 2)
 
 
 class _Registered:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ from haltode.options import check_count, check_number
 from haltode.spelling import check_choice
 from haltode.training.artifacts import model_file
 from haltode.training.data import readers
-from haltode.training.data.features import inputs_for
+from haltode.training.data.features import inputs_for, places_for
 from haltode.training.data.remarks import Remarks
 from haltode.training.data.signature import Label, Mark
 from haltode.training.data.table import Reading, Table
@@ -41,11 +42,14 @@ _JOINED = 16
 
 @dataclass(frozen=True)
 class Prediction:
-    """One entry for each row that was given, in order, on the CPU. A failed row has NaN or None."""
+    """One entry for each row that was given, in order, on the CPU. A failed row has NaN or None.
 
-    outputs: Float[Tensor, "rows outputs"]  # the head's scores, or quantities in the data's units
-    labels: list[Label | None] | None  # of a model that picks a class
-    probabilities: Float[Tensor, "rows classes"] | None  # if its loss makes the scores logits
+    With an answer at each place, the axes of the places follow that of the rows.
+    """
+
+    outputs: Float[Tensor, "rows ... outputs"]  # the head's scores, or quantities in their units
+    labels: list[Any] | None  # of a model that picks a class
+    probabilities: Float[Tensor, "rows ... classes"] | None  # if its loss makes the scores logits
     halt_time: Float[Tensor, " rows"]
     halted: Bool[Tensor, " rows"]  # false where the row ran to `t_max`
     evaluations: Int64[Tensor, " rows"]  # of the field
@@ -175,7 +179,7 @@ class TrainedModel:
                 check_number(name, value)
         module, remarks = with_effort(self.module, rtol, t_max), Remarks(table)
         outputs, time, halted, evaluations, status = self._gather(module, remarks, batch_size, seed)
-        failed = ~outputs.isfinite().all(1)
+        failed = ~outputs.isfinite().flatten(1).all(1)
         unsolved = [row for row in failed.nonzero()[:, 0].tolist() if row not in remarks.reasons]
         causes = [
             Status(code if code > Status.EVENT else Status.NONFINITE).name
@@ -193,8 +197,8 @@ class TrainedModel:
         if clock := self._signature.clock:
             time *= clock.unit
         state_names, parameter_names = self._beside_the_targets
-        widths = [outputs.shape[1] - len(state_names) - len(parameter_names), len(state_names)]
-        outputs, states, parameters = outputs.split([*widths, len(parameter_names)], 1)
+        widths = [outputs.shape[-1] - len(state_names) - len(parameter_names), len(state_names)]
+        outputs, states, parameters = outputs.split([*widths, len(parameter_names)], -1)
         outputs, labels, probabilities = self._interpret(outputs, failed)
         return Prediction(
             outputs=outputs,
@@ -207,8 +211,8 @@ class TrainedModel:
             notes=remarks.notes(),
             notices=remarks.notices(),
             _table=table,
-            states=dict(zip(state_names, states.T, strict=True)),
-            parameters=dict(zip(parameter_names, parameters.T, strict=True)),
+            states=dict(zip(state_names, states.unbind(-1), strict=True)),
+            parameters=dict(zip(parameter_names, parameters.unbind(-1), strict=True)),
         )
 
     @property
@@ -225,7 +229,8 @@ class TrainedModel:
         rows, width = len(remarks.table), output_width(self._config.loss, self._signature)
         width += sum(map(len, self._beside_the_targets))
         dtype = torch.float64 if isinstance(module, Equations) else torch.get_default_dtype()
-        outputs = torch.full((rows, width), torch.nan, dtype=dtype)
+        sizes = places_for(self._signature, remarks.table)
+        outputs = torch.full((rows, *sizes, width), torch.nan, dtype=dtype)
         time = torch.full((rows,), torch.nan, dtype=dtype)
         halted = torch.zeros(rows, dtype=torch.bool)
         evaluations, status = torch.zeros(2, rows, dtype=torch.int64)
@@ -243,7 +248,7 @@ class TrainedModel:
                 places, step = places[solved], step[solved]
                 sample = torch.searchsorted(result.solved.cpu(), sample[solved])
             found = result.outputs.cpu()
-            outputs[places] = found[sample, step] if found.ndim == 3 else found[sample]
+            outputs[places] = found[sample] if isinstance(module, Network) else found[sample, step]
             time[places], halted[places] = result.time.cpu()[sample], result.halted.cpu()[sample]
         return outputs, time, halted, evaluations, status
 
@@ -286,22 +291,23 @@ class TrainedModel:
 
     def _interpret(
         self, outputs: Tensor, failed: Tensor
-    ) -> tuple[Tensor, list[Label | None] | None, Tensor | None]:
+    ) -> tuple[Tensor, list[Any] | None, Tensor | None]:
         signature, loss = self._signature, self._config.loss
         if signature.target_scale is not None:
             return torch.tensor(signature.target_scale.undo(outputs.double().numpy())), None, None
         probabilities = None
         if gives_logits(loss, signature):
-            if self.classes is not None and outputs.shape[1] == 1:
-                probabilities = torch.cat([-outputs, outputs], 1).sigmoid()
+            if self.classes is not None and outputs.shape[-1] == 1:
+                probabilities = torch.cat([-outputs, outputs], -1).sigmoid()
             elif self.classes is None or set(loss.weights) == {"binary_cross_entropy"}:
                 probabilities = outputs.sigmoid()
             else:
-                probabilities = outputs.softmax(1)
+                probabilities = outputs.softmax(-1)
         if self.classes is None:
             return outputs, None, probabilities
-        picks = zip(classes_of(outputs).tolist(), failed.tolist(), strict=True)
-        return outputs, [None if bad else self.classes[i] for i, bad in picks], probabilities
+        labels = np.array(self.classes, object)[classes_of(outputs).numpy()]
+        labels[failed.numpy()] = None
+        return outputs, labels.tolist(), probabilities
 
 
 def _file_at(path: str | os.PathLike[str]) -> Path:

@@ -26,7 +26,7 @@ class RawNetwork(nn.Module):
         super().__init__()
         self.network, self._signature, self._standardise = network, signature, standardise
 
-    def forward(self, inputs: Any, seed: int | None = None) -> Float[Tensor, "rows outputs"]:
+    def forward(self, inputs: Any, seed: int | None = None) -> Float[Tensor, "rows ... outputs"]:
         """`inputs` is anything that `predict` takes. A row whose solve fails is NaN."""
         standardised = self._standardise(inputs).to(self.network.mean.device)
         if isinstance(inputs, Tensor) and inputs.requires_grad:
@@ -34,7 +34,7 @@ class RawNetwork(nn.Module):
         result = self.network(standardised, seed)
         outputs = result.outputs
         if result.solved is not None:
-            every = outputs.new_full((len(standardised), outputs.shape[1]), torch.nan)
+            every = outputs.new_full((len(standardised), *outputs.shape[1:]), torch.nan)
             outputs = every.index_copy(0, result.solved, outputs)
         if (scale := self._signature.target_scale) is None:
             return outputs

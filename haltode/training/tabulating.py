@@ -52,16 +52,19 @@ def first_forecast(model: TrainedModel, prediction: Prediction) -> int | None:
 
 def _results(model: TrainedModel, prediction: Prediction) -> list[OutputColumn]:
     columns: list[OutputColumn] = []
+    values, names = prediction.outputs, model.targets
+    # Each place has columns of its own, which end in its indices.
+    endings = ["".join(f"_{i}" for i in place) for place in np.ndindex(values.shape[1:-1])]
     if prediction.labels is not None:
-        columns.append(("label", prediction.labels))
+        labels = np.array(prediction.labels, object).reshape(len(values), -1).T.tolist()
+        columns += zip((f"label{ending}" for ending in endings), labels, strict=True)
     if prediction.probabilities is not None:
+        values = prediction.probabilities
         names = [f"probability_{name}" for name in model.classes or model.targets]
-        columns += zip(names, _digits(prediction.probabilities.T), strict=True)
-    elif model.classes is None:
-        columns += zip(model.targets, _digits(prediction.outputs.T), strict=True)
-    else:
-        names = [f"score_{name}" for name in model.classes[-prediction.outputs.shape[1] :]]
-        columns += zip(names, _digits(prediction.outputs.T), strict=True)
+    elif model.classes is not None:
+        names = [f"score_{name}" for name in model.classes[-values.shape[-1] :]]
+    names = [name + ending for name in names for ending in endings]
+    columns += zip(names, _digits(values.movedim(-1, 1).flatten(1).T), strict=True)
     for name, values in (prediction.states | prediction.parameters).items():
         if not _is_a_target(model, name):
             columns.append((name, _digits(values[None])[0]))

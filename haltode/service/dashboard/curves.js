@@ -3,7 +3,7 @@
 import { every } from "./api.js";
 import { asText, baselineStyle, chart, color, dark, swatch } from "./charts.js";
 import { pause } from "./connection.js";
-import { fill, h, heading } from "./dom.js";
+import { fill, h, heading, percent } from "./dom.js";
 import { score } from "./results.js";
 import { FIGURES, thin } from "./track.js";
 
@@ -11,7 +11,8 @@ const POINTS = 300;
 const MARKED = 60;
 const DASHES = { step: "solid", eval: "dot", validation: "dash" };
 const OF_HALTING = ["ponder_loss", "halt_time_mean"];
-const SCORES = ["loss", "accuracy", "rmse"]; // Any other figure is left out while it is all zero.
+const SHARES = ["accuracy", "exact_match"];
+const SCORES = ["loss", "rmse", ...SHARES]; // Any other figure is left out while it is all zero.
 
 // Each of the `runs` has a `track` and a `label`. Its track may be replaced.
 export function curves(runs, signal) {
@@ -74,7 +75,7 @@ export function curves(runs, signal) {
         yaxis: {
           type: logarithmic.checked && panel.key.endsWith("loss") ? "log" : "linear",
           fixedrange: true,
-          tickformat: panel.key === "accuracy" ? ".4~%" : ".4~g",
+          tickformat: SHARES.includes(panel.key) ? ".4~%" : ".4~g",
         },
       });
       if (isNew) panel.plot.on?.("plotly_relayout", zoom);
@@ -103,7 +104,7 @@ function legend(runs) {
 function baselineCaption(runs, key) {
   const found = runs.map((run) => run.track.baselines.eval).filter((own) => own?.[key] != null);
   if (!found.length) return null;
-  const facts = runs.length > 1 ? "" : ` ${score(found[0])}`;
+  const facts = runs.length > 1 ? "" : ` ${SHARES.includes(key) ? percent(found[0][key]) : score(found[0])}`;
   return [h("span.swatch.baseline"), `baseline${facts}`];
 }
 

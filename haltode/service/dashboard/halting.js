@@ -1,9 +1,10 @@
-// When the samples stop: over training, by class, as images, and over the plane.
+// When the samples stop: over training, by class, as images, as they are worked out, and over the plane.
 
 import { every } from "./api.js";
 import { asText, chart, color, dark, shortened, themed, titled } from "./charts.js";
 import { count, counted, fill, h, heading, number } from "./dom.js";
 import { onSnapshot } from "./track.js";
+import { showWorking } from "./working.js";
 
 const BINS = 48;
 const LONGEST_LABEL = 25;
@@ -15,7 +16,8 @@ export function halting(id, track, status, signal) {
   const classes = chart("Halting times by class", signal);
   const map = chart("Halting map", signal, "section.card.whole");
   const images = h("section.card.whole", { hidden: true });
-  const cards = h("div.cards.pairs", {}, history.card, classes.card, images, map.card);
+  const working = h("section.card.whole", { hidden: true });
+  const cards = h("div.cards.pairs", {}, history.card, classes.card, images, working, map.card);
   const element = h("div", { hidden: true }, heading("When samples stop"), cards);
   let drawn = null;
 
@@ -32,6 +34,7 @@ export function halting(id, track, status, signal) {
     classes.caption.textContent = `${when}; the ticks are means`;
     await drawClasses(classes, snapshot.classes);
     if (snapshot.images) showImages(images, snapshot.images);
+    if (snapshot.working) showWorking(working, snapshot.working);
     if (snapshot.map) await drawMap(map, snapshot);
   });
   return element;

@@ -14,6 +14,7 @@ import {
   h,
   moment,
   number,
+  percent,
   plain,
   refill,
 } from "./dom.js";
@@ -145,6 +146,7 @@ function evaluationOf({ result, run, state }) {
   const subject = state === "succeeded" ? "Its model" : "Its result so far";
   const listed = [
     [`${result.split === "train" ? "Training" : "Test"} ${measure}`, score(result)],
+    "exact_match" in result && ["Exact match", percent(result.exact_match)],
     baseline && [`Baseline, ${baseline.name}`, score(baseline)],
     validation && [`Validation ${measure}`, score(validation)],
     (run.kind === "halting" || result.halted_fraction > 0) && [

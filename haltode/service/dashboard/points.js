@@ -5,6 +5,7 @@ import { count, h, number, percent, plain, table } from "./dom.js";
 
 export const MEASURES = {
   accuracy: "Accuracy",
+  exact_match: "Exact match",
   rmse: "RMSE",
   validation_accuracy: "Validation accuracy",
   validation_rmse: "Validation RMSE",
@@ -85,7 +86,7 @@ function links(ids) {
 function spread(key, { metrics }) {
   if (!metrics[key]) return h("td", {}, "–");
   const { mean, std } = metrics[key];
-  const show = key.endsWith("accuracy") ? percent : number;
+  const show = /accuracy$|exact_match$/.test(key) ? percent : number;
   const deviation = std !== null && ` ± ${show(Number(std.toPrecision(2)))}`;
   return h("td", {}, show(mean), h("span.faint", {}, deviation));
 }

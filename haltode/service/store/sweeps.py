@@ -19,7 +19,7 @@ from haltode.training.records import ID, OutputColumn, Record, State
 from haltode.training.trials import costs, dominates, is_comparable
 
 _METRICS = (
-    *("accuracy", "rmse", "mae", "loss", "task_loss"),
+    *("accuracy", "exact_match", "rmse", "mae", "loss", "task_loss"),
     *("halt_time_mean", "halted_fraction", "solver_steps_mean", "evaluations_mean"),
     *("halt_time_correlation", "evaluations_correlation"),
 )

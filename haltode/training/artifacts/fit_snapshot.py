@@ -49,6 +49,7 @@ class SamplesSnapshot(Snapshot):
         content: Record = {"samples": samples, "failed": samples - len(targets)}
         if not len(targets):
             return content
+        outputs, targets = (x.flatten(0, signature.place_axes) for x in (outputs, targets))
         if signature.target_scale is not None:
             predicted, true = (_in_data_units(x, signature) for x in (outputs, targets))
             shown = slice(0, None, math.ceil(len(true) / _POINTS))

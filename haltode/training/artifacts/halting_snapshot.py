@@ -14,6 +14,7 @@ from haltode.frontend.solve import solve
 from haltode.models.halting import HaltingODE
 from haltode.models.network import Network, keep, timed
 from haltode.training.artifacts.snapshot import Snapshot, commonest
+from haltode.training.artifacts.working import working
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Split
 from haltode.training.losses import classes_of, true_classes
@@ -27,10 +28,17 @@ class HaltingSnapshot(Snapshot):
     """Writes `halting.json` from a subset of the test set."""
 
     def __init__(
-        self, model: Network, test: Split, signature: Signature, batch_size: int, out: Path
+        self,
+        model: Network,
+        test: Split,
+        signature: Signature,
+        threshold: float,
+        batch_size: int,
+        out: Path,
     ) -> None:
         super().__init__(model, out / HALTING_FILE, HALTING_VERSION)
         self._model, self._signature, self._size = model, signature, batch_size
+        self._threshold = threshold
         self._samples = test.take(slice(0, None, math.ceil(len(test) / _SAMPLES)))
 
     def _describe(self) -> Record:
@@ -48,7 +56,9 @@ class HaltingSnapshot(Snapshot):
                     {"label": names[index], "mean": float(own.mean()), **spread}
                 )
         labels = [names[index] for index in classes.tolist()]
-        if self._signature.images:
+        if self._signature.place_axes:
+            content["working"] = self._working(samples, times)
+        elif self._signature.images:
 
             def image(row: int) -> Record:
                 guess = names[guesses[row]] if self._has_classes else None
@@ -63,9 +73,21 @@ class HaltingSnapshot(Snapshot):
                 content["map"] = self._map(samples.inputs, times, labels)
         return content
 
+    def _working(self, samples: Split, times: Tensor) -> dict[str, Record]:
+        """How the sample of the median stop is worked out, and the one that stops last."""
+        if not isinstance(self._model.block, HaltingODE):
+            return {}
+        order, found = times.argsort(stable=True).tolist(), {}
+        for name, row in (("median", order[len(order) // 2]), ("last", order[-1])):
+            sample, stop = samples.take(slice(row, row + 1)), float(times[row])
+            found[name] = working(self._model, sample, stop, self._signature, self._threshold)
+        return found
+
     @property
     def _has_classes(self) -> bool:
-        return self._signature.task in ("classification", "distribution")
+        """Whether each sample has one."""
+        signature = self._signature
+        return signature.task in ("classification", "distribution") and not signature.place_axes
 
     def _classes(self, targets: Tensor) -> tuple[list[str], Tensor]:
         """The names of the classes, and each row's class index."""
@@ -80,7 +102,9 @@ class HaltingSnapshot(Snapshot):
         for rows in torch.arange(len(inputs), device=inputs.device).split(self._size):
             result = self._model(inputs[rows], 0)
             rows = keep(result.solved, rows)
-            times[rows], guesses[rows] = result.time.float(), classes_of(result.outputs)
+            times[rows] = result.time.float()
+            if self._has_classes:
+                guesses[rows] = classes_of(result.outputs)
         return times, guesses
 
     def _map(self, inputs: Tensor, times: Tensor, labels: list[str]) -> Record:

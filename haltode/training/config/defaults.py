@@ -3,12 +3,13 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from haltode.choices import sde_defaults
+from haltode.choices import MOST_DEPTH, sde_defaults
 from haltode.training.config.named_series import with_columns
 from haltode.training.config.sections import (
     ModelConfig,
     OptimizerConfig,
     ScheduleConfig,
+    SolverConfig,
     TrainConfig,
 )
 
@@ -20,6 +21,7 @@ SectionKeys = dict[str, dict[str, Any]]
 # A start that learns in about a minute, with some evaluations to show how it goes.
 MOST_STEPS, EVALUATIONS = 3000, 10
 _EPOCHS = 600  # of a trajectory, whose segments often make only one batch
+_MEMORY = 16  # the entries that move, in a model with recall
 
 
 def implied_by(config: "Config") -> SectionKeys:
@@ -28,7 +30,10 @@ def implied_by(config: "Config") -> SectionKeys:
     if model.kind == "equations":
         return _of_equations(model, config.optimizer, train)
     if model.kind != "trajectory":
-        return {"solver": sde_defaults(config.solver.calculus)} if model.noise else {}
+        if model.settle_time is not None and model.has_field:
+            return _of_settling(model, model.settle_time, config.solver, config.optimizer)
+        keys: SectionKeys = {"solver": sde_defaults(config.solver.calculus)} if model.noise else {}
+        return keys | ({"model": {"augment": _MEMORY}} if model.recall else {})
     measured = len(with_columns(config.data).targets) or 1
     of_model: dict[str, Any] = {"segment": 4}
     if model.field == "mlp":
@@ -53,6 +58,36 @@ def implied_by(config: "Config") -> SectionKeys:
             "eval_every": 1 if train.patience else math.ceil(epochs / EVALUATIONS),
         },
     }
+
+
+def _of_settling(
+    model: ModelConfig, settle_time: float, solver: SolverConfig, optimizer: OptimizerConfig
+) -> SectionKeys:
+    """With recall, an Euler step of 1 puts the net's output in the place of the memory."""
+    recalls = model.recall or "recall" not in model.model_fields_set
+    t_max = model.t_max if "t_max" in model.model_fields_set else 4 * settle_time
+    keys: SectionKeys = {
+        "model": {
+            "recall": True,
+            "augment": _MEMORY * recalls,
+            "activation": "relu",
+            "readout": "endpoint",
+            "t_max": t_max,
+            "depth": min(math.ceil(t_max), MOST_DEPTH),
+        },
+        "optimizer": {
+            "name": "adamw",
+            "lr": 0.01,
+            "betas": [0.9, 0.99],
+            "schedule": ScheduleConfig(name="cosine"),
+            "clip_norm": 1.0,
+        },
+    }
+    if optimizer.name == "adamw" or "name" not in optimizer.model_fields_set:
+        keys["optimizer"]["weight_decay"] = 0.1
+    if solver.method == "euler" or "method" not in solver.model_fields_set:
+        keys["solver"] = {"method": "euler", "dt": 1.0, "adjoint": "backprop"}
+    return keys
 
 
 def _of_equations(

@@ -18,6 +18,7 @@ ConfigRule = tuple[object, str, str]  # (whether it is broken, the key at fault,
 
 _IMAGES = ("mnist", "mnist_5k", "fashion_mnist", "cifar10")
 _POINTS = ("annuli", "spirals", "2d_twist")
+_SUMS = "32_bit_sums"
 _SERIES = tuple(NAMED_SERIES)
 _OF_COLUMNS = (
     *("targets", "features", "ignore", "categorical", "difficulty"),
@@ -36,6 +37,7 @@ def conflicts_in(
     rules = [
         *_of_data(data),
         *_of_model(model, data, loss),
+        *_of_settling(model, data, loss),
         *_of_series(model, data, train),
         *_of_equations(model, data, loss, optimizer, train),
         *_of_solver(solver, model, train),
@@ -48,7 +50,8 @@ def conflicts_in(
 
 
 def _of_data(data: DataConfig) -> list[ConfigRule]:
-    name, fixed = data.name, data.name in (*_IMAGES, *_POINTS, *_SERIES)
+    name, fixed = data.name, data.name in (*_IMAGES, *_POINTS, *_SERIES, _SUMS)
+    task = "multilabel" if name == _SUMS else "auto" if name in _SERIES else "classification"
     needs_a_file = f"This goes with a file of your own, and {name} is not one. Remove it."
     return [
         (
@@ -57,7 +60,7 @@ def _of_data(data: DataConfig) -> list[ConfigRule]:
             "Name the CSV, Excel, Parquet or NPZ file here.",
         ),
         (
-            data.path and name in ("mnist_5k", *_POINTS, *_SERIES),
+            data.path and name in ("mnist_5k", *_POINTS, *_SERIES, _SUMS),
             "data.path",
             f"{name} is not read from a folder. Remove the path.",
         ),
@@ -84,7 +87,7 @@ def _of_data(data: DataConfig) -> list[ConfigRule]:
             f"These are for a registered dataset, and {name} has none. Remove them.",
         ),
         (
-            fixed and data.task != "auto" and (name in _SERIES or data.task != "classification"),
+            fixed and data.task not in ("auto", task),
             "data.task",
             f"The task of {name} cannot be changed. Remove this.",
         ),
@@ -166,6 +169,43 @@ def _of_model(model: ModelConfig, data: DataConfig, loss: LossConfig) -> list[Co
     ]
 
 
+def _of_settling(model: ModelConfig, data: DataConfig, loss: LossConfig) -> list[ConfigRule]:
+    recalls = model.recall and model.has_field
+    return [
+        (
+            data.name == _SUMS and not model.is_local,
+            "model.field",
+            "The test sums are longer than those of training, so they need a local field. Set this "
+            "to conv, in a model that has model.recall.",
+        ),
+        (
+            recalls and model.augment < 3,
+            "model.augment",
+            "With model.recall only these entries move, and they are normalised. Set it to 3 or "
+            "more, such as 16.",
+        ),
+        (
+            recalls and model.noise,
+            "model.noise",
+            "Noise would change the input that model.recall keeps. Set it to 0.",
+        ),
+        *(
+            (model.settles and given, key, "This does not go with model.settle_time. Remove one.")
+            for key, given in (
+                ("model.noise", model.noise and not recalls),
+                ("model.time_dependent", model.time_dependent),
+                ("loss.kinetic_weight", loss.kinetic_weight),
+                ("loss.work_weight", loss.work_weight),
+            )
+        ),
+        (
+            model.settles and model.kind == "halting" and not loss.ponder_weight,
+            "loss.ponder_weight",
+            "With model.settle_time and no cost of going on, no sample would halt. Remove this.",
+        ),
+    ]
+
+
 def _of_series(model: ModelConfig, data: DataConfig, train: TrainConfig) -> list[ConfigRule]:
     fits, timed = model.fits_series, data.time or data.name in _SERIES
     return [
@@ -207,6 +247,8 @@ def _of_series(model: ModelConfig, data: DataConfig, train: TrainConfig) -> list
             (fits and given, key, "This is for samples, and not for time series. Remove it.")
             for key, given in (
                 ("data.difficulty", data.difficulty),
+                ("model.recall", model.recall),
+                ("model.settle_time", model.settle_time),
                 ("train.metrics", train.metrics),
             )
         ),

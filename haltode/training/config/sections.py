@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from haltode.choices import AdjointName, Calculus, EngineName, MethodName, Readout, Task
+from haltode.choices import MOST_DEPTH, AdjointName, Calculus, EngineName, MethodName, Readout, Task
 from haltode.registry import BUILT_IN, SERIES_KINDS
 from haltode.training.config.equation_values import (
     Doses,
@@ -186,11 +186,18 @@ class ModelConfig(ConfigSection):
     """Keyword arguments for a registered halting unit."""
     hidden: Widths = [32]
     """The hidden widths of the kind `mlp`."""
-    depth: Annotated[int, Field(ge=1, le=10_000), NUMBER] = 8
+    depth: Annotated[int, Field(ge=1, le=MOST_DEPTH), NUMBER] = 8
     """The steps of the kind `residual`, and the most that `pondernet` may take. Each is `t_max` /
     `depth` long."""
     activation: Literal["tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid"] = "silu"
     """The activation between the layers of the built-in networks."""
+    settle_time: Positive | None = None
+    """The time in which the hardest training sample can reach its answer. With it, the model is
+    trained from random times to hold its answer, and halts once that has settled. It brings
+    `recall`, and [defaults of its own](settling.md#defaults)."""
+    recall: bool = False
+    """The input stays in the state, where the field always sees it, and only the `augment` entries
+    move. A `conv` field may then give [an answer at each place](settling.md#places)."""
     time_dependent: bool = False
     """Give the networks the time, as one more feature or channel."""
     t_max: Positive = 2.5
@@ -254,6 +261,15 @@ class ModelConfig(ConfigSection):
         """Whether the block has a part that needs its state as an image."""
         unit = self.has_halting_unit and self.halting == "conv"
         return self.has_field and (self.field == "conv" or unit)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it can answer place by place."""
+        return self.recall and self.has_field and (self.field == "conv" or self.flatten is False)
+
+    @property
+    def settles(self) -> bool:
+        return self.settle_time is not None and self.kind in ("halting", "fixed_time")
 
     @property
     def is_registered(self) -> bool:
@@ -330,7 +346,8 @@ class LossConfig(ConfigSection):
     """Keyword arguments for registered losses."""
     ponder_weight: NonNegative = 0.01
     """λ, the cost of the mean halting time of a model that halts. For `pondernet`, the cost of its
-    divergence from the prior."""
+    divergence from the prior. With `model.settle_time`, that of going on once the answer has
+    settled."""
     ponder_schedule: Annotated[ScheduleConfig, _BY_NAME] = ScheduleConfig()
     """Multiplies λ in training. Evaluation always uses the whole λ."""
     ponder_prior: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.2

@@ -18,6 +18,7 @@ from haltode.training.data import (
     generated_series,
     samples,
     series_splits,
+    sums,
 )
 from haltode.training.data.images import load_images
 from haltode.training.data.named_files import UploadedFiles, read_tables, reading_of
@@ -47,6 +48,8 @@ def load_dataset(
         return _divide(_DATASETS[data.name](data, seed), data, random)
     if data.name in NAMED_SERIES:
         data, tables = with_columns(data), generated_series.TABLES[data.name](seed)
+    elif data.name == "32_bit_sums":
+        data, tables = data.model_copy(update=sums.COLUMNS), sums.tables(seed)
     else:
         tables = (
             read_tables(data, uploads) if data.name == "file" else _registered(data, seed, uploads)
@@ -57,7 +60,8 @@ def load_dataset(
     elif data.time is not None:
         found = series_splits.from_tables(data, config.model, tables, random)
     else:
-        found = samples.from_tables(data, config.loss.weights, tables, random, trained)
+        losses, is_local = config.loss.weights, config.model.is_local
+        found = samples.from_tables(data, losses, tables, random, trained, is_local)
     if trained is not None:
         found = replace(found, signature=_spelled_like(found.signature, trained))
     if uploads.names and data.name == "file":  # A name is for messages, and may not be unique.

@@ -15,6 +15,7 @@ from torch import Tensor
 from haltode.errors import DataError
 from haltode.spelling import suggest
 from haltode.training.config.sections import DataConfig
+from haltode.training.data.places import Places, by_place, places_of_inputs
 from haltode.training.data.quantities import NOT_A_NUMBER
 from haltode.training.data.remarks import Remarks, known_extent
 from haltode.training.data.signature import Feature, Numbers, Scale, Signature
@@ -176,6 +177,8 @@ def inputs_for(
 
     With `remarks`, a row that cannot be used is entered there, and is no error.
     """
+    if signature.place_axes:
+        return _inputs_by_place(signature, table, case_sensitive, remarks)
     features, complete = _features_in(table, signature.features), signature.fill is None
     if signature.images and len(table.shape(features[0].name)) > 1:
         return read_images(table, features[0].name, signature.shape)
@@ -200,3 +203,24 @@ def inputs_for(
     if remarks is not None and table.separator and NOT_A_NUMBER in remarks.reasons.get(0, ""):
         inputs_for(signature, table.without(table.rows[1:]), case_sensitive)  # It may be units.
     return torch.from_numpy(inputs).view(-1, *signature.shape)
+
+
+def places_for(signature: Signature, table: Table) -> Places:
+    """The size of the table's sequences or grids, if the model answers place by place."""
+    if not signature.place_axes:
+        return ()
+    names = [feature.name for feature in _features_in(table, signature.features)]
+    return places_of_inputs(table, names, signature.place_axes)
+
+
+def _inputs_by_place(
+    signature: Signature, table: Table, case_sensitive: bool, remarks: Remarks | None
+) -> Tensor:
+    sizes = places_for(signature, table)
+    of_a_place = signature.model_copy(update={"place_axes": 0})
+    unfolded = by_place(table, sizes)
+    on_places = None if remarks is None else Remarks(unfolded)
+    inputs = inputs_for(of_a_place, unfolded, case_sensitive, on_places)
+    if remarks is not None and on_places is not None:
+        remarks.take_over(on_places, math.prod(sizes))
+    return inputs.unflatten(0, (-1, *sizes))

@@ -51,6 +51,14 @@ class Remarks:
     def filled_in(self, name: str, values: Numbers, how: str) -> None:
         self._add(f"Filled in {how}", name, np.isnan(values))
 
+    def take_over(self, on_places: "Remarks", count: int) -> None:
+        """Enter the remarks on places as those of their samples, each of which has `count`."""
+        for place, reason in on_places.reasons.items():
+            self.reasons.setdefault(place // count, reason)
+        for what, columns in on_places._marked.items():
+            self._marked[what] = {name: np.unique(x // count) for name, x in columns.items()}
+        self._examples |= on_places._examples
+
     def _add(self, what: str, name: str, marked: NDArray[np.bool_]) -> bool:
         if found := bool(marked.any()):
             self._marked[what][name] = np.flatnonzero(marked.any(1))

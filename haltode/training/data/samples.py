@@ -1,10 +1,12 @@
 """A user's tables, with a sample in each row, as a dataset."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from haltode.errors import DataError
 from haltode.training.config.sections import DataConfig
@@ -17,10 +19,21 @@ from haltode.training.data.features import (
     standardise,
 )
 from haltode.training.data.named_files import target_names
+from haltode.training.data.places import (
+    Places,
+    answers_by_place,
+    by_place,
+    folded,
+    places_of_target,
+    rows_of,
+)
 from haltode.training.data.signature import Extent, Feature, Numbers, Scale, Signature
 from haltode.training.data.splits import Dataset, RowIndices, Split, hold_out
 from haltode.training.data.table import Table, heading
 from haltode.training.data.targets import entry_names, read_targets
+
+Mask = NDArray[np.bool_]
+Division = Sequence[RowIndices]  # the rows for training, for validation and for testing
 
 _DIFFICULTY = "data.difficulty"
 
@@ -31,20 +44,65 @@ def from_tables(
     tables: Sequence[Table],
     random: np.random.Generator,
     trained: Signature | None,
+    is_local: bool,
 ) -> Dataset:
     """Build a dataset from one table, or from a training table and a test table.
 
     Args:
         trained: Of the weights that the run starts from, whose features it must keep.
+        is_local: Whether the model can answer place by place.
     """
-    first, notices = tables[0], list[str]()
+    first = tables[0]
     targets = target_names(config, first)
     names = _feature_names(config, first, targets)
-    categorical = {first.find(name, "data.categorical") for name in config.categorical}
     if not config.features:
-        kept = {heading(feature.name) for feature in trained.features or ()} if trained else ()
-        doubtful = [x for x in names if x not in categorical and heading(x) not in kept]
+        settled = {heading(feature.name) for feature in trained.features or ()} if trained else ()
+        categorical = _categorical(config, first)
+        doubtful = [x for x in names if x not in categorical and heading(x) not in settled]
         names = _without_counters(first, names, doubtful)
+    if not is_local or not answers_by_place(first, names, targets[0]):
+        return _from_rows(config, losses, tables, names, partial(_divide, config, tables, random))
+
+    sizes = [_places_in(config, table, first) for table in tables]
+    counts = np.repeat(np.prod(sizes, 1), list(map(len, tables)))
+
+    def divide(usable: Mask, classes: Numbers | None, notices: list[str]) -> Division:
+        whole = np.logical_and.reduceat(usable, counts.cumsum() - counts)
+        return [rows_of(x, counts) for x in _divide(config, tables, random, whole, None, notices)]
+
+    unfolded = list(map(by_place, tables, sizes))
+    return folded(_from_rows(config, losses, unfolded, names, divide), sizes[0], sizes[-1])
+
+
+def _places_in(config: DataConfig, table: Table, first: Table) -> Places:
+    """The size of a table's samples, which all its targets must have."""
+    names = target_names(config, table)
+    places = places_of_target(table, names[0])
+    axes = len(places_of_target(first, target_names(config, first)[0]))
+    for name in names:
+        if places_of_target(table, name) != places or len(places) != axes:
+            raise DataError(
+                f"The target {name!r} of {table.source} has cells of shape {table.shape(name)}. "
+                "Give every target one number for each place: all as sequences, or all as grids."
+            )
+    if config.difficulty is not None:
+        _difficulty(config.difficulty, [table])  # It checks that there is one for each sample.
+    return places
+
+
+def _categorical(config: DataConfig, table: Table) -> set[str]:
+    return {table.find(name, "data.categorical") for name in config.categorical}
+
+
+def _from_rows(
+    config: DataConfig,
+    losses: Collection[str],
+    tables: Sequence[Table],
+    names: list[str],
+    divide: Callable[[Mask, Numbers | None, list[str]], Division],
+) -> Dataset:
+    first, notices = tables[0], list[str]()
+    targets, categorical = target_names(config, first), _categorical(config, first)
     task, labels, answers = read_targets(config, losses, tables, notices)
     usable = ~np.isnan(answers).any(1)
     if images := len(names) == 1 and len(first.shape(names[0])) in (2, 3):
@@ -61,11 +119,9 @@ def from_tables(
             usable &= ~np.isnan(_values(config, tables, feature)).any(1)
         if worded := [repr(feature.name) for feature in features if feature.categories]:
             notices.append(f"The text in {', '.join(worded)} is taken as categories.")
-    if not usable.all():
-        notices.append(f"Rows with a missing value are left out: {(~usable).sum():,}.")
 
     classes = None if labels is None else answers[:, 0]
-    train, validation, test = _divide(config, tables, np.flatnonzero(usable), classes, random)
+    train, validation, test = divide(usable, classes, notices)
     signature = Signature(
         task=task,
         shape=shape,
@@ -140,11 +196,14 @@ def _difficulty(given: str, tables: Sequence[Table]) -> torch.Tensor:
 def _divide(
     config: DataConfig,
     tables: Sequence[Table],
-    rows: RowIndices,
-    classes: Numbers | None,
     random: np.random.Generator,
-) -> tuple[RowIndices, RowIndices, RowIndices]:
-    """The rows for training, for validation and for testing."""
+    usable: Mask,
+    classes: Numbers | None,
+    notices: list[str],
+) -> Division:
+    if not usable.all():
+        notices.append(f"Rows with a missing value are left out: {(~usable).sum():,}.")
+    rows = np.flatnonzero(usable)
     train, test = np.split(rows, [rows.searchsorted(len(tables[0]))])
     for table, part in zip(tables, (train, test), strict=False):
         if not len(part):

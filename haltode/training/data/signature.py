@@ -109,7 +109,8 @@ class Notation(BaseModel, frozen=True):
 
 class Signature(BaseModel, frozen=True):
     task: Task | Literal["trajectory"] = "classification"
-    shape: list[int]  # of one sample's inputs
+    shape: list[int]  # of one sample's inputs, or of one place's
+    place_axes: int = 0  # 1 for sequences and 2 for grids, if there is an answer at each place
     classes: int | None = None
     labels: list[Label] | None = None  # of the classes, unless they are just their numbers
     features: list[Feature] | None = None  # None for a dataset that has no columns

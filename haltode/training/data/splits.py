@@ -132,6 +132,7 @@ class Dataset:
         return replace(self, notices=(*self.notices, *notices))
 
     def describe(self) -> dict[str, Any]:
+        shape, by_place = self.signature.shape, self.signature.place_axes
         return {
             "name": self.name,
             "source": self.source,
@@ -139,7 +140,7 @@ class Dataset:
             "train_samples": len(self.train),
             "validation_samples": len(self.validation or ()),
             "test_samples": 0 if self.tests_on_train else len(self.test),
-            "shape": self.signature.shape,
+            "shape": [*self.train.inputs.shape[1:-1], *shape] if by_place else shape,
             "classes": self.signature.classes,
             "notice": " ".join(self.notices) or None,
         }

@@ -6,7 +6,7 @@ from torch import Tensor
 from haltode.training.data import naive
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import SeriesSplit, Split
-from haltode.training.losses import true_classes
+from haltode.training.losses import scores_of, true_answers
 from haltode.training.records import Record
 
 _ROUNDING = 1e-6  # Metrics are summed in float32, so a smaller lead is a tie.
@@ -19,15 +19,15 @@ def baseline(train: Split, split: Split, signature: Signature) -> Record:
         errors = _errors(split.naive[:, which], split.targets, signature)
         return {"name": naive.NAMES[which]} | errors
     if signature.target_scale is not None:
-        mean = train.targets.double().nanmean(0)
+        mean = train.targets.flatten(0, -2).double().nanmean(0)
         return {"name": "the training mean"} | _errors(mean, split.targets, signature)
+    seen = true_answers(train.targets, signature).flatten(0, signature.place_axes)
     if signature.task == "multilabel":
-        name = "each label's commonest value"
-        hits = (split.targets > 0.5) == ((train.targets > 0.5).double().mean(0) > 0.5)
+        name, answer = "each label's commonest value", seen.double().mean(0) > 0.5
     else:
-        name = "the commonest class"
-        hits = true_classes(split.targets) == true_classes(train.targets).bincount().argmax()
-    return {"name": name, "accuracy": hits.double().mean().item()}
+        name, answer = "the commonest class", seen.bincount().argmax()
+    scores = scores_of(true_answers(split.targets, signature) == answer)
+    return {"name": name} | {key: x.double().mean().item() for key, x in scores.items()}
 
 
 def _errors(answers: Tensor, targets: Tensor, signature: Signature) -> Record:

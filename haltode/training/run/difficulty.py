@@ -9,7 +9,12 @@ from haltode.training.data.signature import Numbers
 from haltode.training.records import Record
 
 _MOST_LEVELS = 16
-_MEANS = {"halt_time": "halt_time_mean", "evaluations": "evaluations_mean", "hits": "accuracy"}
+_MEANS = {
+    "halt_time": "halt_time_mean",
+    "evaluations": "evaluations_mean",
+    "accuracy": "accuracy",
+    "exact_match": "exact_match",
+}
 
 
 def against_difficulty(rows: Mapping[str, Tensor]) -> Record:

@@ -12,6 +12,17 @@ _MOST_GROWTH = 1e4  # Beyond this, float32 has three digits left for what the st
 Changes = dict[str, str | None]  # the text of each new warning, and None for one that is withdrawn
 
 
+def unsettled(evaluation: Record, model: ModelConfig) -> str | None:
+    """The warning for a model that is to halt once its answer has settled, and often does not."""
+    if not model.settles or model.kind != "halting" or evaluation["halted_fraction"] >= 0.9:
+        return None
+    return (
+        f"{1 - evaluation['halted_fraction']:.0%} of the evaluated samples ran to t_max = "
+        f"{model.t_max:g} without settling. If they are harder than those of training, raise "
+        "model.t_max. Otherwise raise train.epochs, model.settle_time or loss.ponder_weight."
+    )
+
+
 @dataclass
 class Health:
     """Watches the steps' records. It is saved in checkpoints, so a resumed run warns alike.
@@ -30,7 +41,7 @@ class Health:
     def review(self, step: Record, model: ModelConfig, halts: bool) -> Record:
         """The fields to add to this step's record."""
         changes = self._blow_up(step, model)
-        if halts:
+        if halts and not model.settles:  # There, when a sample stops has no part in its task loss.
             changes |= self._t_max(step, model) | self._collapse(step)
         given = [name for name, text in changes.items() if text]
         self.standing = [*(name for name in self.standing if name not in changes), *given]

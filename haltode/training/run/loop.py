@@ -29,6 +29,7 @@ from haltode.training.run.checkpoints import Checkpoints, HasState, ResumePoint
 from haltode.training.run.context import RunContext
 from haltode.training.run.fine_tuning import adapted, copy_weights, in_units_of, read_source
 from haltode.training.run.group import LostProcess, ProcessGroup
+from haltode.training.run.health import unsettled
 from haltode.training.run.objective import Objective
 from haltode.training.run.optimizers import Optimizer, factor_at
 from haltode.training.run.preparing import (
@@ -166,7 +167,9 @@ class Run:
         assert isinstance(model, Network)
         results = partial(objective.results, test)
         fit = SamplesSnapshot(model, results, signature, objective.threshold, out)
-        return [fit, HaltingSnapshot(model, test, signature, size, out)] if self._halts else [fit]
+        if not self._halts:
+            return [fit]
+        return [fit, HaltingSnapshot(model, test, signature, objective.threshold, size, out)]
 
     @contextmanager
     def connected(self, rendezvous: Path) -> Iterator[None]:
@@ -308,7 +311,11 @@ class Run:
 
     def _last_warnings(self, saved: Record) -> dict[str, str]:
         """Those about the weights that are saved, whose evaluation this is."""
-        return {"baseline": text} if (text := shortfall(saved, self._signature)) else {}
+        found = {
+            "baseline": shortfall(saved, self._signature),
+            "t_max": unsettled(saved, self._config.model),
+        }
+        return {name: text for name, text in found.items() if text}
 
 
 def _has_histogram(step: int, total: int) -> bool:

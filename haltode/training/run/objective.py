@@ -16,12 +16,20 @@ from haltode.training.building import Model
 from haltode.training.config.schema import Config
 from haltode.training.data.signature import Signature
 from haltode.training.data.splits import Split
-from haltode.training.losses import TaskLoss, classes_of, gives_logits, true_classes
+from haltode.training.losses import (
+    TaskLoss,
+    answers_of,
+    repeated,
+    scores_of,
+    threshold_of,
+    true_answers,
+)
 from haltode.training.records import Record, histogram
 from haltode.training.run.accumulator import Accumulator
 from haltode.training.run.difficulty import against_difficulty
 from haltode.training.run.group import ProcessGroup
 from haltode.training.run.metrics import RegisteredMetrics
+from haltode.training.run.settling import SETTLING_WEIGHTS, Settling
 
 _LEAST_EVAL_BATCH, _MOST_EVAL_NUMBERS = 1024, 1 << 17
 # The work penalty doubles the time of a step that has it. So one step in four does, at four times
@@ -44,6 +52,12 @@ class Objective:
             for name in ("ponder", "kinetic", "work", "continuity")
         }
         self._penalties = {"ponder", *(name for name, weight in self._weights.items() if weight)}
+        self.threshold = threshold_of(config.loss, signature)
+        self._settling = None
+        if config.model.settles:
+            assert isinstance(model, Network)
+            self._settling = Settling(model, config, signature)
+            self._weights |= SETTLING_WEIGHTS
 
     def differentiate(
         self, batch: Split, step: int, scheduled: dict[str, float], with_histogram: bool
@@ -63,7 +77,8 @@ class Objective:
         with accumulator.pooled(group):
             size = math.ceil(settings.batch_size / group.size)
             for number, part in group.share(batch.parts(size)):
-                result = self._solve(part, _noise_seed(self._config, step, number), wanted)
+                seed, settling = _noise_seed(self._config, step, number), self._settling
+                result = settling(part, seed) if settling else self._solve(part, seed, wanted)
                 task, count = self._measure(result, part, accumulator)
                 if self._signature.target_scale is None:
                     self._score(result, part, accumulator)
@@ -108,7 +123,8 @@ class Objective:
 
     def evaluation_batch(self, split: Split) -> int:
         size = _LEAST_EVAL_BATCH
-        if self._config.model.convolves:  # A convolution's activations are as large as the image.
+        if self._config.model.convolves or self._signature.place_axes:
+            # A convolution's activations are as large as the image.
             size = min(size, _MOST_EVAL_NUMBERS // split.inputs[0].numel())
         return max(size, self._config.train.batch_size)
 
@@ -122,8 +138,8 @@ class Objective:
             for number, part in self._group.share(split.parts(size)):
                 result = self._solve(part, _noise_seed(self._config, 0, number), self._penalties)
                 self._measure(result, part, accumulator)
-                hits = self._score(result, part, accumulator)
-                self._keep_rows(result, part, hits, accumulator)
+                scores = self._score(result, part, accumulator)
+                self._keep_rows(result, part, scores, accumulator)
                 accumulator.rows.update(solved=len(result.time))
         model.train()
         failed = len(split) - accumulator.rows["solved"]
@@ -150,13 +166,8 @@ class Objective:
         for number, part in enumerate(split.parts(self.evaluation_batch(split))):
             yield part, self._solve(part, _noise_seed(self._config, 0, number), self._penalties)
 
-    @property
-    def threshold(self) -> float:
-        """The score above which a label of a multilabel task is predicted."""
-        return 0 if gives_logits(self._config.loss, self._signature) else 0.5
-
     def _keep_rows(
-        self, result: Result, batch: Split, hits: Tensor | None, accumulator: Accumulator
+        self, result: Result, batch: Split, scores: dict[str, Tensor], accumulator: Accumulator
     ) -> None:
         """Keep what the difficulty's figures and the registered metrics need of each solved row."""
         if batch.difficulty is None and not self._metrics:
@@ -165,8 +176,8 @@ class Objective:
         accumulator.keep("evaluations", keep(result.solved, result.stats.evaluations))
         if batch.difficulty is not None:
             accumulator.keep("difficulty", keep(result.solved, batch.difficulty))
-            if hits is not None:
-                accumulator.keep("hits", hits)
+            for name, values in scores.items():
+                accumulator.keep(name, values)
         if self._metrics:
             accumulator.keep("outputs", result.outputs)
             accumulator.keep("targets", keep(result.solved, batch.targets))
@@ -190,6 +201,8 @@ class Objective:
         outputs, targets = result.outputs, keep(result.solved, batch.targets)
         if self._signature.clock is not None:
             outputs, targets = outputs[measured := targets.isfinite()], targets[measured]
+        if result.late_outputs is not None:
+            outputs, targets = result.late_outputs, repeated(targets, result.late_outputs)
         accumulator.add("halt_time_mean", result.time)
         accumulator.add("halted_fraction", result.halted)
         accumulator.add("solver_steps_mean", result.stats.steps)
@@ -211,23 +224,22 @@ class Objective:
         assert self._signature.target_scale is not None
         return max(self._signature.target_scale.std)
 
-    def _score(self, result: Result, batch: Split, accumulator: Accumulator) -> Tensor | None:
-        """Accumulate the accuracy and return each row's; or for quantities, only their errors."""
+    def _score(self, result: Result, batch: Split, accumulator: Accumulator) -> dict[str, Tensor]:
+        """Accumulate the scores and return each row's; or for quantities, only their errors."""
         outputs, targets = result.outputs.detach(), keep(result.solved, batch.targets)
         if (scale := self._signature.target_scale) is not None:
             errors = (outputs - targets) * outputs.new_tensor([s / self._unit for s in scale.std])
             errors = errors[targets.isfinite()]
             accumulator.add("mae", errors.abs())
             accumulator.add("squared_error", errors.square())
-            return None
-        if self._signature.task == "multilabel":
-            hits = ((outputs > self.threshold) == (targets > 0.5)).float().mean(1)
-        else:
-            hits = classes_of(outputs) == true_classes(targets)
-        accumulator.add("accuracy", hits)
-        if failed := len(batch) - len(hits):  # A failed row counts as a wrong answer.
-            accumulator.add("accuracy", hits.new_zeros(failed))
-        return hits
+            return {}
+        answers = answers_of(outputs, self._signature, self.threshold)
+        scores = scores_of(answers == true_answers(targets, self._signature))
+        for name, values in scores.items():
+            accumulator.add(name, values)
+            if failed := len(batch) - len(values):  # A failed row counts as a wrong answer.
+                accumulator.add(name, values.new_zeros(failed))
+        return scores
 
     def _summarise(self, means: dict[str, float], weights: dict[str, float]) -> Record:
         time, clock = means.get("halt_time_mean", 0.0), self._signature.clock
@@ -237,8 +249,7 @@ class Objective:
         record["halt_time_mean"] = time * (1 if clock is None else clock.unit)
         for name in ("halted_fraction", "solver_steps_mean", "evaluations_mean"):
             record[name] = means.get(name, 0.0)
-        if "accuracy" in means:
-            record["accuracy"] = means["accuracy"]
+        record |= {name: means[name] for name in ("accuracy", "exact_match") if name in means}
         for name, value in means.items():
             group, space, key = name.partition(" ")
             if space:

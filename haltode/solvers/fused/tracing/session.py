@@ -1,5 +1,6 @@
 """Running all of a problem's functions under the recorder."""
 
+import inspect
 import threading
 from contextlib import nullcontext
 from functools import lru_cache
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from haltode import _torch
-from haltode.core.functions import StateLayout, UserFunction, as_event_values, innermost
+from haltode.core.functions import StateLayout, UserFunction, as_event_values
 from haltode.core.noise import flatten_diffusion
 from haltode.core.problem import Problem
 from haltode.core.system import ImpulseTable
@@ -117,7 +118,7 @@ def history_of(problem: Problem) -> RecordingHistory:
 
 def identity_of(problem: Problem) -> object:
     """The same for every closure of one piece of code, and for a module however it is wrapped."""
-    function = innermost(problem.system.field.function)
+    function = inspect.unwrap(problem.system.field.function)
     is_module = isinstance(function, torch.nn.Module)
     return id(function) if is_module else getattr(function, "__code__", None)
 

@@ -1,0 +1,70 @@
+"""A sequence or a grid being worked out over time, for the halting snapshot."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from haltode.models.halting import HaltingODE
+from haltode.models.network import Network
+from haltode.training.data.features import places
+from haltode.training.data.signature import Scale, Signature
+from haltode.training.data.splits import Split
+from haltode.training.losses import answers_of, true_answers
+from haltode.training.records import Record
+
+# By the number of axes: the most places that are shown along each, and the most times.
+_MOST_PLACES, _MOST_TIMES = {1: 64, 2: 32}, {1: 16, 2: 6}
+_MOST_INPUTS = 4
+
+
+def working(
+    model: Network, sample: Split, stop: float, signature: Signature, threshold: float
+) -> Record:
+    """One sample's layers: its inputs, its answer at even times up to the `stop`, and the truth.
+
+    Each has `values` as rows, of which a sequence has one. Of several targets it is the first.
+    """
+    assert isinstance(model.block, HaltingODE) and signature.features and signature.scale
+    axes = signature.place_axes
+    interval = math.ceil(stop / _MOST_TIMES[axes])  # Whole numbers are where Euler steps end.
+    times = [*range(interval, math.ceil(stop), interval), stop]
+    path = model.block(model.encode(sample.inputs), t_eval=times).states
+    outputs, targets, wrong = model.read_path(path)[0].cpu(), sample.targets[0].cpu(), None
+    if signature.target_scale is None:
+        answers, truth = answers_of(outputs, signature, threshold), true_answers(targets, signature)
+        if signature.task == "multilabel":
+            answers, truth = answers[..., 0], truth[..., 0]
+        wrong = (answers != truth).long()
+        answers, truth = answers.long(), truth.long()
+    else:
+        answers, truth = (_undone(x, signature.target_scale)[..., 0] for x in (outputs, targets))
+
+    def rows(values: Tensor) -> list[list[float]]:
+        shown = torch.atleast_2d(values)[: _MOST_PLACES[axes], : _MOST_PLACES[axes]]
+        return [[float(f"{x:.4g}") for x in row] for row in shown.tolist()]
+
+    inputs, given = _undone(sample.inputs[0].cpu(), signature.scale).round(decimals=5), []
+    for feature, channels in zip(signature.features, places(signature.features), strict=True):
+        own = inputs[..., channels]
+        if feature.categories:
+            given.append((feature.name, own.argmax(-1)))
+        else:
+            names = [f"{feature.name}_{i}" for i in range(feature.width)]
+            given += zip(
+                names if feature.width > 1 else [feature.name], own.unbind(-1), strict=True
+            )
+    return {
+        "stop": stop,
+        "places": list(truth.shape),
+        "inputs": [{"name": name, "values": rows(x)} for name, x in given[:_MOST_INPUTS]],
+        "answers": [
+            {"time": time, "values": rows(x), "wrong": None if wrong is None else rows(wrong[i])}
+            for i, (time, x) in enumerate(zip(times, answers, strict=True))
+        ],
+        "truth": {"name": signature.targets[0], "values": rows(truth)},
+    }
+
+
+def _undone(values: Tensor, scale: Scale) -> Tensor:
+    return torch.from_numpy(scale.undo(values.double().numpy()))
