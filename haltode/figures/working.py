@@ -48,7 +48,7 @@ def sequence(axes: Axes, sample: Record) -> None:
     axes.imshow(np.vstack(colours), aspect="auto")
     for (row, place), value in np.ndenumerate(np.vstack(values)):
         if value in range(10):
-            axes.text(place, row, f"{value + 0:g}", ha="center", va="center", size=7)
+            axes.text(place, row, f"{value:g}", ha="center", va="center", size=7)
     axes.set_yticks(range(len(labels)), labels, size=8)
     axes.set_xticks([])
     axes.grid(False)

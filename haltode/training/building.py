@@ -161,7 +161,8 @@ def _field(model: ModelConfig, shape: Shape, inputs: int = 0) -> nn.Module:
 def _halting(model: ModelConfig, shape: Shape) -> nn.Module:
     if model.halting not in registry.BUILT_IN["halting"]:
         return _registered("halting", model.halting, model.halting_options, shape)
-    conv = model.halting == "conv" or (model.halting == "auto" and len(shape) > 2 - model.recall)
+    has_places = len(shape) == 3 or (model.recall and len(shape) == 2)
+    conv = model.halting == "conv" or (model.halting == "auto" and has_places)
     return _built_in(model, shape, conv, model.halting_hidden, rate=True)
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from support.runs import POINTS, run
 
 from haltode.cli import main
-from haltode.figures import curves, halting, panels
+from haltode.figures import curves, halting, panels, working
 from haltode.training.artifacts.history import History, read_history
 
 
@@ -40,6 +40,20 @@ def test_plot_writes_each_figure_or_one_sheet(points, tmp_path, capsys, monkeypa
     assert points.name in (tmp_path / "curves.svg").read_text()
     assert main(["plot", str(points), str(points), "--out", str(tmp_path / "both.PNG")]) == 0
     assert (tmp_path / "both.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("places", [[4], [2, 2]])
+def test_a_sample_is_worked_out_in_layers_whose_mistakes_stand_out(places):
+    def rows(*values):
+        return np.reshape(values, (-1, places[-1])).tolist()
+
+    answers = [{"time": 2, "values": rows(1, 1, 0, 0), "wrong": rows(0, 1, 0, 0)}]
+    given, truth = ({"name": name, "values": rows(1, 0, 0, 0)} for name in ("x", "y"))
+    sample = {"stop": 2, "places": places, "inputs": [given], "answers": answers, "truth": truth}
+    working.worked_out(figure := Figure(), {"last": sample})
+    colours = np.vstack([axes.images[0].get_array().reshape(-1, 4) for axes in figure.axes])
+    assert len(colours) == 12
+    assert np.flatnonzero(colours[:, 0] > colours[:, 2] + 0.2).tolist() == [5]
 
 
 def test_overlaid_curves_keep_a_spike_and_are_named_by_how_their_configs_differ():

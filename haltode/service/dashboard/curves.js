@@ -104,7 +104,8 @@ function legend(runs) {
 function baselineCaption(runs, key) {
   const found = runs.map((run) => run.track.baselines.eval).filter((own) => own?.[key] != null);
   if (!found.length) return null;
-  const facts = runs.length > 1 ? "" : ` ${SHARES.includes(key) ? percent(found[0][key]) : score(found[0])}`;
+  const facts =
+    runs.length > 1 ? "" : ` ${SHARES.includes(key) ? percent(found[0][key]) : score(found[0])}`;
   return [h("span.swatch.baseline"), `baseline${facts}`];
 }
 

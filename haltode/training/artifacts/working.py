@@ -44,7 +44,7 @@ def working(
         shown = torch.atleast_2d(values)[: _MOST_PLACES[axes], : _MOST_PLACES[axes]]
         return [[float(f"{x:.4g}") for x in row] for row in shown.tolist()]
 
-    inputs, given = _undone(sample.inputs[0].cpu(), signature.scale).round(decimals=5), []
+    inputs, given = _undone(sample.inputs[0].cpu(), signature.scale).round(decimals=5) + 0, []
     for feature, channels in zip(signature.features, places(signature.features), strict=True):
         own = inputs[..., channels]
         if feature.categories:

@@ -65,16 +65,18 @@ def _of_settling(
 ) -> SectionKeys:
     """With recall, an Euler step of 1 puts the net's output in the place of the memory."""
     recalls = model.recall or "recall" not in model.model_fields_set
-    t_max = model.t_max if "t_max" in model.model_fields_set else 4 * settle_time
+    usual_t_max = 4 * settle_time
+    t_max = model.t_max if "t_max" in model.model_fields_set else usual_t_max
     keys: SectionKeys = {
         "model": {
             "recall": True,
             "augment": _MEMORY * recalls,
             "activation": "relu",
             "readout": "endpoint",
-            "t_max": t_max,
+            "t_max": usual_t_max,
             "depth": min(math.ceil(t_max), MOST_DEPTH),
         },
+        "solver": {"method": "euler"},
         "optimizer": {
             "name": "adamw",
             "lr": 0.01,
@@ -86,7 +88,7 @@ def _of_settling(
     if optimizer.name == "adamw" or "name" not in optimizer.model_fields_set:
         keys["optimizer"]["weight_decay"] = 0.1
     if solver.method == "euler" or "method" not in solver.model_fields_set:
-        keys["solver"] = {"method": "euler", "dt": 1.0, "adjoint": "backprop"}
+        keys["solver"] |= {"dt": 1.0, "adjoint": "backprop"}
     return keys
 
 

@@ -168,8 +168,8 @@ class ModelConfig(ConfigSection):
     """`false` keeps the state an image, for a registered field. A `conv` field or halting unit
     implies it."""
     augment: Annotated[int, Field(ge=0, le=16_384), NUMBER] = 0
-    """Features, or channels, of zeros added to the state. Of a trajectory, the entries that are not
-    measured."""
+    """Features, or channels, of zeros added to the state. With `recall` it is 16 by default. Of a
+    trajectory, the entries that are not measured."""
     field: FieldName = "mlp"
     """The network that gives dx/dt: a built-in or a registered name."""
     field_hidden: Widths = [64]
@@ -179,7 +179,8 @@ class ModelConfig(ConfigSection):
     """Keyword arguments for a registered field."""
     halting: HaltingName = "auto"
     """The network that gives the halting rate. `conv` is 3×3 layers, the mean over pixels and a
-    linear layer; `auto` takes it if the state is an image."""
+    linear layer; with `recall`, a score for each place and the least of those. `auto` takes it if
+    the state is an image or a sequence."""
     halting_hidden: Widths = [16]
     """Its hidden widths or channels. It ends in softplus."""
     halting_options: Options = {}
@@ -410,7 +411,8 @@ class TrainConfig(ConfigSection):
     """The rows that are solved at once."""
     accumulate: Count = 1
     """This many batches make one step. Up to rounding it equals the step of one large batch, except
-    that an SDE's noise differs and `torchdiffeq` shares its steps within each part."""
+    that an SDE's noise and random starting times differ, and `torchdiffeq` shares its steps within
+    each part."""
     drop_last: bool = False
     """Leave out each epoch's short last step."""
     eval_every: Count = 1

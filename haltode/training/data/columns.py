@@ -56,8 +56,8 @@ class Cells:
             yield replace(self, array=self.array.slice(start, _ROWS_AT_ONCE))
 
     def select(self, rows: NDArray[np.intp]) -> Self:
-        """Some rows, in rising order. A run of them is not copied."""
-        if len(rows) and rows[-1] - rows[0] < len(rows):
+        """Some rows, which may repeat. A run of them is not copied."""
+        if len(rows) and (np.diff(rows) == 1).all():
             return replace(self, array=self.array.slice(rows[0], len(rows)))
         return replace(self, array=self.array.take(rows))
 

@@ -77,10 +77,10 @@ def from_tables(
 def _places_in(config: DataConfig, table: Table, first: Table) -> Places:
     """The size of a table's samples, which all its targets must have."""
     names = target_names(config, table)
-    places = places_of_target(table, names[0])
     axes = len(places_of_target(first, target_names(config, first)[0]))
+    places = table.shape(names[0])[:axes]
     for name in names:
-        if places_of_target(table, name) != places or len(places) != axes:
+        if table.shape(name) not in (places, (*places, 1)) or len(places) != axes:
             raise DataError(
                 f"The target {name!r} of {table.source} has cells of shape {table.shape(name)}. "
                 "Give every target one number for each place: all as sequences, or all as grids."
@@ -104,7 +104,7 @@ def _from_rows(
     first, notices = tables[0], list[str]()
     targets, categorical = target_names(config, first), _categorical(config, first)
     task, labels, answers = read_targets(config, losses, tables, notices)
-    usable = ~np.isnan(answers).any(1)
+    usable = np.count_nonzero(np.isnan(answers), 1) == 0
     if images := len(names) == 1 and len(first.shape(names[0])) in (2, 3):
         inputs = read_images(first, names[0])
         shape, features = list(inputs.shape[1:]), [Feature(name=names[0], width=inputs[0].numel())]

@@ -27,7 +27,6 @@ from haltode.training.losses import answers_of, gives_logits, repeated, threshol
 SETTLING_WEIGHTS = {"haste": 1.0, "delay": 0.1}  # of the penalties that have no key
 
 _FEWEST_INTERVALS, _MOST_INTERVALS = 8, 64
-_TOLERANCE = 0.25  # of the batch's RMSE. Stopping that far off adds about 3% to it.
 _LEAST_RATE = 1e-30
 
 
@@ -108,10 +107,13 @@ class Settling:
     def _settled(
         self, outputs: Float[Tensor, "batch times ..."], targets: Tensor
     ) -> Bool[Tensor, "batch times"]:
-        """Whether the answer is already the last one, and stays so. It need not be right."""
+        """Whether the answer is already the last one, and stays so. It need not be right.
+
+        A quantity counts as the same if it is within the RMSE of the batch's last answers.
+        """
         if self._signature.task == "regression":
             to_come = (outputs - outputs[:, -1:]).square().flatten(2).mean(2)
-            same = to_come <= _TOLERANCE**2 * (outputs[:, -1] - targets).square().mean()
+            same = to_come <= (outputs[:, -1] - targets).square().mean()
         else:
             answers = answers_of(outputs, self._signature, self._threshold)
             same = (answers == answers[:, -1:]).view(*outputs.shape[:2], -1).all(2)

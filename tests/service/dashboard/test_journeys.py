@@ -1,19 +1,22 @@
 """From a user's own file to its predictions, in a real browser, on each kind of deployment."""
 
 import csv
+import math
 import re
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import expect
 from support.equations import ORAL, bateman, in_scipy, subjects
 from support.pages import TOKEN, card, downloaded, guarded, press, traces, visit
 from support.proxies import nginx
-from support.runs import cooling, flowers, write_csv
+from support.runs import configure, cooling, flowers, write_csv
 
 import haltode
 from haltode.training.config.documents import dump
+from haltode.training.data.datasets import load_dataset
 
 pytestmark = pytest.mark.slow
 
@@ -210,3 +213,37 @@ def test_equations_are_written_on_screen_and_fitted(browser, server, tmp_path):
         expect(page.locator(".note.prominent").last).to_contain_text("The data cannot tell ke")
         learned, _ = traces(page, "Learned net(blood) in derivatives.blood")
         assert len(set(learned["y"])) == 40
+
+
+@pytest.mark.parametrize("server", ["sqlite"], indirect=True)
+def test_addition_halts_after_a_third_of_the_work_and_its_page_shows_how(browser, server):
+    job = server.client.wait(server.client.submit("addition"), timeout=600)
+    result, model = job["result"], server.client.load_model(job["id"])
+    assert result["exact_match"] >= 0.99
+
+    # With three times that work for every sum, the same field gets fewer sums right.
+    test, fixed = load_dataset(configure("addition")).test, model.module
+    steps = math.ceil(3 * result["evaluations_mean"]) - 1
+    field, options = haltode.as_field(fixed.block.field), {"method": "euler", "dt": 1.0}
+    with torch.no_grad():
+        sol = haltode.solve(field, fixed.encode(test.inputs), t1=steps, engine="fused", **options)
+        exact = ((fixed.read(sol.y) > 0) == test.targets).flatten(1).all(1).float().mean()
+    assert sol.stats.evaluations.min() >= 3 * result["evaluations_mean"]
+    assert exact < result["exact_match"] - 1e-6
+
+    # Twice as long as any that it was tested on: 2⁴⁰ − 1 + 1 carries through forty places.
+    a, b = ([list(map(int, f"{x:064b}"))] for x in (2**40 - 1, 1))
+    signed = {"Authorization": f"Bearer {TOKEN}"}
+    reply = server.http.post(f"/v1/jobs/{job['id']}/predict", json={"a": a, "b": b}, headers=signed)
+    (row,) = reply.json()["predictions"]
+    assert [i for i in range(64) if row[f"probability_sum_{i}"] > 0.5] == [63 - 40]
+
+    with visit(browser, server, f"jobs/{job['id']}") as page:
+        expect(page.locator(".evaluation")).to_contain_text(re.compile(r"Exact match(99|100)\."))
+        (line,) = traces(page, "Field evaluations against difficulty")
+        assert line["y"][-1] > 2 * line["y"][0]
+        layers = page.locator(".working").last.locator(".places")
+        expect(layers.first).to_be_visible()
+        a, b, first, *_, last, true = (int(x, 2) for x in layers.all_text_contents())
+        assert (a + b) % 2**32 == true == last != first
+        assert layers.nth(2).locator(".wrong").count() == (first ^ true).bit_count()

@@ -8,6 +8,7 @@ from support.numerics import close, grads
 from torch import nn
 
 import haltode
+from haltode.solvers.fused import comparison
 from haltode.solvers.fused.tracing import session, trace
 from haltode.solvers.fused.tracing.rules import RULES
 
@@ -122,3 +123,12 @@ def test_what_torchscript_reduces_from_one_row_follows_the_state():
     total = torch.jit.trace(lambda y: y.sum(), torch.ones(1, 2))
     sol = haltode.solve(lambda t, y: -y * total(y), torch.ones(1, 2), t1=2.0, rtol=1e-6)
     close(sol.y, 1 / 5)
+
+
+def test_a_net_that_is_made_a_field_for_each_solve_is_not_checked_anew(monkeypatch):
+    checks, compare = [], comparison._compare
+    monkeypatch.setattr(comparison, "_compare", lambda *args: checks.append(compare(*args)))
+    net, y0 = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 3)), torch.randn(20, 3)
+    for field in [haltode.as_field(net) for _ in range(6)]:
+        haltode.solve(field, y0, t1=1.0, engine="fused")
+    assert len(checks) <= 2

@@ -30,7 +30,7 @@ def job(tmp_path, train, test, **data):
             {"y": [1, 1, 0], "z": [0, 0, 1]},
             {"y": [1, 0], "z": [0, 0]},
             {"targets": ["y", "z"], "task": "multilabel"},
-            {"accuracy": 3 / 4},
+            {"accuracy": 3 / 4, "exact_match": 1 / 2},
         ),
         (
             {"y": [0.1, 0.2, 0.9], "z": [0.9, 0.8, 0.1]},
