@@ -14,10 +14,16 @@ from haltode.training.config.sections import DataConfig
 from haltode.training.config.values import explain
 
 _OF_DATA = (".csv", ".tsv", ".tab", ".dat", ".data", ".parquet", ".npz", ".xlsx", ".xls", ".ods")
+# These decide whether sequences and grids are read place by place.
+_OF_READING = ("model.settle_time", "model.recall", "model.field", "model.flatten")
 
 
 def is_data_file(source: str) -> bool:
     return Path(source).suffix.lower() in _OF_DATA
+
+
+def _key_of(override: str) -> str:
+    return fold(override.partition("=")[0].strip())
 
 
 def config_from(source: str, overrides: Sequence[str]) -> Config:
@@ -43,6 +49,9 @@ def config_from(source: str, overrides: Sequence[str]) -> Config:
     if "model.kind=equations" in (fold(text).replace(" ", "") for text in others):
         config = first_equations(read_tables(data, UploadedFiles())[0], data)
     else:
-        config = first_config(data, UploadedFiles())[0]
+        of_reading = [text for text in others if _key_of(text) in _OF_READING]
+        config = first_config(
+            data, UploadedFiles(), overridden({"model": {}}, of_reading)["model"]
+        )[0]
     proposed = config.model_dump(exclude_unset=True)
     return Config.check(absolute_paths(overridden(proposed, others)))

@@ -1,6 +1,8 @@
 """A sequence or a grid being worked out over time, for the halting snapshot."""
 
 import math
+import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from haltode.models.halting import HaltingODE
 from haltode.models.network import Network
 from haltode.training.data.features import places
-from haltode.training.data.signature import Scale, Signature
+from haltode.training.data.signature import Label, Scale, Signature
 from haltode.training.data.splits import Split
 from haltode.training.losses import answers_of, true_answers
 from haltode.training.records import Record
@@ -36,7 +38,8 @@ def working(
         if signature.task == "multilabel":
             answers, truth = answers[..., 0], truth[..., 0]
         wrong = (answers != truth).long()
-        answers, truth = answers.long(), truth.long()
+        numbers = _numbers_for(signature.class_names or (0, 1))
+        answers, truth = numbers[answers.long()], numbers[truth.long()]
     else:
         answers, truth = (_undone(x, signature.target_scale)[..., 0] for x in (outputs, targets))
 
@@ -48,7 +51,7 @@ def working(
     for feature, channels in zip(signature.features, places(signature.features), strict=True):
         own = inputs[..., channels]
         if feature.categories:
-            given.append((feature.name, own.argmax(-1)))
+            given.append((feature.name, _numbers_for(feature.categories)[own.argmax(-1)]))
         else:
             names = [f"{feature.name}_{i}" for i in range(feature.width)]
             given += zip(
@@ -64,6 +67,12 @@ def working(
         ],
         "truth": {"name": signature.targets[0], "values": rows(truth)},
     }
+
+
+def _numbers_for(labels: Sequence[Label]) -> Tensor:
+    """The labels themselves if they are whole numbers, and otherwise their indices."""
+    are_numbers = all(re.fullmatch(r"-?[0-9]{1,4}", str(label)) for label in labels)
+    return torch.tensor(list(map(int, labels))) if are_numbers else torch.arange(len(labels))
 
 
 def _undone(values: Tensor, scale: Scale) -> Tensor:

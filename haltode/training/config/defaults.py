@@ -74,7 +74,7 @@ def _of_settling(
             "activation": "relu",
             "readout": "endpoint",
             "t_max": usual_t_max,
-            "depth": min(math.ceil(t_max), MOST_DEPTH),
+            "depth": math.ceil(min(t_max, MOST_DEPTH)),
         },
         "solver": {"method": "euler"},
         "optimizer": {

@@ -192,7 +192,7 @@ class ModelConfig(ConfigSection):
     `depth` long."""
     activation: Literal["tanh", "silu", "softplus", "relu", "gelu", "elu", "sigmoid"] = "silu"
     """The activation between the layers of the built-in networks."""
-    settle_time: Positive | None = None
+    settle_time: Annotated[float, Field(gt=0, le=1000), NUMBER] | None = None
     """The time in which the hardest training sample can reach its answer. With it, the model is
     trained from random times to hold its answer, and halts once that has settled. It brings
     `recall`, and [defaults of its own](settling.md#defaults)."""

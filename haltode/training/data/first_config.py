@@ -13,8 +13,13 @@ from haltode.training.data.preview import Preview, preview
 _MOST_EPOCHS, _LEAST_ROWS_TO_VALIDATE, _PATIENCE = 300, 500, 40
 
 
-def first_config(data: DataConfig, uploads: UploadedFiles) -> tuple[Config, list[str]]:
+def first_config(
+    data: DataConfig, uploads: UploadedFiles, model: object = None
+) -> tuple[Config, list[str]]:
     """Complete a data section to a config, and load its data to be sure that it can be used.
+
+    Args:
+        model: Keys of that section which decide how samples are read.
 
     Returns:
         The config, and the notices of what was assumed or left out.
@@ -24,7 +29,10 @@ def first_config(data: DataConfig, uploads: UploadedFiles) -> tuple[Config, list
         config = Config.check({"data": keys, "model": {"kind": "trajectory"}})
         return config, list(load_dataset(config, uploads).notices)
     keys |= _for_samples(data, preview(read_tables(data, uploads)[0], data))
-    config = Config.check({"data": keys, "optimizer": {"lr": 0.003, "schedule": "cosine"}})
+    given = {"data": keys} | ({"model": model} if model else {})
+    config = Config.check(given)
+    if config.model.settle_time is None:  # That brings an optimiser of its own.
+        config = Config.check(given | {"optimizer": {"lr": 0.003, "schedule": "cosine"}})
     dataset = load_dataset(config, uploads)
     batches = math.ceil(len(dataset.train) / config.train.batch_size)
     epochs = min(math.ceil(MOST_STEPS / batches), _MOST_EPOCHS)

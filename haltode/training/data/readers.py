@@ -205,7 +205,8 @@ def _column(cells: Any, what: str) -> Column:
         if array.dtype == object and array.ndim > 1:
             array = array.astype(np.float64)
     except (ValueError, TypeError):
-        raise DataError(f"The rows of {what} must all be numbers of one shape.") from None
+        problem = f"The rows of {what} must all be numbers of one shape"
+        raise DataError(f"{problem}. Pad any that are shorter.") from None
     if array.dtype.kind in "OUS" and array.ndim and array.size == len(array):
         from haltode.training.data.columns import Cells
 

@@ -53,6 +53,13 @@ def read_targets(
         all_truths = not any(map(tables[0].is_numeric, names))
         if task == "auto" and all_truths and not _OF_ONE_CLASS.intersection(losses):
             task = "multilabel"
+    for name, own, *others in zip(names, *parts, strict=True):
+        if others and others[0].shape[1] != own.shape[1]:
+            raise DataError(
+                f"The target {name!r} has {own.shape[1]} numbers in a row of {tables[0].source}, "
+                f"and {others[0].shape[1]} in one of {tables[1].source}. Make them agree; or for "
+                "sequences or grids of another size, set model.recall, and model.field to conv."
+            )
     values: Numbers = np.block(parts)
     if task == "auto":
         task = _guess(names[0], values, losses, notices)

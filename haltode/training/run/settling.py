@@ -43,9 +43,7 @@ class Settling:
         assert isinstance(model.block, HaltingODE | FixedTimeODE)
         self._model, self._block, self._duration = model, model.block, duration
         self._signature, self._threshold = signature, threshold_of(config.loss, signature)
-        self._has_probabilities = signature.task != "regression" and gives_logits(
-            config.loss, signature
-        )
+        self._has_logits = signature.task != "regression" and gives_logits(config.loss, signature)
         self._intervals = min(max(round(duration), _FEWEST_INTERVALS), _MOST_INTERVALS)
 
     def __call__(self, batch: Split, seed: int) -> Result:
@@ -61,12 +59,11 @@ class Settling:
         path = keep(rows, path)
         outputs = model.read_path(path)
         targets, penalties = keep(rows, batch.targets), {}
-        if len(path) and self._has_probabilities:
+        if len(path) and self._has_logits:
             penalties["delay"] = self._delay(outputs, targets)
         if len(path) and model.halts:
-            penalties |= self._halting_costs(
-                path.detach(), self._settled(outputs.detach(), targets)
-            )
+            settled = self._settled(outputs.detach(), targets)
+            penalties |= self._halting_costs(path.detach(), settled)
         return Result(
             model.read(keep(rows, stopped.readout)).detach(),
             rows,
@@ -85,7 +82,8 @@ class Settling:
         with torch.no_grad():
             ahead = solve(field, x, t1=head_start, **options)
         times = torch.linspace(0, self._duration, self._intervals + 1).to(x)
-        start = ahead.y + (x - x.detach())  # The stem still learns from every row.
+        # The stem learns from the entries that have not moved, such as a recalled input.
+        start = x.where(ahead.y == x, ahead.y)
         sol = solve(field, start, t1=times[-1], t_eval=times, **options)
         return sol.ys, sol.status.maximum(ahead.status)
 

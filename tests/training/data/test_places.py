@@ -10,6 +10,7 @@ from support.runs import configure, failure, run
 
 import haltode
 from haltode.cli import main
+from haltode.training.config.documents import parse
 from haltode.training.data.datasets import load_dataset
 
 LOCAL = {"field": "conv", "field_hidden": [8], "augment": 4, "settle_time": 2}
@@ -130,6 +131,17 @@ def test_the_command_gives_each_place_its_columns_and_a_bad_sample_its_reason(tm
     assert "Far outside" in far["note"]
 
 
+def test_a_file_given_to_the_command_is_read_for_the_model_that_is_set(tmp_path, capsys):
+    data = config(tmp_path, arrays(24, 5), arrays(8, 7))["data"]
+    keys = [f"data.test_path={data['test_path']}", "data.targets=high"]
+    keys += ["Model.field=conv", "model.settle-time=5"]
+    assert main(["config", data["path"], *(f"--set={key}" for key in keys)]) == 0
+    proposed = configure(parse(capsys.readouterr().out.encode()))
+    assert (proposed.model.is_local, proposed.optimizer.lr) == (True, 0.01)
+    keys = ["data.targets=high", "model.noise=0.1", "solver.dt=0.1"]  # These go only together.
+    assert main(["config", data["path"], *(f"--set={key}" for key in keys)]) == 0
+
+
 def test_mistakes_in_shapes_are_explained(tmp_path):
     good, out = arrays(12, 5), tmp_path / "out"
     for train, test, keys, text in [
@@ -137,6 +149,7 @@ def test_mistakes_in_shapes_are_explained(tmp_path):
         (good, good | {"x": arrays(12, 6)["x"]}, {}, "a sample has 5 places"),
         (good, arrays(12, 5, 5), {}, "all as sequences, or all as grids"),
         (good | {"half": good["half"][:, :4]}, None, {"targets": ["high", "half"]}, "each place"),
+        (good, arrays(12, 6), {"model": {"field": "mlp"}}, "another size, set model.recall"),
         (good, None, {"difficulty": "token"}, "not one number for each row"),
         (good, None, {"model": {"stem": "conv"}}, "must be local throughout"),
     ]:
