@@ -70,7 +70,7 @@ def at_a_steady_state(block: nn.Module, x: Tensor, tolerance: float) -> Stopped:
 
 
 _STEPS = range(1, MOST_STEPS + 1)
-_FACTORS = (1000, 100, 10, 3, 1, 0.5, 0.3, 0.2, 0.1, 0.05, 0.03)
+_FACTORS = (10_000, 1000, 100, 10, 3, 1, 0.5, 0.3, 0.2, 0.1, 0.05, 0.03)
 
 UNIT = Stop("rate ×", _FACTORS, by_its_unit)
 TIME = Stop("time", _STEPS, at_a_time)

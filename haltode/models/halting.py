@@ -135,7 +135,8 @@ class HaltingODE(nn.Module):
         field, halting, diffusion = self.field, self.halting, self.diffusion
         settings, row_data = self._settings(field, halting), read_args(args, flat.shape[0])
         timed, size = self.time_dependent, flat.shape[1]
-        integrand = _HaltingIntegrand(halting, self.h_min, timed, layout)
+        averages = self.readout == "mean_field"
+        integrand = _HaltingIntegrand(halting, self.h_min, timed, layout, averages)
         with solver_mode(flat.device):
             # A and x̄ are the quadrature variables, and the stop is a threshold of A.
             problem = build_problem(
@@ -147,7 +148,7 @@ class HaltingODE(nn.Module):
                 settings,
                 event=Threshold(size, 1 - self.eps),
                 integrand=UserFunction("halting", integrand, layout),
-                quadrature_sizes=(1, size),
+                quadrature_sizes=(1, size) if averages else (1,),
                 diffusion=diffusion if timed or diffusion is None else _Autonomous(diffusion),
                 args=row_data,
                 t_eval=t_eval,
@@ -155,16 +156,16 @@ class HaltingODE(nn.Module):
                 detach_time=self.detach_time,
             )
             _, result = run_engine(in_real_numbers(problem), "block")
-        state, (mass, mean), status = result.y, result.quadratures, result.status
-        readout = (
-            mean.addcmul(torch.rsub(mass, 1), state) if self.readout == "mean_field" else state
-        )
+        readout = state = result.y
+        if averages:
+            mass, mean = result.quadratures
+            readout = mean.addcmul(torch.rsub(mass, 1), state)
         return HaltingOutput(
             readout=layout.unflatten(readout),
             state=layout.unflatten(state),
             time=result.t.detach() if self.detach_time else result.t,
-            halted=status.eq(_EVENT),
-            status=status,
+            halted=result.status.eq(_EVENT),
+            status=result.status,
             stats=result.stats,
             states=None
             if result.ys is None
@@ -206,12 +207,18 @@ class _Autonomous:
 
 
 class _HaltingIntegrand:
-    """[dA/dt, dx̄/dt] = [rate, rate · x], from a halting unit."""
+    """[dA/dt, dx̄/dt] = [rate, rate · x], from a halting unit. Unless it `averages`, no x̄."""
 
     def __init__(
-        self, halting: Callable[..., Tensor], h_min: float, timed: bool, layout: StateLayout
+        self,
+        halting: Callable[..., Tensor],
+        h_min: float,
+        timed: bool,
+        layout: StateLayout,
+        averages: bool,
     ) -> None:
         self.__wrapped__, self.h_min, self.timed, self.layout = halting, h_min, timed, layout
+        self.averages = averages
 
     def __call__(self, t: Tensor, x: Any, *args: Any) -> Tensor:
         layout = self.layout
@@ -230,4 +237,4 @@ class _HaltingIntegrand:
             rate = rate.reshape(rows, 1)
         if self.h_min:
             rate = rate + self.h_min
-        return torch.cat([rate, rate * flat], 1).type_as(flat)
+        return (torch.cat([rate, rate * flat], 1) if self.averages else rate).type_as(flat)

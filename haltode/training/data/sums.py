@@ -16,34 +16,28 @@ Bits = NDArray[np.int64]  # (sums, places), with the lowest place first
 def tables(seed: int) -> list[Table]:
     """8,000 sums of up to 10 bits, and to test on, 2,000 of 32 bits.
 
-    Random digits seldom carry far, so one test sum in five has a carry of 8 to 30 places planted in
-    it. Half of the training sums have the way for one, and chance decides whether it comes. Else a
-    model could learn to assume it.
+    Random digits seldom carry far, so ways for a carry are planted: of 1 to 8 places in half of the
+    training sums, and of 8 to 30 in 42% of the test sums. A carry comes down about half of them,
+    so that no guess can stand in for following it.
     """
     random = np.random.default_rng(seed)
-    short = _numbers(random, 8000, 10, planted=0.5, shortest=1, is_certain=False)
+    short = _numbers(random, 8000, 10, planted=0.5, shortest=1)
     # Half of them are shorter, from which a model first learns that the digits matter.
     short *= np.arange(10) < random.integers(1, 20, (short.shape[1], 1))
-    long = _numbers(random, 2000, 32, planted=0.2, shortest=8, is_certain=True)
+    long = _numbers(random, 2000, 32, planted=0.42, shortest=8)
     names = f"10 bits from seed {seed}", f"32 bits from seed {seed}"
     return [from_columns(_columns(*x), name) for x, name in zip((short, long), names, strict=True)]
 
 
 def _numbers(
-    random: np.random.Generator,
-    count: int,
-    bits: int,
-    planted: float,
-    shortest: int,
-    is_certain: bool,
+    random: np.random.Generator, count: int, bits: int, planted: float, shortest: int
 ) -> NDArray[np.int64]:
     """Two numbers for each sum. A carry starts at two ones, and passes where the digits differ."""
     a, b = random.integers(2, size=(2, count, bits))
     length = random.integers(shortest, bits - 1, (count, 1))
     start, place = random.integers(bits - length), np.arange(bits)
-    chosen = random.random((count, 1)) < planted
-    differ = chosen & (place > start) & (place <= start + length)
-    return np.stack([a, np.where(differ, 1 - a, b)]) | (is_certain & chosen & (place == start))
+    differ = (random.random((count, 1)) < planted) & (place > start) & (place <= start + length)
+    return np.stack([a, np.where(differ, 1 - a, b)])
 
 
 def _columns(a: Bits, b: Bits) -> dict[str, NDArray[np.int64]]:

@@ -44,8 +44,12 @@ def test_the_sums_are_right_and_their_difficulty_is_the_longest_carry():
             assert f"{(a + b) % 2**bits:0{bits}b}" == "".join(f"{x:.0f}" for x in total[:, 0])
             passed = ((a + b) ^ a ^ b) & (a ^ b)  # the places that get a carry, and hand it on
             assert carry == max(map(len, f"{passed:b}".split("0")))
-    # A fifth are planted, and random digits carry 8 places in one sum of forty.
-    assert (data.test.difficulty >= 8).float().mean() == pytest.approx(0.22, abs=0.03)
+    is_long = data.test.difficulty >= 8
+    assert is_long.float().mean() == pytest.approx(0.2, abs=0.03)
+    # As many have a long way that no carry takes, or a model could just assume that one does.
+    ways = ["".join(map(str, (own[:, 0] ^ own[:, 1]))) for own in digits]
+    has_a_way = np.array(["1" * 8 in way for way in ways])
+    assert is_long[has_a_way].float().mean() == pytest.approx(0.5, abs=0.07)
     assert data.test.difficulty.max() >= 30
 
 
