@@ -35,6 +35,7 @@ COMMON = "train.eval_every=100 solver.engine=fused"
 GRIDS = "data.name=reachability data.targets=reached data.difficulty=distance data.task=multilabel"
 GRIDS += " train.epochs=6"
 TASKS = {"Addition": ("", 12), "Reachability": (GRIDS, 16)}  # with the time to settle in
+MOST_SEEDS = {"Reachability": 3}  # Its runs take four times as long.
 
 
 class Family(NamedTuple):
@@ -144,10 +145,11 @@ def compare(task: str, options: argparse.Namespace) -> dict[str, list[Record]]:
     """Print a task's rows of the table, and return each family's curves."""
     best, inner, found = tune(task, options), within(options, task.lower()), {}
     rows = list(dict.fromkeys(best.values()))
-    study.run(rows, inner)
+    seeds = range(min(options.seeds, MOST_SEEDS.get(task, options.seeds)))
+    study.run(rows, inner, seeds)
     for name, family in families(TASKS[task][1]).items():
         number = rows.index(best[name]) + 1
-        folders = [study.folder(inner, number, seed) for seed in range(options.seeds)]
+        folders = [study.folder(inner, number, seed) for seed in seeds]
         found[name] = curves([(folder, family.stop) for folder in folders], options)
         points = list(map(chosen, found[name]))
         for folder, point in zip(folders, points, strict=True):

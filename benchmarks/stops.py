@@ -21,12 +21,14 @@ class Stop(NamedTuple):
     run: Callable[[nn.Module, Tensor, float], Stopped]
 
     def sweep(self, block: nn.Module, x: Tensor) -> Iterator[Stopped]:
-        if self.run not in (at_a_time, at_a_depth):
-            yield from (self.run(block, x, setting) for setting in self.settings)
-            return
-        for steps in self.settings:  # Each goes on from the one before.
-            x, of_one_step = self.run(block, x, 1)
-            yield x, of_one_step + (steps - 1)
+        if self.run is at_a_steady_state:
+            yield from _steady_states(block, x, self.settings)
+        elif self.run is by_its_unit:
+            yield from (by_its_unit(block, x, factor) for factor in self.settings)
+        else:
+            for steps in self.settings:  # Each goes on from the one before.
+                x, of_one_step = self.run(block, x, 1)
+                yield x, of_one_step + (steps - 1)
 
 
 class _Scaled(nn.Module):
@@ -59,18 +61,27 @@ def at_a_depth(block: nn.Module, x: Tensor, depth: float) -> Stopped:
 
 
 def at_a_steady_state(block: nn.Module, x: Tensor, tolerance: float) -> Stopped:
-    """The event's own calls of the field are not counted. A row that only grazes it stops too."""
+    return next(_steady_states(block, x, [tolerance]))
 
-    def event(t: Tensor, y: Tensor) -> Tensor:
-        return block.field(y).flatten(1).abs().amax(1) - tolerance
 
-    field = haltode.as_field(block.field)
-    sol = haltode.solve(field, x, t1=MOST_STEPS, event=event, throw=False, **_EULER)
-    return sol.y, sol.stats.evaluations
+def _steady_states(block: nn.Module, x: Tensor, tolerances: Sequence[float]) -> Iterator[Stopped]:
+    """A row stops after a step whose slope is below the tolerance in every entry.
+
+    Each tolerance goes on from the one before. An event would spend more on finding the exact time.
+    """
+    x, slope = x.clone(), torch.full((len(x),), torch.inf)
+    steps = torch.zeros(len(x), dtype=torch.int64)
+    for tolerance in tolerances:
+        while len(rows := ((slope >= tolerance) & (steps < MOST_STEPS)).nonzero()[:, 0]):
+            change = block.field(x[rows])
+            x.index_add_(0, rows, change)
+            slope[rows] = change.flatten(1).abs().amax(1)
+            steps[rows] += 1
+        yield x, steps
 
 
 _STEPS = range(1, MOST_STEPS + 1)
-_FACTORS = (10_000, 1000, 100, 10, 3, 1, 0.5, 0.3, 0.2, 0.1, 0.05, 0.03)
+_FACTORS = (10_000, 1000, 100, 10, 3, 1, 0.5, 0.3)
 
 UNIT = Stop("rate ×", _FACTORS, by_its_unit)
 TIME = Stop("time", _STEPS, at_a_time)

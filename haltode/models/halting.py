@@ -53,7 +53,7 @@ class HaltingODE(nn.Module):
     Args:
         field: Maps x to dx/dt of the same shape. x is (B, ...), or a tuple or dict of such.
         halting: Maps x to a non-negative rate, (B,) or (B, 1).
-        readout: "mean_field" is x̄ + (1 − A) · x at the stop; "endpoint" is x.
+        readout: "mean_field" is x̄ + (1 − A) · x at the stop; "endpoint" is x, and needs no x̄.
         time_dependent: Call both as `f(t, x)`, with `t` of shape (B,).
         detach_time: Treat each stop time as a constant, in `time` and in the readout.
         engine: "auto" takes "fused" wherever it can run, and "batched" otherwise.
