@@ -44,7 +44,7 @@ class Family(NamedTuple):
 
 
 def families(time: int) -> dict[str, Family]:
-    """A halting unit has no effect on its field, so three of them choose among the same runs."""
+    """A halting unit gives its field no gradient, so three of them choose among the same runs."""
     settling = [f"model.settle_time={own}" for own in (time, 3 * time // 2)]
     residual = [f"model.kind=residual model.t_max={depth}" for depth in (time, 2 * time)]
     pondering = f"model.kind=pondernet model.t_max={time} loss.ponder_prior="
