@@ -48,15 +48,17 @@ class _Loader(yaml.SafeLoader):
         return self._noted(super().scan_flow_scalar(style))
 
     def _noted(self, token: yaml.ScalarToken) -> yaml.ScalarToken:
-        if token.end_mark.line > token.start_mark.line:
+        start, end = token.start_mark, token.end_mark
+        if start and end and end.line > start.line:
             self._runaway = token
         return token
 
     def place_of(self, error: yaml.MarkedYAMLError) -> Any:
         """Where the slip is. After a missing colon, quote or bracket, the parser stops later."""
         stop = error.problem_mark
-        if stop and self._runaway and self._runaway.end_mark.line == stop.line:
-            return self._runaway.start_mark
+        runaway = self._runaway
+        if stop and runaway and runaway.end_mark and runaway.end_mark.line == stop.line:
+            return runaway.start_mark
         was_unclosed = re.search("simple key|quoted scalar|flow (seq|map)", error.context or "")
         return error.context_mark if was_unclosed else stop
 
