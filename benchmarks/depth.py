@@ -96,8 +96,8 @@ def curves(jobs: Sequence[tuple[Path, stops.Stop]], options: argparse.Namespace)
         return [future.result() for future in futures]
 
 
-def cost(point: Record) -> tuple[float, float]:
-    return max(GOAL - point["exact_match"], 0), point["evaluations"]
+def cost(point: Record, goal: float = GOAL) -> tuple[float, float]:
+    return max(goal - point["exact_match"], 0), point["evaluations"]
 
 
 def chosen(curve: Record) -> Record:
@@ -182,9 +182,7 @@ def as_shipped(options: argparse.Namespace) -> None:
     print("|--:" * 7 + "|")
     for seed, (result, folder, curve) in enumerate(zip(results, folders, fixed, strict=True)):
         least = result["exact_match"] - 1e-6  # An evaluation sums in float32.
-        rival = min(
-            curve["test"], key=lambda x: (max(least - x["exact_match"], 0), x["evaluations"])
-        )
+        rival = min(curve["test"], key=lambda point: cost(point, least))
         result["fixed"], work = rival["evaluations"], result["evaluations_mean"]
         own_time = seconds(folder, stops.UNIT, 1)
         rival_time = seconds(folder, stops.TIME, rival["setting"])

@@ -50,8 +50,7 @@ def config_from(source: str, overrides: Sequence[str]) -> Config:
         config = first_equations(read_tables(data, UploadedFiles())[0], data)
     else:
         of_reading = [text for text in others if _key_of(text) in _OF_READING]
-        config = first_config(
-            data, UploadedFiles(), overridden({"model": {}}, of_reading)["model"]
-        )[0]
+        model = overridden({"model": {}}, of_reading)["model"]
+        config = first_config(data, UploadedFiles(), model)[0]
     proposed = config.model_dump(exclude_unset=True)
     return Config.check(absolute_paths(overridden(proposed, others)))

@@ -13,7 +13,7 @@ from haltode.models.trajectory import Trajectory
 from haltode.training.artifacts.snapshot import Snapshot, commonest
 from haltode.training.data.signature import Numbers, Signature
 from haltode.training.data.splits import SeriesSplit, Split
-from haltode.training.losses import classes_of, true_classes
+from haltode.training.losses import answers_of, classes_of, true_answers, true_classes
 from haltode.training.records import FIT_FILE, FIT_VERSION, Record, with_nulls
 
 _LABELS, _TARGETS, _POINTS = 20, 6, 1000
@@ -59,7 +59,8 @@ class SamplesSnapshot(Snapshot):
                 for i, name in enumerate(signature.targets[:_TARGETS])
             ]
         elif signature.task == "multilabel":
-            outcomes = 2 * (targets > 0.5).long() + (outputs > self._threshold)
+            answers = answers_of(outputs, signature, self._threshold)
+            outcomes = 2 * true_answers(targets, signature).long() + answers
             counts = [own.bincount(minlength=4).tolist() for own in outcomes.T[:_LABELS]]
             rows = signature.targets[:_LABELS]
             content["confusion"] = {"rows": rows, "columns": _OUTCOMES, "counts": counts}

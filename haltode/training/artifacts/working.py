@@ -47,7 +47,9 @@ def working(
         shown = torch.atleast_2d(values)[: _MOST_PLACES[axes], : _MOST_PLACES[axes]]
         return [[float(f"{x:.4g}") for x in row] for row in shown.tolist()]
 
-    inputs, given = _undone(sample.inputs[0].cpu(), signature.scale).round(decimals=5) + 0, []
+    # Rounding gives whole numbers back, and adding 0 takes the sign from −0.
+    inputs = _undone(sample.inputs[0].cpu(), signature.scale).round(decimals=5) + 0
+    given = []
     for feature, channels in zip(signature.features, places(signature.features), strict=True):
         own = inputs[..., channels]
         if feature.categories:

@@ -56,14 +56,15 @@ def from_tables(
     targets = target_names(config, first)
     names = _feature_names(config, first, targets)
     if not config.features:
-        settled = {heading(feature.name) for feature in trained.features or ()} if trained else ()
+        kept = {heading(feature.name) for feature in trained.features or ()} if trained else ()
         categorical = _categorical(config, first)
-        doubtful = [x for x in names if x not in categorical and heading(x) not in settled]
+        doubtful = [x for x in names if x not in categorical and heading(x) not in kept]
         names = _without_counters(first, names, doubtful)
     if not is_local or not answers_by_place(first, names, targets[0]):
         return _from_rows(config, losses, tables, names, partial(_divide, config, tables, random))
 
-    sizes = [_places_in(config, table, first) for table in tables]
+    axes = len(places_of_target(first, targets[0]))
+    sizes = [_places_in(config, table, axes) for table in tables]
     counts = np.repeat(np.prod(sizes, 1), list(map(len, tables)))
 
     def divide(usable: Mask, classes: Numbers | None, notices: list[str]) -> Division:
@@ -74,10 +75,9 @@ def from_tables(
     return folded(_from_rows(config, losses, unfolded, names, divide), sizes[0], sizes[-1])
 
 
-def _places_in(config: DataConfig, table: Table, first: Table) -> Places:
+def _places_in(config: DataConfig, table: Table, axes: int) -> Places:
     """The size of a table's samples, which all its targets must have."""
     names = target_names(config, table)
-    axes = len(places_of_target(first, target_names(config, first)[0]))
     places = table.shape(names[0])[:axes]
     for name in names:
         if table.shape(name) not in (places, (*places, 1)) or len(places) != axes:
